@@ -1,0 +1,1 @@
+"""Schema, loading, overrides and sweep expansion. Nothing here imports JAX."""

@@ -1,0 +1,102 @@
+"""Python objects that a config names: `package.module:Name` or `path/file.py:Name`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxrl.config.values import suggestion
+from jaxrl.errors import ConfigError
+
+_FILE_MODULE = "jaxrl_file_"
+
+
+def names_file(name: Any) -> bool:
+    return isinstance(name, str) and name.rpartition(":")[0].endswith(".py")
+
+
+def resolve(name: Any, key: str) -> Any:
+    """Import what `name` names; an object stands for itself. `key` is the config key at fault."""
+    if not isinstance(name, str):
+        return name
+    if name.startswith("<"):
+        raise ConfigError(
+            f"{key}: the run was given the Python object {name}, which cannot be imported again. "
+            f"Set {key} to package.module:Name or path/file.py:Name."
+        )
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        raise ConfigError(f"{key}: write {name!r} as package.module:Name or path/file.py:Name.")
+    module = import_module(where, key)
+    try:
+        return functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        hint = suggestion(attribute, dir(module))
+        raise ConfigError(f"{key}: {where} defines no {attribute}.{hint}") from None
+
+
+def import_module(where: str, key: str) -> ModuleType:
+    """Import a file, or a module that is installed or lies in the working directory."""
+    if where.endswith(".py") and not Path(where).is_file():
+        raise ConfigError(f"{key}: there is no file {where}. Correct the path.")
+    try:
+        if where.endswith(".py"):
+            return _import_file(Path(where).resolve())
+        _search(os.getcwd())
+        return importlib.import_module(where)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"{key}: there is no module {where}. Install it, or name its file as "
+                "path/file.py:Name."
+            ) from None
+        raise ConfigError(f"{key}: importing {where} failed:\n{user_traceback(error)}") from error
+
+
+def name_of(target: Any) -> str:
+    """The name that imports `target` again, or `<a description>` if there is none."""
+    module = sys.modules.get(getattr(target, "__module__", None) or "")
+    name = getattr(target, "__qualname__", None)
+    if module is None or name is None or "<" in name:
+        return f"<{name or type(target).__qualname__}>"
+    if module.__name__ == "__main__":  # importing the script again would start its run again
+        return f"<{name}>"
+    from_file = module.__name__.startswith(_FILE_MODULE)
+    return f"{module.__file__ if from_file else module.__name__}:{name}"
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` without the frames of jaxrl and of the import system."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen importlib", importlib.__file__)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).rstrip()
+
+
+def _search(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The name depends on the path alone, so that every process unpickles the same classes.
+    name = _FILE_MODULE + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        _search(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

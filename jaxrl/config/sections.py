@@ -1,0 +1,297 @@
+"""Every config section but `agent`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from jaxrl.config.section import (
+    Conflict,
+    Flag,
+    Name,
+    OptionalFlag,
+    OptionalText,
+    Section,
+    to_name,
+    to_text,
+)
+from jaxrl.config.values import (
+    EMPTY_IF_NULL,
+    MAX_COUNT,
+    Limits,
+    Range,
+    choice,
+    count,
+    listed,
+    reads,
+    suggestion,
+    to_number,
+    to_range,
+    to_schedule,
+)
+
+ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
+Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL]
+OptionalCount = Annotated[int | None, count(optional=True)]
+Widths = Annotated[tuple[int, ...], listed(Limits(1, 2**20, whole=True))]
+OptionalWidths = Annotated[
+    tuple[int, ...] | None, listed(Limits(1, 4096, whole=True), optional=True)
+]
+Seconds = Annotated[float | None, reads(Limits(0, above=True), optional=True)]
+
+
+def _to_param(value: Any) -> Any:
+    if isinstance(value, Mapping) and "unit" in value:
+        return to_schedule(value, Limits())
+    if isinstance(value, str):
+        try:
+            number = to_number(value)
+        except ValueError:
+            return value
+        return int(number) if number.is_integer() else number
+    return to_number(value) if isinstance(value, float) else value
+
+
+def _to_torso(value: Any) -> Any:
+    name = to_name(value)
+    if not isinstance(name, str) or ":" in name or name.startswith("<"):
+        return name
+    if name.lower() not in ("mlp", "cnn"):
+        raise ValueError(
+            f"expected mlp, cnn, package.module:Name or path/file.py:Name; got {name!r}."
+            + suggestion(name, ("mlp", "cnn"))
+        )
+    return name.lower()
+
+
+def _short_form(key: str) -> BeforeValidator:
+    """A section of which one key's value is the short form."""
+    return BeforeValidator(lambda v: v if v is None or isinstance(v, dict | Section) else {key: v})
+
+
+class WrapperConfig(Section):
+    id: Name
+    """The wrapper, named like an env. It is called with the env and `kwargs`."""
+    kwargs: Kwargs = Field(default_factory=dict)
+    """Passed to the wrapper."""
+
+
+class EnvConfig(Section):
+    id: Name
+    """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `brax:NAME`, `craftax:NAME`,
+    `jumanji:NAME`, `navix:NAME`, `package.module:Name` or `path/file.py:Name`."""
+    kwargs: Kwargs = Field(default_factory=dict)
+    """Passed to the env's constructor."""
+    params: Annotated[dict[str, Annotated[Any, reads(_to_param)]], EMPTY_IF_NULL] = Field(
+        default_factory=dict
+    )
+    """Fields of a gymnax env's `EnvParams`. Numbers are traced, and take schedules."""
+    max_episode_steps: OptionalCount = None
+    """A time limit, where the env has none or another is wanted. It bounds evaluation too."""
+    time_limit_is_terminal: Flag = False
+    """Treat the time limit as the task's true end: do not bootstrap through it."""
+    wrappers: Annotated[
+        tuple[Annotated[WrapperConfig, _short_form("id")], ...],
+        BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [] if v is None else [v]),
+    ] = ()
+    """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
+    log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
+    """Keys of the env's `info` to log."""
+    use_action_mask: Flag = True
+    """Obey the env's invalid-action mask, if it has one."""
+    workers: Annotated[int, count(0, 1024)] = 0
+    """Worker processes that step Python envs; 0 steps them in the training process."""
+
+
+class NetworkConfig(Section):
+    torso: Annotated[Any, reads(_to_torso)] = "mlp"
+    """`mlp`, `cnn`, or your Flax module, named like an env."""
+    kwargs: Kwargs = Field(default_factory=dict)
+    """Passed to your module."""
+    hidden: Widths = (64, 64)
+    """Dense layers before the core. DQN and PQN default to [120, 84], a CNN to [128], and your
+    own module to none."""
+    activation: Annotated[str, choice(*ACTIVATIONS)] = "tanh"
+    """`tanh`, `relu`, `gelu`, `silu` or `elu`. DQN, PQN and a CNN default to `relu`."""
+    layer_norm: Flag = False
+    """Normalise each hidden layer before its activation. PQN defaults to true."""
+    channels: OptionalWidths = None
+    """A CNN's filters per layer. null: [16], or [32, 64, 64] for images of 36 pixels or more."""
+    kernel_sizes: OptionalWidths = None
+    """A CNN's filter sizes. null: [8, 4, 3] with the default large network, otherwise 3."""
+    strides: OptionalWidths = None
+    """A CNN's strides. null: [4, 2, 1] with the default large network, otherwise 1."""
+    core: Annotated[str, choice("none", "gru", "lstm")] = "none"
+    """`none`, `gru` or `lstm`."""
+    core_size: Annotated[int, count(1, 2**16)] = 128
+    """The core's units."""
+    head_hidden: Widths = ()
+    """Dense layers after the core, in each head."""
+    shared: OptionalFlag = None
+    """One torso and core for PPO's actor and critic. null: only with a core or a CNN."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> NetworkConfig:
+        if self.kwargs and self.torso in ("mlp", "cnn"):
+            raise Conflict("kwargs", "these go to your own module. Name it in network.torso")
+        for key in ("kernel_sizes", "strides"):
+            if getattr(self, key) and len(getattr(self, key)) != len(self.channels or ()):
+                raise Conflict(key, "give one for each entry of network.channels")
+        return self
+
+
+class CollectConfig(Section):
+    either_or = ("steps_per_env", "episodes_per_env")
+
+    num_envs: Annotated[int, count()] = 4
+    """Envs per member. DQN defaults to 1."""
+    steps_per_env: OptionalCount = 128
+    """Steps that each env takes in an iteration. DQN defaults to 1."""
+    episodes_per_env: OptionalCount = None
+    """Instead: whole episodes that each env plays in an iteration (PPO and PQN)."""
+
+
+class Budget(Section):
+    iterations: Annotated[int | None, count(1, 2**31 - 1, optional=True)] = None
+    """Iterations per member."""
+    env_steps: Annotated[int | None, count(1, MAX_COUNT, optional=True)] = None
+    """Env steps per member, summed over its envs."""
+
+
+class StopConfig(Budget):
+    episodes: Annotated[int | None, count(1, MAX_COUNT, optional=True)] = None
+    """Finished episodes per member, checked after each iteration."""
+    mean_return: Annotated[float | None, reads(Limits(), optional=True)] = None
+    """The mean return of the last 100 training episodes, checked after each iteration."""
+    seconds: Seconds = None
+    """Seconds of training, without compilation. Each compile group has its own clock."""
+
+
+class InitFrom(Section):
+    run: Annotated[str, reads(lambda value: to_text(str(value)))]
+    """The run folder."""
+    member: Annotated[int, count(0)] = 0
+    """The member whose weights and normalisers every new member starts from."""
+    best: Flag = False
+    """Take its best evaluated policy in place of its last."""
+
+
+class EvaluateConfig(Section):
+    episodes: Annotated[int, count(0, 10**7)] = 100
+    """Greedy episodes per member at the end of the run; 0 turns evaluation off."""
+    every_iterations: OptionalCount = None
+    """Also evaluate this often."""
+
+
+class WandbConfig(Section):
+    project: Annotated[str, reads(to_text)] = "jaxrl"
+    """The project to log to."""
+    entity: OptionalText = None
+    """The team or user."""
+    mode: Annotated[str, choice("online", "offline")] = "online"
+    """`online` or `offline`."""
+
+
+class LogConfig(Section):
+    every_iterations: OptionalCount = None
+    """Iterations between rows of `metrics.csv`. null: about 100 rows per member."""
+    tensorboard: Flag = False
+    """Also write TensorBoard events into the run folder."""
+    wandb: Annotated[
+        WandbConfig | None,
+        BeforeValidator(lambda v: {} if v is True else None if v is False else v),
+    ] = None
+    """Also log to Weights & Biases: true, or the keys below."""
+
+
+class CheckpointConfig(Section):
+    either_or = ("every_seconds", "every_iterations")
+
+    every_seconds: Seconds = 300.0
+    """Seconds of training between checkpoints. One is always written at the end."""
+    every_iterations: OptionalCount = None
+    """Instead: iterations between checkpoints."""
+    keep: Annotated[int, count()] = 2
+    """How many of the newest to keep."""
+
+
+class DistributedConfig(Section):
+    coordinator: OptionalText = None
+    """`host:port` of process 0."""
+    num_processes: OptionalCount = None
+    """How many processes take part."""
+    process_id: Annotated[int | None, count(0, optional=True)] = None
+    """This process, from 0."""
+    detect: Flag = False
+    """Let JAX read the three from SLURM, Open MPI, Kubernetes or a TPU pod's metadata."""
+    timeout_seconds: Annotated[int, count(2)] = 100
+    """How long a silent process is waited for before the others exit."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> DistributedConfig:
+        for key in ("coordinator", "num_processes", "process_id"):
+            if getattr(self, key) is None and not self.detect:
+                raise Conflict(key, "set this too, or set runtime.distributed.detect to true")
+        if self.num_processes and (self.process_id or 0) >= self.num_processes:
+            raise Conflict("process_id", f"must be below num_processes ({self.num_processes})")
+        if self.coordinator and not self.coordinator.rpartition(":")[2].isdigit():
+            raise Conflict("coordinator", "write it as host:port")
+        return self
+
+
+class RuntimeConfig(Section):
+    kernels: Annotated[str, choice("auto", "on", "off")] = "auto"
+    """`auto`, `on` or `off`: whether fused GPU kernels are used."""
+    devices: Annotated[int | None, count(1, 2**16, optional=True)] = None
+    """The most devices to use. null: all that are visible; on a CPU, one per core."""
+    env_shards: Annotated[int, count()] = 1
+    """Devices that share each member's envs, replay and minibatches."""
+    members_per_batch: OptionalCount = None
+    """The most members to train at once. null: as many as fit in memory."""
+    compile_cache: Flag = True
+    """Keep compiled programs on disk, in `JAX_COMPILATION_CACHE_DIR` or `~/.cache/jaxrl`."""
+    distributed: DistributedConfig | None = None
+    """Train across several processes or hosts."""
+
+
+def _to_domain(value: Any) -> Range | tuple[Any, ...]:
+    if isinstance(value, Mapping) and set(value) == {"choices"}:
+        value = value["choices"]
+    return tuple(value) if isinstance(value, list | tuple) and value else to_range(value)
+
+
+class TuneConfig(Section):
+    space: dict[str, Annotated[Any, reads(_to_domain)]] = Field(min_length=1)
+    """Dotted key to a range `{low, high, log}` or a list of choices."""
+    trials: Annotated[int, count(1, 100_000)] = 48
+    """Trials in the whole study."""
+    trials_per_round: Annotated[int, count(1, 10_000)] = 16
+    """Trials that are asked for, and trained as one population."""
+    seeds: Annotated[int, count(1, 1000)] = 3
+    """Seeds per trial."""
+    rungs: Annotated[int, count(1, 10)] = 3
+    """Budgets that a trial passes through, each `reduction` times the one before."""
+    reduction: Annotated[int, count(2, 100)] = 2
+    """One trial in this many goes on to the next rung."""
+    final_seeds: Annotated[int, count(1, 10_000)] = 8
+    """Fresh seeds on which the winner is measured again."""
+    storage: OptionalText = None
+    """An Optuna storage URL that several workers share. null: a file in the run folder."""
+    study: Annotated[str, reads(to_text)] = "jaxrl"
+    """The study's name in the storage."""
+
+
+class PBTConfig(Section):
+    space: dict[str, Annotated[Any, reads(to_range)]] = Field(min_length=1)
+    """Traced agent key to a range `{low, high, log}`. Each member starts at a random point."""
+    every_iterations: Annotated[int, count()]
+    """Iterations between rounds of selection."""
+    fraction: Annotated[float, reads(Limits(0, 0.5, above=True))] = 0.25
+    """The share of members, the weakest, that copy one of the same share of the strongest."""
+    perturb: Annotated[float, reads(Limits(0, 1))] = 0.1
+    """A copied setting moves up or down by this share of its range."""
+
+
+OptionalInitFrom = Annotated[InitFrom | None, _short_form("run")]

@@ -1,0 +1,212 @@
+"""How single values are read: numbers as people type them, choices, schedules and ranges."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pydantic import BeforeValidator, PlainValidator
+
+UNITS = ("iterations", "env_steps", "fraction")
+MAX_COUNT = 2**53
+MAX_KNOTS = 256
+MAX_FLOAT = 3e38  # training computes in float32
+_GROUPED = re.compile(r"[1-9]\d{0,2}([, ]\d{3})+")
+
+
+def shown(value: Any) -> str:
+    """A value as a message quotes it."""
+    text = {None: "null", True: "true", False: "false"}[value] if _is_word(value) else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _is_word(value: Any) -> bool:
+    return value is None or isinstance(value, bool)
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """The sentence that offers the option closest to `word`, or nothing."""
+    by_lower = {option.lower(): option for option in options}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]}?" if close else ""
+
+
+def to_number(value: Any) -> float:
+    try:
+        if isinstance(value, bool | bytes):
+            raise TypeError
+        result = float(value.replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f"expected a number, got {shown(value)}. Write it like 0.99, 3e-4 or 500_000"
+        ) from None
+    if not abs(result) <= MAX_FLOAT:
+        raise ValueError(f"expected a finite number, got {shown(value)}")
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The numbers that a key accepts."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    above: bool = False  # `low` itself is excluded
+    whole: bool = False
+
+    def __call__(self, value: Any) -> Any:
+        if self.whole and isinstance(value, str) and _GROUPED.fullmatch(value.strip()):
+            value = re.sub("[, ]", "", value)
+        result = to_number(value)
+        inside = self.low <= result <= self.high and not (self.above and result == self.low)
+        if not inside or (self.whole and not result.is_integer()):
+            raise ValueError(f"expected {self}, got {shown(value)}")
+        return int(result) if self.whole else result
+
+    def __str__(self) -> str:
+        kind = "a whole number" if self.whole else "a number"
+        if self.low == -math.inf:
+            return kind
+        if self.high == math.inf:
+            return f"{kind} {'above' if self.above else 'of at least'} {self.low:g}"
+        high = f"{int(self.high):_}" if self.whole else f"{self.high:g}"
+        return (
+            f"{kind} {f'above {self.low:g}, up' if self.above else f'from {self.low:g}'} to {high}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A value that changes with the work done. It is flat outside its knots."""
+
+    unit: str
+    linear: bool
+    knots: tuple[tuple[float, float], ...]  # (position, value), by position
+
+    def to_data(self) -> dict[str, Any]:
+        return {"unit": self.unit, "linear" if self.linear else "step": dict(self.knots)}
+
+    def __str__(self) -> str:
+        points = ", ".join(f"{value:g} at {at:,}" for at, value in self.knots)
+        return f"{'linear' if self.linear else 'step'} in {self.unit} ({points})"
+
+
+def values_of(setting: float | Schedule) -> list[float]:
+    """The values at the knots; every other value of the setting lies between them."""
+    return [value for _, value in setting.knots] if isinstance(setting, Schedule) else [setting]
+
+
+def to_schedule(data: Mapping[Any, Any], limits: Limits) -> Schedule:
+    example = "{unit: iterations, step: {0: 5, 100: 20}}"
+    data = {str(key).lower(): value for key, value in data.items()}
+    if set(data) not in ({"unit", "step"}, {"unit", "linear"}):
+        raise ValueError(
+            f"a schedule has the key unit and one of step and linear, like {example}; "
+            f"got {', '.join(data) or 'no keys'}"
+        )
+    unit = to_choice(data["unit"], UNITS)
+    points = data.get("step", data.get("linear"))
+    if not isinstance(points, Mapping) or not 0 < len(points) <= MAX_KNOTS:
+        raise ValueError(f"a schedule maps 1 to {MAX_KNOTS} positions to values, like {example}")
+    position = Limits(0, 1) if unit == "fraction" else Limits(0, MAX_COUNT, whole=True)
+    try:
+        positions = [position(at) for at in points]
+    except ValueError as error:
+        raise ValueError(f"a position in {unit}: {error}") from None
+    if len(set(positions)) < len(positions):
+        raise ValueError("the schedule gives one position twice. Remove one")
+    knots = sorted(zip(positions, map(limits, points.values()), strict=True))
+    return Schedule(unit, "linear" in data, tuple(knots))
+
+
+def to_choice(value: Any, options: tuple[str, ...]) -> str:
+    # YAML 1.1 writers turn on, off and none into true, false and null.
+    word = {True: "on", False: "off", None: "none"}[value] if _is_word(value) else value
+    word = str(word).strip().lower()
+    if word not in options:
+        raise ValueError(
+            f"expected one of {', '.join(options)}; got {shown(value)}.{suggestion(word, options)}"
+        )
+    return word
+
+
+def to_flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"expected true or false, got {shown(value)}")
+    return word in ("true", "yes", "on", "1")
+
+
+def is_null(value: Any) -> bool:
+    """TOML has no null, so the words count too."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none"))
+
+
+def reads(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValidator:
+    return PlainValidator(lambda value: None if optional and is_null(value) else read(value))
+
+
+def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValidator:
+    """A list, of which a lone item is the short form."""
+
+    def read_all(value: Any) -> tuple[Any, ...]:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return tuple(map(read, items))
+
+    return reads(read_all, optional=optional)
+
+
+def count(low: int = 1, high: int = 2**30, *, optional: bool = False) -> PlainValidator:
+    return reads(Limits(low, high, whole=True), optional=optional)
+
+
+def choice(*options: str) -> PlainValidator:
+    return reads(lambda value: to_choice(value, options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """Marks a field as a number that reaches the compiled program as an argument."""
+
+    limits: Limits
+    optional: bool = False  # null means no limit, which the program sees as infinity
+
+    def read(self, value: Any) -> float | Schedule | None:
+        if self.optional and is_null(value):
+            return None
+        value = value.to_data() if isinstance(value, Schedule) else value
+        return to_schedule(value, self.limits) if isinstance(value, Mapping) else self.limits(value)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return PlainValidator(self.read).__get_pydantic_core_schema__(source, handler)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that a search may give a key."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def to_data(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def to_range(data: Any) -> Range:
+    data = data.to_data() if isinstance(data, Range) else data
+    if not isinstance(data, Mapping) or set(data) - {"log"} != {"low", "high"}:
+        raise ValueError(
+            f"expected a range like {{low: 1e-4, high: 1e-2, log: true}}, got {shown(data)}"
+        )
+    result = Range(to_number(data["low"]), to_number(data["high"]), to_flag(data.get("log", False)))
+    if result.low >= result.high or (result.log and result.low <= 0):
+        raise ValueError("low must be below high, and above 0 in a log range")
+    return result
+
+
+EMPTY_IF_NULL = BeforeValidator(lambda value: {} if value is None else value)

@@ -1,0 +1,103 @@
+"""The two contracts that training sees: a JAX env, and a pool of Python envs.
+
+Both take actions as the env itself does (see `core.spaces.env_action`) and return observations
+that have exactly the containers, shapes and dtypes of `spec.observation`. Both report the true
+successor of a step, never the first observation of the next episode in its place.
+`env.max_episode_steps`, `env.time_limit_is_terminal` and `env.wrappers` are already applied.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.core.spaces import EnvSpec
+
+Params = Mapping[str, Any]  # values of the traced `env.params` by field name, as float scalars
+
+
+class Outcome(NamedTuple):
+    """What one step produced."""
+
+    next_obs: Any  # the true successor, also at the end of an episode
+    reward: Any  # float32
+    terminated: Any  # bool: the episode ended, and nothing is worth anything after it
+    truncated: Any  # bool: the time limit cut it. Never set together with `terminated`
+    info: dict[str, Any]  # one float32 per `env.log_info` key; NaN where the env gave none
+
+
+class Env(abc.ABC):
+    spec: EnvSpec
+    # The `env.params` that arrive as `Params`. The others are built in, so that members which
+    # differ in them need a compile each.
+    traced_params: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
+
+    @abc.abstractmethod
+    def time_limit(self, params: Mapping[str, float]) -> int | None:
+        """The most steps that an episode can take, if that is known."""
+
+    @abc.abstractmethod
+    def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
+        """The flat float32 lower and upper bounds of a Box action; None for a discrete one."""
+
+
+class JaxEnv(Env):
+    """One env as pure functions. Training vmaps them.
+
+    A state keeps one structure, and one shape and strong dtype per leaf, for ever.
+    """
+
+    @abc.abstractmethod
+    def reset(self, key: jax.Array, params: Params) -> tuple[Any, Any]:
+        """Return the first observation and the state of a new episode."""
+
+    @abc.abstractmethod
+    def step(
+        self, key: jax.Array, state: Any, action: Any, params: Params, fresh: tuple[Any, Any]
+    ) -> tuple[Any, Any, Outcome]:
+        """Return the observation to act on next, the state, and the outcome.
+
+        If the episode ends, the first two belong to a new episode. `fresh` is a result of
+        `reset` for that purpose: the caller makes it, so that it can make many at once.
+        """
+
+
+class EnvPool(abc.ABC):
+    """Python envs that step together. Arrays are NumPy, with one row per env."""
+
+    @abc.abstractmethod
+    def reset(self, seeds: Sequence[int]) -> Any:
+        """Seed every env, start its first episode, and return the observations."""
+
+    @abc.abstractmethod
+    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, Outcome]:
+        """Step the active envs, and reset those whose episode ends.
+
+        Returns the observations to act on next, and the outcomes. An inactive env is not
+        touched: it repeats its observation in both, with no reward and no flag.
+        """
+
+    @abc.abstractmethod
+    def save(self) -> list[bytes] | None:
+        """Each env's whole state, or None if these envs cannot be saved."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Sequence[bytes]) -> None:
+        """Continue from `save`, which may have had another number of workers."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Close the envs and end the workers. Safe to call twice."""
+
+
+class HostEnv(Env):
+    """A recipe for Python envs. It has no traced params."""
+
+    @abc.abstractmethod
+    def open(self, count: int) -> EnvPool:
+        """Make `count` envs, in this process or in `env.workers` worker processes."""

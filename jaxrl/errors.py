@@ -1,0 +1,21 @@
+"""The errors that jaxrl raises on purpose. Each message names the cause and the fix."""
+
+
+class JaxrlError(Exception):
+    """A failure that the command line reports as a message, without a traceback of its own."""
+
+    exit_status = 1
+
+
+class ConfigError(JaxrlError, ValueError):
+    """Bad input: a config, an argument, a folder, or an env that breaks its contract."""
+
+    exit_status = 2
+
+
+class EnvError(JaxrlError):
+    """A Python env raised or its worker died. The message holds the env's own traceback."""
+
+
+class StorageError(JaxrlError):
+    """The run folder could not be written."""
