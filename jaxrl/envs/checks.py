@@ -1,0 +1,130 @@
+"""Start-up checks that a JAX env keeps its contract."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.spaces import ACTION_MASK, Discrete, env_action
+from jaxrl.envs.construct import blame
+from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
+from jaxrl.envs.simulator import Step
+from jaxrl.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jaxrl.envs.simulated import SimulatedEnv
+
+_TRIAL_STEPS = 4
+
+
+class StaleFinalObservation(ConfigError):
+    def __init__(self) -> None:
+        super().__init__(
+            'env.wrappers: step changes the observation but not info["final_observation"], so '
+            "the agent would learn from a successor that it never sees. Make the same change to "
+            "both, as gymnax's FlattenObservationWrapper does."
+        )
+
+
+def check_state(before: Any, after: Any) -> None:
+    if jax.tree.structure(before) != jax.tree.structure(after) or _differ(before, after):
+        raise ConfigError(
+            "env.id: step must return a state with the fields and shapes of the one from reset, "
+            f"but {_differ(before, after) or 'their containers differ'}."
+        )
+
+
+def check_shapes(first: Any, step: Step, log_info: Sequence[str]) -> None:
+    """Check the abstract results of reset and step."""
+    observed = step.obs if step.restart_obs is None else step.restart_obs
+    if difference := _differ(first, observed):
+        raise ConfigError(
+            f"env.id: reset and step must return observations of one shape, but {difference}."
+        )
+    if _differ(first, step.obs):
+        raise StaleFinalObservation
+    for name in ("reward", "terminated", "truncated"):
+        value = getattr(step, name)
+        if getattr(value, "size", None) != 1:
+            raise ConfigError(
+                f"env.id: step returned a {name} {_described(value)}. Return one scalar."
+            )
+    for key in log_info:
+        value = lookup(step.info, key)
+        if value is None:
+            raise unknown_key(key, keys_of(step.info))
+        if getattr(value, "size", None) != 1:
+            raise not_a_number(key, _described(value))
+
+
+def check_values(env: SimulatedEnv) -> None:
+    """Run a few steps. This costs a compile, so it is only for code that the user wrote."""
+    with blame("env.id", "running the env"):
+        first, (steps, stale) = jax.device_get(jax.jit(lambda: _trial(env))())
+    results = {
+        "reset returned an observation": first,
+        "step returned an observation": jax.tree.map(lambda leaf: leaf[0], steps.next_obs),
+        "step returned a reward": steps.reward[0],
+    }
+    for what, value in results.items():
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
+            raise ConfigError(f"env.id: {what} with NaN or infinity. Return finite numbers.")
+    if env.spec.masked and not all(part.any() for part in _mask_parts(env, first)):
+        raise ConfigError(
+            "env.id: reset returned an action mask that allows nothing. Allow at least one action."
+        )
+    if stale.any():
+        raise StaleFinalObservation
+
+
+def _trial(env: SimulatedEnv) -> Any:
+    params, key = env.bind.example(), jax.random.key(0)
+    fresh = env.reset(key, params)
+
+    def advance(carry: Any, _: None) -> tuple[Any, Any]:
+        obs, state = carry
+        action = env_action(env.spec.action, _some_action(env, obs), env.action_bounds(params))
+        obs, state, outcome = env.step(key, state, action, params, fresh)
+        same = jax.tree.map(lambda a, b: jnp.allclose(a, b, equal_nan=True), obs, outcome.next_obs)
+        excused = outcome.terminated | outcome.truncated | jnp.stack(jax.tree.leaves(same)).all()
+        return (obs, state), (outcome, ~excused)
+
+    return fresh[0], jax.lax.scan(advance, fresh, length=_TRIAL_STEPS)[1]
+
+
+def _some_action(env: SimulatedEnv, obs: Any) -> jax.Array:
+    space = env.spec.action
+    if not isinstance(space, Discrete):
+        return jnp.full(space.size, 0.5, jnp.float32)
+    if env.spec.masked:
+        return jnp.stack([part.argmax() for part in _mask_parts(env, obs)])
+    return jnp.zeros(len(space.sizes), jnp.int32)
+
+
+def _mask_parts(env: SimulatedEnv, obs: Any) -> list[Any]:
+    assert isinstance(env.spec.action, Discrete)
+    sizes = env.spec.action.sizes
+    return [obs[ACTION_MASK][e - n : e] for n, e in zip(sizes, np.cumsum(sizes), strict=True)]
+
+
+def _described(value: Any) -> str:
+    return f"of shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+
+
+def _differ(from_reset: Any, from_step: Any) -> str:
+    """The first difference in fields or shapes, in words; empty if there is none."""
+    before, after = (
+        {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (from_reset, from_step)
+    )
+    for path in {**before, **after}:
+        if before.get(path) != after.get(path):
+            return (
+                f"{path or 'the shape'} is {before.get(path, 'absent')} from reset and "
+                f"{after.get(path, 'absent')} from step"
+            )
+    return ""

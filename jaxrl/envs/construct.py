@@ -1,0 +1,98 @@
+"""Calling the user's constructors, with errors that name the config key at fault."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jaxrl.config.names import user_traceback
+from jaxrl.config.values import suggestion
+from jaxrl.errors import ConfigError, JaxrlError
+
+
+@contextlib.contextmanager
+def blame(key: str, doing: str) -> Iterator[None]:
+    """Report an exception in the user's code as bad input, with its own traceback."""
+    try:
+        yield
+    except JaxrlError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{key}: {doing} failed:\n{user_traceback(error)}") from error
+
+
+def label(target: Any) -> str:
+    return getattr(target, "__name__", None) or type(target).__name__
+
+
+def is_instance(target: Any) -> bool:
+    """Whether `target` is an env already, and not a class or a factory."""
+    return not inspect.isclass(target) and (hasattr(target, "step") or not callable(target))
+
+
+def instantiate(target: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Call an env's class or factory. An instance stands for itself."""
+    if not is_instance(target):
+        return call(target, kwargs, "env.id", "env.kwargs")
+    if kwargs:
+        raise ConfigError(
+            "env.kwargs: env.id is an env that is built already. Name its class, or remove these."
+        )
+    return target
+
+
+def wrap(env: Any, wrapper: Any, kwargs: Mapping[str, Any]) -> Any:
+    if not callable(wrapper):
+        raise ConfigError(
+            f"env.wrappers: {wrapper!r} cannot be called. Name a class or a function."
+        )
+    wrapped = call(wrapper, kwargs, "env.wrappers", "env.wrappers", env)
+    if not hasattr(wrapped, "step"):
+        raise ConfigError(
+            f"env.wrappers: {label(wrapper)} returned a {type(wrapped).__name__}. "
+            "Return the wrapped env."
+        )
+    return wrapped
+
+
+def call(
+    target: Callable[..., Any], kwargs: Mapping[str, Any], key: str, kwargs_key: str, *args: Any
+) -> Any:
+    """Call `target`. A failure is blamed on `kwargs_key` if it is about arguments, else on `key`."""
+    with blame(key, f"building {label(target)}"):
+        try:
+            return target(*args, **kwargs)
+        except TypeError as error:
+            _explain_arguments(str(error), target, kwargs, kwargs_key, len(args))
+            raise
+
+
+def _explain_arguments(
+    message: str, target: Any, kwargs: Mapping[str, Any], key: str, positional: int
+) -> None:
+    parameters = _parameters(target)[positional:]
+    names = [parameter.name for parameter in parameters]
+    unexpected = re.search(r"unexpected keyword argument '(\w+)'", message)
+    name = unexpected[1] if unexpected else next(iter(kwargs), None)
+    if name in kwargs and (unexpected or "takes no arguments" in message):
+        where = f"{key}.{name}" if key.endswith("kwargs") else key
+        fix = f"It takes {', '.join(names)}." if names else "Remove it."
+        raise ConfigError(
+            f"{where}: {label(target)} has no argument {name}.{suggestion(str(name), names)} {fix}"
+        ) from None
+    missing = [p.name for p in parameters if p.default is p.empty and p.name not in kwargs]
+    if missing and "missing" in message:
+        raise ConfigError(
+            f"{key}: {label(target)} needs {', '.join(missing)}. Add that to its kwargs."
+        ) from None
+
+
+def _parameters(target: Any) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

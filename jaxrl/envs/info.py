@@ -1,0 +1,40 @@
+"""Reading `env.log_info` keys. `a.b` names the entry `b` of the dict `info["a"]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxrl.config.values import suggestion
+from jaxrl.errors import ConfigError
+
+
+def lookup(info: Any, key: str) -> Any:
+    """The entry of `info` that `key` names, or None."""
+    if not isinstance(info, Mapping):
+        return None
+    if key in info or "." not in key:
+        return info.get(key)
+    head, _, rest = key.partition(".")
+    return lookup(info.get(head), rest)
+
+
+def keys_of(info: Mapping[Any, Any]) -> list[str]:
+    keys = []
+    for name, value in info.items():
+        nested = isinstance(value, Mapping)
+        keys += [f"{name}.{key}" for key in keys_of(value)] if nested else [str(name)]
+    return keys
+
+
+def unknown_key(key: str, known: Iterable[str]) -> ConfigError:
+    known = sorted(known)
+    fix = f"It has {', '.join(known)}." if known else "It is empty: return the value in info."
+    return ConfigError(f"env.log_info: the env's info has no {key}.{suggestion(key, known)} {fix}")
+
+
+def not_a_number(key: str, found: str) -> ConfigError:
+    return ConfigError(
+        f"env.log_info: info[{key!r}] is {found}, and only single numbers can be logged. "
+        "Reduce it in the env, or remove the key."
+    )

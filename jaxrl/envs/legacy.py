@@ -1,0 +1,90 @@
+"""gymnax's older API, in which one `done` stands for both ends of an episode."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnax.environments.environment import Environment
+from gymnax.wrappers.purerl import GymnaxWrapper
+
+from jaxrl.envs.params import field_names, replace
+
+_LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")  # gymnax's name and Craftax's
+
+NO_LIMIT_NOTE = (
+    "The env reports one `done` and has no max_steps_in_episode, so every end counts as a "
+    "termination. Use env.max_episode_steps for a time limit."
+)
+
+
+def limit_field(params: Any) -> str | None:
+    names = [name for name in _LIMIT_FIELDS if name in field_names(params)]
+    return next((name for name in names if getattr(params, name) is not None), None)
+
+
+def one_step_longer(params: Any) -> Any:
+    """A `done` that vanishes under these params was the time limit.
+
+    The compiler merges the two steps that this takes wherever they agree.
+    """
+    field = limit_field(params)
+    return params if field is None else replace(params, **{field: getattr(params, field) + 1})
+
+
+def done_includes_limit(env: Any) -> bool:
+    """Whether the env's `step_env` was written for the older API."""
+    if getattr(env, "tells_limit_apart", False):
+        return False
+    if not hasattr(env, "is_truncated"):
+        return hasattr(env, "step_env")
+    return overrides(env, "is_terminal") and not overrides(env, "is_terminated")
+
+
+def overrides(env: Any, method: str) -> bool:
+    base = getattr(Environment, method)
+    return getattr(getattr(env, method, None), "__func__", base) is not base
+
+
+class SixValues(GymnaxWrapper):
+    """An older env or wrapper, seen through the current API.
+
+    Without `trust_final`, neither `info` nor `step_env` is asked for the final observation. It is
+    then still the true one at a time limit, which is where learning uses it.
+    """
+
+    tells_limit_apart = True
+
+    def __init__(self, env: Any, trust_final: bool) -> None:
+        super().__init__(env)
+        self._trust_final = trust_final
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> tuple[Any, ...]:
+        env = self._env
+        params = env.default_params if params is None else params
+        obs, new_state, reward, *flags, info = env.step(key, state, action, params)
+        final, _, _, *later_flags, _ = env.step(key, state, action, one_step_longer(params))
+        done = _any(flags)
+        if "truncated" in info and not done_includes_limit(env):
+            truncated = done & _any([info["truncated"]]) & ~_any([info.get("terminated", False)])
+        else:
+            truncated = done & ~_any(later_flags)
+        if not self._trust_final or not ("final_observation" in info or _has_parts(env)):
+            final = jax.tree.map(functools.partial(jnp.where, done), final, obs)
+        elif "final_observation" in info:
+            final = info["final_observation"]
+        else:  # the older base class steps with the first half of the key
+            final = env.step_env(jax.random.split(key)[0], state, action, params)[0]
+        terminated = done & ~truncated
+        ends = {"terminated": terminated, "truncated": truncated, "final_observation": final}
+        return obs, new_state, reward, terminated, truncated, {**info, **ends}
+
+
+def _any(flags: list[Any]) -> jax.Array:
+    return functools.reduce(jnp.logical_or, flags, jnp.bool_(False))
+
+
+def _has_parts(env: Any) -> bool:
+    return getattr(type(env), "step_env", Environment.step_env) is not Environment.step_env

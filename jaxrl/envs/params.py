@@ -1,0 +1,134 @@
+"""`env.params`: which are traced, which are built in, and how they reach the env."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config.values import Schedule, suggestion, values_of
+from jaxrl.envs.protocol import Params
+from jaxrl.errors import ConfigError
+
+_EXACT_IN_FLOAT32 = 2**24
+_SCALARS = {bool: np.bool_, int: np.int32, float: np.float32}
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """The env's parameter object, and the fields of it that arrive as `Params`."""
+
+    base: Any  # holds the first value of each traced field
+    traced: tuple[str, ...] = ()
+
+    def __call__(self, params: Params) -> Any:
+        values = {name: _cast(params[name], getattr(self.base, name)) for name in self.traced}
+        return replace(self.base, **values)
+
+    def example(self) -> dict[str, np.float32]:
+        return {name: np.float32(getattr(self.base, name)) for name in self.traced}
+
+
+def replace(params: Any, **values: Any) -> Any:
+    if not values:
+        return params
+    if hasattr(params, "_replace"):
+        return params._replace(**values)
+    return dataclasses.replace(params, **values)
+
+
+def field_names(params: Any) -> list[str]:
+    if dataclasses.is_dataclass(params):
+        return [field.name for field in dataclasses.fields(params)]
+    return list(getattr(params, "_fields", ()))
+
+
+def build_in(defaults: Any, settings: Mapping[str, Any]) -> Any:
+    """`defaults` with every setting at its first value."""
+    names = field_names(defaults)
+    for name in settings:
+        if name not in names:
+            fix = f"It has {', '.join(names)}." if names else "It has none: use env.kwargs."
+            raise ConfigError(
+                f"env.params.{name}: the env has no such parameter.{suggestion(name, names)} {fix}"
+            )
+    values = {name: _read(defaults, name, setting) for name, setting in settings.items()}
+    # Envs are written for parameters that jit has made arrays: `~True` is -2. NumPy scalars act
+    # like those arrays, and can still set a shape.
+    return jax.tree.map(_numpy_scalar, replace(defaults, **values))
+
+
+def choose_traced(
+    base: Any, settings: Mapping[str, Any], traces: Callable[[Binding], bool]
+) -> Binding:
+    """Trace each number for which `traces` says that the env still works."""
+    names = tuple(name for name, setting in settings.items() if _can_trace(base, name, setting))
+    if names and not traces(Binding(base, names)):
+        names = tuple(name for name in names if traces(Binding(base, (name,))))
+    for name, setting in settings.items():
+        if isinstance(setting, Schedule) and name not in names:
+            raise ConfigError(
+                f"env.params.{name}: the env needs this value when it is compiled (it is not a "
+                "scalar pytree field, or it sets a shape), so it cannot follow a schedule. "
+                "Give one value."
+            )
+    return Binding(base, names)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def _kind(value: Any) -> str:
+    """NumPy's letter for the type of a number or an array; "O" for anything else."""
+    numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    return np.asarray(value).dtype.kind if numeric else "O"
+
+
+def _read(defaults: Any, name: str, setting: Any) -> Any:
+    value = values_of(setting)[0]
+    default = getattr(defaults, name)
+    kind = _kind(default)
+    if kind == "O":
+        return tuple(value) if isinstance(value, list) else value
+    annotations = [getattr(c, "__annotations__", {}).get(name) for c in type(defaults).__mro__]
+    if kind in "iu" and next(filter(None, annotations), None) in (float, "float"):
+        kind = "f"
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf" or (array.ndim and not np.ndim(default)):
+        raise ConfigError(f"env.params.{name}: expected a value like {default}, got {value!r}.")
+    if kind in "iu" and not isinstance(setting, Schedule) and (array % 1).any():
+        raise ConfigError(
+            f"env.params.{name}: the env declares a whole number, got {value!r}. Round it."
+        )
+    if np.ndim(default):
+        return jnp.asarray(array if array.ndim else np.full(default.shape, array), default.dtype)
+    return bool(value) if kind == "b" else float(value) if kind == "f" else round(value)
+
+
+def _numpy_scalar(value: Any) -> Any:
+    if type(value) is int and abs(value) >= 2**31:
+        return value
+    return _SCALARS[type(value)](value) if type(value) in _SCALARS else value
+
+
+def _can_trace(base: Any, name: str, setting: Any) -> bool:
+    value = getattr(base, name)
+    if not isinstance(setting, Schedule) and not _is_number(setting):
+        return False
+    if not _is_number(value) or (_kind(value) in "iu" and abs(value) > _EXACT_IN_FLOAT32):
+        return False
+    marker = np.copy(value)
+    return any(leaf is marker for leaf in jax.tree.leaves(replace(base, **{name: marker})))
+
+
+def _cast(value: Any, like: Any) -> jax.Array:
+    value = jnp.asarray(value, jnp.float32)
+    return jnp.round(value).astype(jnp.int32) if _kind(like) in "iu" else value

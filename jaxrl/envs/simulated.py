@@ -1,0 +1,181 @@
+"""Time limit, auto-reset and conforming: the one `JaxEnv`, which every JAX adapter shares."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config.sections import EnvConfig
+from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, Space, conform
+from jaxrl.envs import checks, spaces
+from jaxrl.envs.construct import blame
+from jaxrl.envs.info import lookup
+from jaxrl.envs.params import Binding, build_in, choose_traced, replace
+from jaxrl.envs.protocol import JaxEnv, Outcome, Params
+from jaxrl.envs.simulator import Simulator, Step
+
+
+class SimulatedEnv(JaxEnv):
+    """The state is the simulator's and the episode's step count, which is None if unused."""
+
+    def __init__(self, simulator: Simulator, config: EnvConfig) -> None:
+        self.simulator = simulator
+        self._config = config
+        self._limit = config.max_episode_steps or simulator.default_limit
+        base = self._lengthened(build_in(simulator.params, config.params))
+        with blame("env.id", "tracing the env"):
+            action = spaces.action_space(simulator.action_space(base))
+            self.bind = choose_traced(base, config.params, functools.partial(self._traces, action))
+            first, self._state_types, step = _settle(simulator, self.bind, action)
+            observation = spaces.as_returned(simulator.observation_space(base), first)
+        checks.check_shapes(first, step, config.log_info)
+        if simulator.binary:
+            observation = Box(observation.shape, "bool")
+        self.spec = spaces.env_spec(observation, action, config.use_action_mask)
+        self.traced_params = self.bind.traced
+        masked = (spaces.mask_note("the observation's action_mask"),) if self.spec.masked else ()
+        self.notes = (*simulator.notes, *masked)
+
+    def time_limit(self, params: Mapping[str, float]) -> int | None:
+        own, field = self.simulator.limit, self.simulator.limit_field
+        if field is not None:
+            value = getattr(self.bind.base, field)
+            if field in self.traced_params:
+                value = type(value)(params[field] if _is_float(value) else round(params[field]))
+            own = max(1, math.ceil(value)) if math.isfinite(value) else None
+        return min(filter(None, (own, self._limit)), default=None)
+
+    def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
+        if isinstance(self.spec.action, Discrete):
+            return None
+        return spaces.bounds(self.simulator.action_space(self.bind(params)), jnp)
+
+    def reset(self, key: jax.Array, params: Params) -> tuple[Any, Any]:
+        obs, state = self.simulator.reset(key, self.bind(params))
+        steps = jnp.zeros((), jnp.int32) if self._limit else None
+        return self._observe(obs), (_cast(state, self._state_types), steps)
+
+    def step(
+        self, key: jax.Array, state: Any, action: Any, params: Params, fresh: tuple[Any, Any]
+    ) -> tuple[Any, Any, Outcome]:
+        return self.restart(*self.advance(key, state, action, params), fresh)
+
+    def advance(
+        self, key: jax.Array, state: Any, action: Any, params: Params
+    ) -> tuple[Step, jax.Array | None]:
+        """The simulator's step, conformed, and the new step count."""
+        inner, steps = state
+        step = self.simulator.step(key, inner, action, self.bind(params))
+        conformed = Step(
+            self._observe(step.obs),
+            _cast(step.state, self._state_types),
+            _scalar(step.reward, jnp.float32),
+            _scalar(step.terminated, jnp.bool_),
+            _scalar(step.truncated, jnp.bool_),
+            {name: _scalar(lookup(step.info, name), jnp.float32) for name in self._config.log_info},
+            None if step.restart_obs is None else self._observe(step.restart_obs),
+        )
+        return conformed, None if steps is None else steps + 1
+
+    def restart(
+        self, step: Step, steps: jax.Array | None, fresh: tuple[Any, Any]
+    ) -> tuple[Any, Any, Outcome]:
+        """Finish what `advance` began: apply the time limit, and start anew if the episode ended."""
+        done = ended = step.terminated | step.truncated
+        if steps is not None and self._limit:
+            done = ended | (steps >= self._limit)
+            steps = jnp.where(done, 0, steps)
+        fresh_obs, (fresh_state, _) = fresh
+        if step.restart_obs is None:
+            obs, state = _select(done, (fresh_obs, fresh_state), (step.obs, step.state))
+        else:
+            obs, state = step.restart_obs, step.state
+            if steps is not None:
+                obs, state = _select(done & ~ended, (fresh_obs, fresh_state), (obs, state))
+        terminated = done if self._config.time_limit_is_terminal else step.terminated
+        outcome = Outcome(step.obs, step.reward, terminated, done & ~terminated, dict(step.info))
+        return obs, (state, steps), outcome
+
+    def _observe(self, obs: Any) -> Any:
+        obs = spaces.plain(obs)
+        if self.spec.masked:
+            parts = jax.tree.leaves(obs[ACTION_MASK])
+            obs[ACTION_MASK] = jnp.concatenate([jnp.ravel(part) for part in parts])
+        return jax.tree.map(_strong, conform(self.spec.observation, obs, jnp))
+
+    def _lengthened(self, params: Any) -> Any:
+        """Move the env's own limit out of the way of a longer one, unless the user set both."""
+        field = self.simulator.limit_field
+        if field is None or not self._limit or field in self._config.params:
+            return params
+        if getattr(params, field) >= self._limit:
+            return params
+        return build_in(replace(params, **{field: self._limit}), {})
+
+    def _traces(self, action: Space, bind: Binding) -> bool:
+        def declare(params: Params) -> None:
+            self.simulator.observation_space(bind(params))
+            spaces.action_space(self.simulator.action_space(bind(params)))
+
+        try:
+            jax.eval_shape(declare, bind.example())
+            _settle(self.simulator, bind, action)
+        except Exception:  # a fault that is not about tracing comes up again, and is reported then
+            return False
+        return True
+
+
+def _settle(simulator: Simulator, bind: Binding, action: Space) -> tuple[Any, Any, Step]:
+    """The abstract first observation, a state type that a step does not widen, and that step."""
+
+    def reset(params: Params) -> tuple[Any, Any]:
+        obs, state = simulator.reset(jax.random.key(0), bind(params))
+        return spaces.plain(obs), state
+
+    def advance(state: Any, params: Params) -> Step:
+        blank = jnp.zeros(action.shape, action.dtype)
+        step = simulator.step(jax.random.key(0), state, blank, bind(params))
+        return step._replace(obs=spaces.plain(step.obs), restart_obs=spaces.plain(step.restart_obs))
+
+    first, state = jax.eval_shape(reset, bind.example())
+    types = jax.tree.map(_wider, state, state)
+    while True:
+        step = jax.eval_shape(advance, types, bind.example())
+        checks.check_state(types, step.state)
+        wider = jax.tree.map(_wider, types, step.state)
+        if jax.tree.leaves(wider) == jax.tree.leaves(types):
+            return first, types, step
+        types = wider
+
+
+def _wider(a: Any, b: Any) -> jax.ShapeDtypeStruct:
+    dtype = a.dtype if a.dtype == b.dtype else jnp.promote_types(a.dtype, b.dtype)
+    return jax.ShapeDtypeStruct(a.shape, dtype)
+
+
+def _is_float(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _strong(value: Any, dtype: Any = None) -> jax.Array:
+    dtype = value.dtype if dtype is None else dtype
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return value
+    return jnp.asarray(value, dtype)
+
+
+def _cast(state: Any, types: Any) -> Any:
+    return jax.tree.map(lambda leaf, like: _strong(leaf, like.dtype), state, types)
+
+
+def _scalar(value: Any, dtype: Any) -> jax.Array:
+    return jnp.asarray(value, dtype).reshape(())
+
+
+def _select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(functools.partial(jax.lax.select, condition), chosen, otherwise)

@@ -1,0 +1,52 @@
+"""What an adapter tells `SimulatedEnv` about a JAX env."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrl.core.spaces import SpaceTree
+
+
+class Step(NamedTuple):
+    obs: Any  # the true successor
+    state: Any
+    reward: Any
+    terminated: Any
+    truncated: Any  # may be set together with `terminated`, which then wins
+    info: Mapping[str, Any]
+    # Only from an env that restarts by itself: the observation that belongs to `state`.
+    restart_obs: Any = None
+
+
+class Simulator(abc.ABC):
+    """One env in its own terms. `params` is always the env's own parameter object."""
+
+    params: Any = None
+    limit_field: str | None = None  # the field of `params` that holds the time limit
+    limit: int | None = None  # the time limit of an env without such a field
+    default_limit: int | None = None  # stands in for `env.max_episode_steps`
+    binary: bool = False  # every observed number is 0 or 1
+    notes: tuple[str, ...] = ()
+
+    @abc.abstractmethod
+    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
+        """Return the first observation and state."""
+
+    @abc.abstractmethod
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> Step: ...
+
+    @abc.abstractmethod
+    def action_space(self, params: Any) -> Any:
+        """A gymnax or Gymnasium space."""
+
+    def observation_space(self, params: Any) -> SpaceTree:
+        """What the env declares, in jaxrl's spaces. None takes everything from what it returns."""
+        return None
+
+    def draw(self, state: Any, params: Any) -> Any:
+        """An image or a Matplotlib figure of `state`; None if the env cannot be drawn."""
+        return None

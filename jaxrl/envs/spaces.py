@@ -1,0 +1,134 @@
+"""From the spaces of gymnax and Gymnasium to jaxrl's.
+
+Spaces are told apart by class name, since several packages ship their own copies of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, EnvSpec, Space, SpaceTree
+from jaxrl.errors import ConfigError
+
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+
+
+def kind_of(space: Any) -> str | None:
+    return next((c.__name__ for c in type(space).__mro__ if c.__name__ in _KINDS), None)
+
+
+def stored_dtype(dtype: Any) -> str:
+    dtype = np.dtype(dtype)
+    if dtype in (np.bool_, np.uint8):
+        return dtype.name
+    return "int32" if dtype.kind in "iu" else "float32"
+
+
+def observation_space(space: Any) -> SpaceTree:
+    """Convert a declared observation space."""
+    kind = kind_of(space)
+    if kind == "Dict":
+        if not all(isinstance(name, str) for name in space.spaces):
+            raise ConfigError("env.id: the keys of a Dict observation must be strings.")
+        return {name: observation_space(space.spaces[name]) for name in sorted(space.spaces)}
+    if kind == "Tuple":
+        return tuple(observation_space(part) for part in space.spaces)
+    if kind == "MultiBinary":
+        return Box(_shape(space), "bool")
+    if kind == "Box":
+        dtype = stored_dtype(space.dtype)
+        return Box(_shape(space), dtype, dtype == "uint8" and bool(np.max(space.high) == 255))
+    if kind is None:
+        raise ConfigError(
+            f"env.id: the observation space {space!r} is not supported. Use one of "
+            f"{', '.join(_KINDS)}, or convert it with a wrapper in env.wrappers."
+        )
+    return _choices(space)
+
+
+def action_space(space: Any) -> Space:
+    """Convert a declared action space."""
+    kind = kind_of(space)
+    if kind == "Box":
+        return Box(_shape(space))
+    if kind == "MultiBinary":
+        size = math.prod(_shape(space))
+        return Discrete((2,) * size, (0,) * size, _shape(space))
+    if kind in ("Discrete", "MultiDiscrete"):
+        return _choices(space)
+    raise ConfigError(
+        f"env.id: the action space {space!r} is not supported. Use Discrete, MultiDiscrete, "
+        "MultiBinary or Box, or convert it with a wrapper in env.wrappers."
+    )
+
+
+def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
+    """The flat bounds of a declared Box. `xp` is numpy or jax.numpy."""
+    if kind_of(space) != "Box":
+        return None
+    low, high = (
+        xp.broadcast_to(xp.asarray(bound, "float32"), _shape(space)).reshape(-1)
+        for bound in (space.low, space.high)
+    )
+    return low, high
+
+
+def plain(value: Any) -> Any:
+    """`value` with dicts for its mappings, named tuples and dataclasses, and tuples for lists."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {name: plain(value[name]) for name in sorted(value) if value[name] is not None}
+    return tuple(plain(item) for item in value) if isinstance(value, list | tuple) else value
+
+
+def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
+    """The space of `value`. What was declared, if anything, only says what the numbers mean."""
+    if isinstance(value, dict):
+        parts = declared if isinstance(declared, dict) else {}
+        return {name: as_returned(parts.get(name), item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        fits = isinstance(declared, tuple) and len(declared) == len(value)
+        return tuple(map(as_returned, declared if fits else (None,) * len(value), value))
+    if isinstance(declared, Discrete) and len(declared.sizes) == value.size:
+        return dataclasses.replace(declared, shape=value.shape)
+    dtype = stored_dtype(value.dtype)
+    small = isinstance(declared, Box) and declared.dtype == "uint8" and not declared.pixels
+    return Box(value.shape, dtype, pixels=dtype == "uint8" and not small)
+
+
+def env_spec(observation: SpaceTree, action: Space, use_mask: bool) -> EnvSpec:
+    """The spec, which is masked if the observation has an `action_mask` entry."""
+    has_mask = isinstance(observation, dict) and ACTION_MASK in observation
+    if not (use_mask and has_mask and isinstance(action, Discrete)):
+        return EnvSpec(observation, action)
+    size = sum(math.prod(part.shape) for part in jax.tree.leaves(observation[ACTION_MASK]))
+    if size != sum(action.sizes):
+        raise ConfigError(
+            f"env.id: the action mask has {size} entries, but {action} needs {sum(action.sizes)}, "
+            "one per choice. Correct it, or set env.use_action_mask: false."
+        )
+    return EnvSpec({**observation, ACTION_MASK: Box((size,), "bool")}, action, masked=True)
+
+
+def mask_note(source: str) -> str:
+    return f"Invalid actions are masked by {source}; env.use_action_mask: false turns that off."
+
+
+def _shape(space: Any) -> tuple[int, ...]:
+    shape = space.shape if isinstance(space.shape, tuple | list) else (space.shape,)
+    return tuple(int(size) for size in shape)
+
+
+def _choices(space: Any) -> Discrete:
+    sizes = np.asarray(space.nvec if kind_of(space) == "MultiDiscrete" else space.n, int)
+    starts = np.broadcast_to(getattr(space, "start", 0), sizes.shape)
+    return Discrete(tuple(sizes.ravel().tolist()), tuple(starts.ravel().tolist()), sizes.shape)
