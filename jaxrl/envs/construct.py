@@ -61,18 +61,19 @@ def wrap(env: Any, wrapper: Any, kwargs: Mapping[str, Any]) -> Any:
 def call(
     target: Callable[..., Any], kwargs: Mapping[str, Any], key: str, kwargs_key: str, *args: Any
 ) -> Any:
-    """Call `target`. A failure is blamed on `kwargs_key` if it is about arguments, else on `key`."""
+    """Call `target`. A failure is blamed on `key`, or on `kwargs_key` if it is about them."""
     with blame(key, f"building {label(target)}"):
         try:
             return target(*args, **kwargs)
         except TypeError as error:
-            _explain_arguments(str(error), target, kwargs, kwargs_key, len(args))
+            explain_arguments(str(error), target, kwargs, kwargs_key, len(args))
             raise
 
 
-def _explain_arguments(
-    message: str, target: Any, kwargs: Mapping[str, Any], key: str, positional: int
+def explain_arguments(
+    message: str, target: Any, kwargs: Mapping[str, Any], key: str, positional: int = 0
 ) -> None:
+    """Raise a ConfigError if the message of a TypeError is about the arguments of `target`."""
     parameters = _parameters(target)[positional:]
     names = [parameter.name for parameter in parameters]
     unexpected = re.search(r"unexpected keyword argument '(\w+)'", message)

@@ -53,6 +53,11 @@ class Gymnax(Simulator):
     def action_space(self, params: Any) -> Any:
         return _space(self.env.action_space, params)
 
+    def draw(self, state: Any, params: Any) -> Any:
+        from jaxrl.envs.gymnax_drawing import draw
+
+        return draw(self.env, state, params)
+
     def observation_space(self, params: Any) -> SpaceTree:
         try:
             declared = _space(getattr(self.env, "observation_space", None), params)
@@ -81,10 +86,14 @@ class BareGymnax(Gymnax):
         obs, new_state, reward, terminated, info = result
         truncated = self._is_truncated(new_state, params)
         if legacy.done_includes_limit(self.env):
-            later = self.env.step_env(key, state, action, legacy.one_step_longer(params))[3]
+            later = self.done_under(legacy.one_step_longer(params), key, state, action, new_state)
             truncated = jnp.logical_or(truncated, terminated)
             terminated = jnp.logical_and(terminated, later)
         return Step(obs, new_state, reward, terminated, truncated, _arrays(info))
+
+    def done_under(self, params: Any, key: jax.Array, before: Any, action: Any, after: Any) -> Any:
+        """The `done` of the step from `before` to `after`, had it been taken under `params`."""
+        return self.env.step_env(key, before, action, params)[3]
 
     def _is_truncated(self, state: Any, params: Any) -> Any:
         timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
@@ -123,7 +132,7 @@ def _adapt(config: EnvConfig, env: Any, params: Any, trust_final: bool) -> Simul
     else:
         simulator = Gymnax(_wrapped(config, env, params, trust_final), params)
     adapted = SimulatedEnv(simulator, config)
-    if config.wrappers or not type(env).__module__.startswith(("gymnax.environments.", "craftax.")):
+    if config.wrappers or not type(env).__module__.startswith("gymnax.environments."):
         check_values(adapted)
     return adapted
 

@@ -1,16 +1,51 @@
-"""From `env.id` to the adapter that serves it."""
+"""From `env.id` to the adapter that serves it. Each ecosystem is imported only when it is named."""
 
 from __future__ import annotations
 
-from jaxrl.config.names import resolve
+from typing import Any
+
+from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
-from jaxrl.envs.construct import instantiate
+from jaxrl.envs import suites
+from jaxrl.envs.construct import instantiate, is_instance, label
+from jaxrl.envs.host.env import PythonEnv
+from jaxrl.envs.host.recipe import GYMNASIUM
 from jaxrl.envs.protocol import HostEnv, JaxEnv
+from jaxrl.errors import ConfigError
 
 
 def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
-    from jaxrl.envs import gymnax_env
+    name = config.id
+    if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
+        prefix, colon, rest = name.partition(":")
+        if name.startswith(GYMNASIUM):
+            return PythonEnv(config)
+        if colon and prefix in suites.NAMES:
+            return _without_workers(config, suites.make(prefix, rest, config))
+        if not colon:
+            from jaxrl.envs.gymnax_env import from_id
 
-    if isinstance(config.id, str) and ":" not in config.id and not config.id.startswith("<"):
-        return gymnax_env.from_id(config)
-    return gymnax_env.from_object(config, instantiate(resolve(config.id, "env.id"), config.kwargs))
+            return _without_workers(config, from_id(config))
+    return _from_target(config, resolve(name, "env.id"))
+
+
+def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
+    made = instantiate(target, config.kwargs)
+    env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise ConfigError(
+            f"env.id: {label(target)} gives a {type(env).__name__}, which has no reset and step. "
+            "Name a gymnax or Gymnasium env, or a function that returns one."
+        )
+    if env is made and not callable(getattr(env, "action_space", None)):
+        return PythonEnv(config, None if is_instance(target) else env)
+    from jaxrl.envs.gymnax_env import from_object
+
+    return _without_workers(config, from_object(config, made))
+
+
+def _without_workers(config: EnvConfig, env: JaxEnv) -> JaxEnv:
+    if config.workers:
+        note = "env.workers has no effect: a JAX env is stepped inside the compiled program."
+        env.notes = (*env.notes, note)
+    return env

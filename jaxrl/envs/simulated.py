@@ -85,7 +85,7 @@ class SimulatedEnv(JaxEnv):
     def restart(
         self, step: Step, steps: jax.Array | None, fresh: tuple[Any, Any]
     ) -> tuple[Any, Any, Outcome]:
-        """Finish what `advance` began: apply the time limit, and start anew if the episode ended."""
+        """Finish what `advance` began: apply the time limit, and restart an ended episode."""
         done = ended = step.terminated | step.truncated
         if steps is not None and self._limit:
             done = ended | (steps >= self._limit)

@@ -1,0 +1,160 @@
+"""The frames of one episode, for `jaxrl render`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import numpy as np
+
+from jaxrl.envs.construct import blame
+from jaxrl.envs.host import contract
+from jaxrl.envs.host.env import PythonEnv
+from jaxrl.envs.host.group import Group
+from jaxrl.envs.host.pool import Pool
+from jaxrl.envs.host.recipe import attribute
+from jaxrl.envs.protocol import Env, Params
+from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.errors import ConfigError
+
+Act = Callable[[Any], Any]  # one observation -> the env's action; it may keep a carry
+
+_SMALLEST_SIDE = 240  # smaller pictures are enlarged
+
+
+class Recording(NamedTuple):
+    frames: list[np.ndarray]  # uint8 [height, width, 3]: the start, then one per step
+    episode_return: float
+
+
+def record_episode(env: Env, params: Params, act: Act, seed: int, max_steps: int) -> Recording:
+    """Play and draw one episode, or its first `max_steps` steps."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if isinstance(env, PythonEnv):
+        recording = _record_python(env, act, seed, max_steps)
+    else:
+        assert isinstance(env, SimulatedEnv)
+        recording = _record_jax(env, params, act, seed, max_steps)
+    corner = recording.frames[0][0, 0]
+    if all((frame == corner).all() for frame in recording.frames):
+        raise ConfigError("env.id: the env drew only blank frames. Correct its render method.")
+    return recording
+
+
+def _record_jax(
+    env: SimulatedEnv, params: Params, act: Act, seed: int, max_steps: int
+) -> Recording:
+    @jax.jit
+    def advance(key: jax.Array, state: Any, action: Any, start: Any) -> tuple[Any, ...]:
+        key, step_key = jax.random.split(key)
+        step, steps = env.advance(step_key, state, action, params)
+        return key, step, *env.restart(step, steps, start)
+
+    def frame(inner: Any) -> np.ndarray:
+        with _drawing():
+            return _to_frame(env.simulator.draw(inner, bound), "render(state, params)")
+
+    bound = env.bind(params)
+    key, reset_key = jax.random.split(jax.random.key(seed))
+    obs, state = start = jax.jit(env.reset)(reset_key, dict(params))
+    frames, total = [frame(state[0])], 0.0
+    for _ in range(max_steps):
+        key, step, obs, state, outcome = advance(key, state, act(jax.device_get(obs)), start)
+        total += float(outcome.reward)
+        done = outcome.terminated or outcome.truncated
+        # An env that restarts by itself has already lost its last state.
+        if step.restart_obs is None or not (step.terminated or step.truncated):
+            frames.append(frame(step.state))
+        if done:
+            break
+    return Recording(frames, total)
+
+
+class _Camera:
+    """Draws after each step, before the pool can reset the env."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.reset = env, env.reset
+        self.frames: list[np.ndarray] = []
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.shoot()
+        return result
+
+    def shoot(self) -> None:
+        picture, render = None, attribute(self.env, "render")
+        with _drawing():
+            with contextlib.suppress(NotImplementedError):
+                picture = render and render()
+            self.frames.append(_to_frame(picture, "render()"))
+
+
+def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int) -> Recording:
+    try:
+        drawn, limit = env.recipe.build(drawn=True)
+    except ConfigError:
+        drawn, limit = env.recipe.build()  # it takes no render_mode, and may draw all the same
+    camera = _Camera(drawn)
+    pool = Pool(Group([camera], limit, env.terms), env.spec, env.terms.log_info)
+    with contextlib.closing(pool):
+        obs, total = pool.reset([seed]), 0.0
+        camera.shoot()
+        for _ in range(max_steps):
+            action = act(jax.tree.map(lambda leaf: leaf[0], obs))
+            obs, outcome = pool.step(np.asarray(action)[None], np.ones(1, bool))
+            total += float(outcome.reward[0])
+            if outcome.terminated[0] or outcome.truncated[0]:
+                break
+    return Recording(camera.frames, total)
+
+
+@contextlib.contextmanager
+def _drawing() -> Iterator[None]:
+    with blame("env.id", "drawing the env"):
+        try:
+            yield
+        except gymnasium.error.DependencyNotInstalled as error:
+            if "pygame" not in str(error):
+                raise
+            raise ConfigError(
+                "env.id: drawing this env needs the render extra. In a clone of jaxrl, run: "
+                'pip install ".[render]"'
+            ) from None
+
+
+def _to_frame(picture: Any, method: str) -> np.ndarray:
+    if isinstance(picture, tuple) and picture:  # gymnax's convention: (figure, axes)
+        picture = picture[0]
+    if hasattr(picture, "savefig"):
+        picture = _rasterise(picture)
+    image = np.asarray(picture)
+    if image.ndim == 2:
+        image = image[..., None]
+    if image.ndim != 3 or image.shape[-1] not in (1, 3, 4) or image.dtype.kind not in "biuf":
+        found = "" if picture is None else f" (it gave {contract.described(picture)})"
+        raise ConfigError(
+            f"env.id: this env cannot be drawn{found}. Give it a {method} method that returns an "
+            "RGB array or a Matplotlib figure."
+        )
+    if image.dtype.kind in "bf" and image.max() <= 1:
+        image = image * 255.0
+    image = np.broadcast_to(image[..., :3], (*image.shape[:2], 3)).clip(0, 255).astype(np.uint8)
+    zoom = max(1, _SMALLEST_SIDE // max(image.shape[:2]))
+    return image.repeat(zoom, axis=0).repeat(zoom, axis=1)
+
+
+def _rasterise(figure: Any) -> np.ndarray:
+    from matplotlib import pyplot
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    pyplot.close(figure)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())

@@ -1,0 +1,139 @@
+"""Reading what a Python env returns, and naming each breach of its contract."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.config.names import user_traceback
+from jaxrl.errors import ConfigError, EnvError, JaxrlError
+
+
+class Leaf(NamedTuple):
+    """One array of an observation."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    valid: tuple[np.ndarray, np.ndarray] | None = None  # the lowest and highest of a Discrete
+    is_mask: bool = False
+
+    def __str__(self) -> str:
+        entry = "".join(f"[{part!r}]" for part in self.path)
+        return "an action mask" if self.is_mask else f"an observation{entry}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contract:
+    """What a group of envs must know to fill arrays: an `EnvSpec` and a config, without JAX."""
+
+    leaves: tuple[Leaf, ...]
+    action_dtype: np.dtype
+    log_info: tuple[str, ...]
+    time_limit_is_terminal: bool
+    mask_source: str | None = None  # "observation", "method" or "info"
+    mask_starts: tuple[int, ...] = ()  # where each action element's choices begin in the mask
+
+
+def as_env_error(error: Exception) -> JaxrlError:
+    if isinstance(error, JaxrlError):
+        return error
+    return EnvError(f"The env raised an exception:\n{user_traceback(error)}")
+
+
+def reset(env: Any, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    try:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error) or "reset()" not in str(error):
+            raise
+        raise ConfigError(
+            f"env.id: {error}. Write reset(self, *, seed=None, options=None), and return "
+            "(observation, info)."
+        ) from None
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise ConfigError(
+            f"env.id: reset returned {described(result)} and no info. Return two values: "
+            "(observation, info), where info is a dict."
+        )
+    return result
+
+
+def wrong_step(result: Any) -> ConfigError:
+    count = len(result) if isinstance(result, tuple | list) else 1
+    found = f"{described(result[4])} as info" if count == 5 else f"{count} values"
+    return ConfigError(
+        f"env.id: step returned {found}. Return 5: (observation, reward, terminated, truncated, "
+        "info), where info is a dict."
+    )
+
+
+def number(value: Any) -> float | None:
+    """`value` as a float, if it is a single number."""
+    if isinstance(value, int | float | np.floating | np.integer | np.bool_):
+        return float(value)
+    array = _array(value)
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
+
+
+def scalar(value: Any, name: str) -> float:
+    result = number(value)
+    if result is None:
+        raise ConfigError(f"env.id: step returned {described(value)} as {name}. Return a scalar.")
+    return result
+
+
+def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
+    """The checked array of `leaf` in the observation that `method` returned."""
+    try:
+        for part in leaf.path:
+            obs = obs[part]
+    except (KeyError, IndexError, TypeError):
+        raise ConfigError(
+            f"env.id: {method} did not return {leaf}, which observation_space declares. "
+            "Make the two agree."
+        ) from None
+    value = _flat(obs) if leaf.is_mask else _array(obs)
+    if breach := _breach(leaf, value):
+        source = "action_space" if leaf.is_mask else "observation_space"
+        raise ConfigError(
+            f"env.id: {method} returned {leaf} {breach[0]}, but {source} calls for {breach[1]}. "
+            "Make the two agree."
+        )
+    return value
+
+
+def described(value: Any) -> str:
+    shape = getattr(value, "shape", None)
+    return f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
+
+
+def _breach(leaf: Leaf, value: np.ndarray) -> tuple[str, str] | None:
+    """What was found and what was expected, if they differ."""
+    whole = leaf.dtype.kind in "iu"
+    if value.dtype.kind not in ("biu" if whole else "biuf"):
+        return f"of dtype {value.dtype}", "integers" if whole else "numbers"
+    if value.shape != leaf.shape:
+        return f"of shape {value.shape}", f"shape {leaf.shape}"
+    if leaf.valid and ((value < leaf.valid[0]) | (value > leaf.valid[1])).any():
+        return f"of {value}", f"values from {leaf.valid[0]} to {leaf.valid[1]}"
+    if leaf.dtype.kind != "f" and value.dtype != leaf.dtype:
+        with np.errstate(invalid="ignore"):
+            if (value.astype(leaf.dtype) != value).any():
+                return f"with values from {value.min()} to {value.max()}", f"dtype {leaf.dtype}"
+    return None
+
+
+def _array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # ragged
+        return np.asarray(None)
+
+
+def _flat(mask: Any) -> np.ndarray:
+    if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):
+        return np.concatenate([np.ravel(part) for part in mask])
+    return _array(mask).ravel()

@@ -1,0 +1,185 @@
+"""The `HostEnv` for Gymnasium envs and classes shaped like them. It learns from one trial env."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from jaxrl.config.sections import EnvConfig
+from jaxrl.config.values import suggestion
+from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, EnvSpec, env_action
+from jaxrl.envs import spaces
+from jaxrl.envs.host import contract
+from jaxrl.envs.host.contract import Contract, Leaf
+from jaxrl.envs.host.group import Batch, Group, close
+from jaxrl.envs.host.pool import Pool
+from jaxrl.envs.host.recipe import Recipe, attribute, layers, shortest
+from jaxrl.envs.host.remote import RemoteGroups
+from jaxrl.envs.info import keys_of, unknown_key
+from jaxrl.envs.protocol import EnvPool, HostEnv, Params
+from jaxrl.errors import ConfigError
+
+_MASK_SOURCES = {
+    "observation": "the observation's action_mask",
+    "method": "the env's action_masks()",
+    "info": 'info["action_mask"]',
+}
+_RANDOMNESS_NOTE = (
+    "The env draws from the global `random` or `numpy.random`, so each copy is given a seeded "
+    "stream of its own. Drawing from self.np_random is faster."
+)
+_SEARCH_STEPS, _SEARCH_SECONDS = 2000, 1.0  # spent looking for `env.log_info` keys
+_ONE = np.ones(1, bool)
+
+
+class PythonEnv(HostEnv):
+    def __init__(self, config: EnvConfig, made: Any = None) -> None:
+        """`made` is an unused env from `env.id`, if the caller has one to spare."""
+        if config.params:
+            name = next(iter(config.params))
+            raise ConfigError(
+                f"env.params.{name}: a Python env has no params. Pass it to the constructor as "
+                f"env.kwargs.{name}."
+            )
+        self._config = config
+        wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
+        self.recipe = Recipe(config.id, config.kwargs, wrappers, config.max_episode_steps)
+        env, limit = self.recipe.build() if made is None else self.recipe.finish(made)
+        inner = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
+        self._limit = shortest(limit, *inner)
+        randomness = _global_randomness()
+        try:
+            self._describe(env)
+            self._try_out(Group([env], limit, self.terms))
+        except Exception as error:
+            raise contract.as_env_error(error) from None
+        finally:
+            close(env)
+        if _global_randomness() != randomness:
+            self.recipe = dataclasses.replace(self.recipe, own_randomness=True)
+            self.notes += (_RANDOMNESS_NOTE,)
+
+    def time_limit(self, params: Mapping[str, float]) -> int | None:
+        return self._limit
+
+    def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
+        return self._bounds
+
+    def open(self, count: int) -> EnvPool:
+        workers = min(self._config.workers, count)
+        if workers:
+            remote = RemoteGroups(self.recipe, self.terms, count, workers)
+            return Pool(remote, self.spec, self.terms.log_info)
+        return Pool(Group.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
+
+    def _describe(self, env: Any) -> None:
+        observation = spaces.observation_space(_declared(env, "observation_space"))
+        declared = _declared(env, "action_space")
+        action = spaces.action_space(declared)
+        self._bounds = spaces.bounds(declared, np)
+        source, starts = None, ()
+        if self._config.use_action_mask and isinstance(action, Discrete):
+            source = _mask_source(env, observation)
+            starts = tuple(np.cumsum((0, *action.sizes[:-1])).tolist())
+            if source in ("method", "info"):
+                mask = Box((sum(action.sizes),), "bool")
+                observation = {ACTION_MASK: mask, "observation": observation}
+        self.spec = spaces.env_spec(observation, action, self._config.use_action_mask)
+        self.notes = (spaces.mask_note(_MASK_SOURCES[source]),) if source else ()
+        self.terms = Contract(
+            _leaves(self.spec),
+            np.dtype(declared.dtype),
+            self._config.log_info,
+            self._config.time_limit_is_terminal,
+            source,
+            starts,
+        )
+
+    def _try_out(self, group: Group) -> None:
+        rng = np.random.default_rng(0)
+        first = group.reset([0])
+        _check_finite(first, "reset returned an observation")
+        batch = group.step(self._random_action(rng, first), _ONE)
+        _check_finite(batch.next_obs, "step returned an observation")
+        _check_finite([batch.reward], "step returned a reward")
+        missing, seen = self._search_info(group, batch, rng)
+        for key in missing:
+            # A key may belong to a rare event, which only a likely misspelling rules out.
+            if not seen or suggestion(key, seen):
+                raise unknown_key(key, seen)
+            self.notes += (f"env.log_info: a trial episode's info never held {key}.",)
+
+    def _search_info(
+        self, group: Group, batch: Batch, rng: np.random.Generator
+    ) -> tuple[list[str], set[str]]:
+        """The `env.log_info` keys that a whole episode lacks, and the keys that it has."""
+        seen: set[str] = set()
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        with contextlib.suppress(Exception):  # a later failure is for the run to report
+            for _ in range(_SEARCH_STEPS):
+                seen.update(keys_of(group.last_info))
+                missing = [key for key in self.terms.log_info if key not in seen]
+                if not missing or batch.terminated[0] or batch.truncated[0]:
+                    return missing, seen
+                if time.monotonic() > deadline:
+                    break
+                batch = group.step(self._random_action(rng, batch.obs), _ONE)
+        return [], seen
+
+    def _random_action(self, rng: np.random.Generator, obs: list[np.ndarray]) -> np.ndarray:
+        space = self.spec.action
+        if isinstance(space, Box):
+            return env_action(space, rng.uniform(-1, 1, (1, space.size)), self._bounds)
+        scores = 1 + rng.random(sum(space.sizes))
+        for leaf, rows in zip(self.terms.leaves, obs, strict=True):
+            scores *= rows[0] if leaf.is_mask else 1
+        choices = [part.argmax() for part in np.split(scores, np.cumsum(space.sizes)[:-1])]
+        return env_action(space, np.array([choices]), None)
+
+
+def _declared(env: Any, name: str) -> Any:
+    space = attribute(env, name)
+    if space is None:
+        raise ConfigError(
+            f"env.id: the env has no {name}. Set it to a Gymnasium space in __init__."
+        )
+    return space
+
+
+def _mask_source(env: Any, observation: Any) -> str | None:
+    if isinstance(observation, dict) and ACTION_MASK in observation:
+        return "observation"
+    if callable(attribute(env, "action_masks")):
+        return "method"
+    return "info" if ACTION_MASK in contract.reset(env, 0)[1] else None
+
+
+def _leaves(spec: EnvSpec) -> tuple[Leaf, ...]:
+    leaves = []
+    for keys, space in jax.tree.leaves_with_path(spec.observation):
+        path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
+        valid = None
+        if isinstance(space, Discrete):
+            low = np.reshape(space.starts, space.shape)
+            valid = (low, low + np.reshape(space.sizes, space.shape) - 1)
+        is_mask = spec.masked and path == (ACTION_MASK,)
+        leaves.append(Leaf(path, space.shape, np.dtype(space.dtype), valid, is_mask))
+    return tuple(leaves)
+
+
+def _check_finite(arrays: list[np.ndarray], what: str) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ConfigError(f"env.id: {what} with NaN or infinity. Return finite numbers.")
+
+
+def _global_randomness() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_bit_generator().state))

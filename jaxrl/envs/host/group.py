@@ -1,0 +1,184 @@
+"""Python envs stepped one after the other, in the trainer's process or in a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from jaxrl.envs.host import contract
+from jaxrl.envs.host.contract import Contract
+from jaxrl.envs.host.recipe import Recipe, attribute, layers
+from jaxrl.envs.info import lookup, not_a_number
+from jaxrl.errors import ConfigError
+
+_FLAGS = (bool, np.bool_)
+
+
+class Batch(NamedTuple):
+    """One row per env. An observation is the list of its leaves."""
+
+    obs: list[np.ndarray]
+    next_obs: list[np.ndarray]
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: list[np.ndarray]
+
+
+class Group:
+    def __init__(self, envs: Sequence[Any], limit: int | None, terms: Contract) -> None:
+        self._envs, self._limit, self._terms = list(envs), limit, terms
+        self._steps = [0] * len(envs)
+        self._obs = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in terms.leaves]
+        first = terms.leaves[0]
+        self._plain = None if first.path or first.valid else (first.shape, first.dtype)
+        self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
+        self.last_info: dict[str, Any] = {}
+
+    @classmethod
+    def build(cls, recipe: Recipe, terms: Contract, count: int) -> Group:
+        envs, limit = [], None
+        with contextlib.ExitStack() as on_failure:
+            for _ in range(count):
+                env, limit = recipe.build()
+                on_failure.callback(close, env)
+                envs.append(env)
+            if len({id(list(layers(env))[-1]) for env in envs}) < count:
+                raise ConfigError("env.id: the factory returned one env twice. Make a new one.")
+            on_failure.pop_all()
+        return cls(envs, limit, terms)
+
+    def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
+        for index, seed in zip(range(len(self._envs)), seeds, strict=True):
+            self._restart(index, int(seed))
+        return self._snapshot()
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
+        count, terms = len(self._envs), self._terms
+        if terms.action_dtype.kind != "f" and actions.dtype.kind == "f":
+            actions = np.rint(actions)
+        actions = actions.astype(terms.action_dtype)
+        rewards = np.zeros(count, np.float32)
+        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
+        logged = [np.full(count, np.nan, np.float32) for _ in terms.log_info]
+        ended = []
+        for index in active.nonzero()[0].tolist():
+            rewards[index], terminal, cut = self._step(index, actions[index])
+            if logged:
+                self._log(logged, index)
+            if terminal or cut:
+                ended.append(index)
+                flags = terminated if terminal or terms.time_limit_is_terminal else truncated
+                flags[index] = True
+        next_obs = self._snapshot()
+        for index in ended:
+            self._restart(index, None)
+        return Batch(self._snapshot(), next_obs, rewards, terminated, truncated, logged)
+
+    def save(self) -> list[bytes] | None:
+        saved = []
+        for index, env in enumerate(self._envs):
+            file = io.BytesIO()
+            try:
+                _Pickler(file).dump((env, self._steps[index], [leaf[index] for leaf in self._obs]))
+            except Exception:  # what an object raises when it refuses to be pickled is up to it
+                return None
+            saved.append(file.getvalue())
+        return saved
+
+    def restore(self, saved: Sequence[bytes]) -> None:
+        for index, data in zip(range(len(self._envs)), saved, strict=True):
+            env, self._steps[index], obs = pickle.loads(data)
+            close(self._envs[index])
+            self._envs[index] = env
+            for leaf, row in zip(self._obs, obs, strict=True):
+                leaf[index] = row
+
+    def close(self) -> None:
+        while self._envs:
+            close(self._envs.pop())
+
+    def _step(self, index: int, action: Any) -> tuple[float, Any, Any]:
+        result = self._envs[index].step(action)
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise contract.wrong_step(result) from None
+        if not isinstance(info, dict):
+            raise contract.wrong_step(result)
+        if type(reward) is not float:
+            reward = contract.scalar(reward, "reward")
+        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+            terminated = contract.scalar(terminated, "terminated")
+            truncated = contract.scalar(truncated, "truncated")
+        self._steps[index] = steps = self._steps[index] + 1
+        truncated = truncated or (self._limit is not None and steps >= self._limit)
+        self.last_info = info
+        self._store(index, obs, info, "step", terminated)
+        if self._mask is not None and not (terminated or truncated):
+            self._check_mask(index, "step")
+        return reward, terminated, truncated
+
+    def _restart(self, index: int, seed: int | None) -> None:
+        obs, info = contract.reset(self._envs[index], seed)
+        self._steps[index] = 0
+        self._store(index, obs, info, "reset", False)
+        if self._mask is not None:
+            self._check_mask(index, "reset")
+
+    def _store(self, index: int, obs: Any, info: Any, method: str, terminal: Any) -> None:
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:
+            self._obs[0][index] = obs
+            return
+        source = self._terms.mask_source
+        if source in ("method", "info"):
+            assert self._mask is not None
+            mask = info.get("action_mask") if source == "info" else None
+            if source == "method" and not terminal:  # it need not work on a finished game
+                mask = attribute(self._envs[index], "action_masks")()
+            everything = np.ones(self._terms.leaves[self._mask].shape, bool)
+            obs = {"observation": obs, "action_mask": everything if mask is None else mask}
+        for leaf, rows in zip(self._terms.leaves, self._obs, strict=True):
+            rows[index] = contract.read(leaf, obs, method)
+
+    def _check_mask(self, index: int, method: str) -> None:
+        assert self._mask is not None
+        mask = self._obs[self._mask][index]
+        if not np.logical_or.reduceat(mask, self._terms.mask_starts).all():
+            raise ConfigError(
+                f"env.id: after {method}, the action mask allows nothing. Allow at least one "
+                "action, or end the episode."
+            )
+
+    def _log(self, logged: list[np.ndarray], index: int) -> None:
+        for key, column in zip(self._terms.log_info, logged, strict=True):
+            value = lookup(self.last_info, key)
+            if value is None:
+                continue
+            number = contract.number(value)
+            if number is None:
+                raise not_a_number(key, contract.described(value))
+            column[index] = number
+
+    def _snapshot(self) -> list[np.ndarray]:
+        return [leaf.copy() for leaf in self._obs]
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if getattr(type(obj), "__getstate__", None) is EzPickle.__getstate__:
+            raise pickle.PicklingError("EzPickle keeps the constructor's arguments, not the state")
+        return super().reducer_override(obj)
+
+
+def close(env: Any) -> None:
+    # This also runs after a failure, whose message matters more than one from close.
+    with contextlib.suppress(Exception):
+        attribute(env, "close")()

@@ -1,0 +1,49 @@
+"""The `EnvPool` over a group of envs, wherever they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs.host.contract import as_env_error
+from jaxrl.envs.host.group import Group
+from jaxrl.envs.host.remote import RemoteGroups
+from jaxrl.envs.protocol import EnvPool, Outcome
+
+
+class Pool(EnvPool):
+    """A failure closes the pool before it is raised."""
+
+    def __init__(self, group: Group | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]) -> None:
+        self._group, self._log_info = group, log_info
+        self._nest = jax.tree.structure(spec.observation).unflatten
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, Outcome]:
+        batch = self._guard(self._group.step, np.asarray(actions), np.asarray(active))
+        info = dict(zip(self._log_info, batch.info, strict=True)) if batch.info else {}
+        return self._nest(batch.obs), Outcome(
+            self._nest(batch.next_obs), batch.reward, batch.terminated, batch.truncated, info
+        )
+
+    def save(self) -> list[bytes] | None:
+        return self._guard(self._group.save)
+
+    def restore(self, saved: Sequence[bytes]) -> None:
+        self._guard(self._group.restore, list(saved))
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _guard(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except Exception as error:
+            self.close()
+            raise as_env_error(error) from None

@@ -1,0 +1,129 @@
+"""How to build one Python env, in a form that can be sent to a worker."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from jaxrl.config.names import import_module, resolve
+from jaxrl.config.values import suggestion
+from jaxrl.envs.construct import blame, explain_arguments, instantiate, is_instance, wrap
+from jaxrl.errors import ConfigError
+
+GYMNASIUM = "gymnasium:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    id: Any
+    kwargs: Mapping[str, Any]
+    wrappers: tuple[tuple[Any, Mapping[str, Any]], ...]
+    max_episode_steps: int | None
+    own_randomness: bool = False
+
+    def build(self, drawn: bool = False) -> tuple[Any, int | None]:
+        """A new env, and the time limit that the caller must apply to it."""
+        if isinstance(self.id, str) and self.id.startswith(GYMNASIUM):
+            return self.finish(_registered(self.id.removeprefix(GYMNASIUM), self.kwargs, drawn))
+        target, kwargs = resolve(self.id, "env.id"), dict(self.kwargs)
+        if is_instance(target):
+            with blame("env.id", "copying the env (name its class or a factory instead)"):
+                env = copy.deepcopy(target)
+        else:
+            if drawn and "render_mode" in inspect.signature(target).parameters:
+                kwargs["render_mode"] = "rgb_array"
+            env = instantiate(target, kwargs)
+        if drawn:
+            list(layers(env))[-1].render_mode = "rgb_array"
+        return self.finish(env)
+
+    def finish(self, env: Any) -> tuple[Any, int | None]:
+        """Apply the wrappers, and take off the outer ones that only check or count."""
+        if self.max_episode_steps:
+            for layer in layers(env):
+                if isinstance(layer, TimeLimit):
+                    layer._max_episode_steps = sys.maxsize
+        for name, kwargs in self.wrappers:
+            env = wrap(env, resolve(name, "env.wrappers"), kwargs)
+        limit = self.max_episode_steps
+        while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
+            limit = shortest(limit, getattr(env, "_max_episode_steps", None))
+            env = env.env
+        return OwnRandomness(env) if self.own_randomness else env, limit
+
+
+class OwnRandomness:
+    """Gives an env that draws from `random` or `numpy.random` a seeded stream of its own."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def reset(self, seed: int | None = None) -> Any:
+        if seed is not None:
+            self._bits, self._state = np.random.MT19937(seed), random.Random(seed).getstate()
+        return self._call(self.env.reset, seed=seed)
+
+    def step(self, action: Any) -> Any:
+        return self._call(self.env.step, action)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bits, state = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self._bits)
+        random.setstate(self._state)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._state = random.getstate()
+            np.random.set_bit_generator(bits)
+            random.setstate(state)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env` and what it wraps, from the outside in."""
+    while hasattr(env, "step"):
+        yield env
+        env = getattr(env, "__dict__", {}).get("env")
+
+
+def attribute(env: Any, name: str) -> Any:
+    """The outermost layer's `name`, or None. Gymnasium's wrappers do not forward attributes."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def shortest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit and limit < sys.maxsize), default=None)
+
+
+def _registered(name: str, kwargs: Mapping[str, Any], drawn: bool) -> Any:
+    module, _, name = name.rpartition(":")
+    if module:
+        import_module(module, "env.id")
+    options = {**kwargs, "render_mode": "rgb_array"} if drawn else dict(kwargs)
+    with blame("env.id", f"building {name}"):
+        try:
+            return gymnasium.make(name, **{"disable_env_checker": True, **options})
+        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
+            hint = suggestion(name, gymnasium.registry)
+            raise ConfigError(
+                f"env.id: Gymnasium has no env {name}.{hint} If a "
+                f"module registers it, write gymnasium:module:{name}."
+            ) from None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise ConfigError(f"env.id: {name} needs another package. {error}") from None
+        except TypeError as error:
+            explain_arguments(str(error), _creator(name), kwargs, "env.kwargs")
+            raise
+
+
+def _creator(name: str) -> Any:
+    creator = getattr(gymnasium.registry.get(name), "entry_point", gymnasium.make)
+    return resolve(creator, "env.id")

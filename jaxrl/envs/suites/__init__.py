@@ -1,0 +1,44 @@
+"""Env suites that are extras. Each module has `make(name, config)`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Iterable
+from typing import Any
+
+from jaxrl.config.names import resolve
+from jaxrl.config.sections import EnvConfig
+from jaxrl.config.values import suggestion
+from jaxrl.envs.construct import blame, wrap
+from jaxrl.envs.protocol import JaxEnv
+from jaxrl.errors import ConfigError
+
+NAMES = ("brax", "craftax", "jumanji", "navix")
+
+
+def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
+    if importlib.util.find_spec(suite) is None:
+        raise ConfigError(
+            f"env.id: {suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
+            f'pip install ".[{suite}]"'
+        )
+    with blame("env.id", f"importing {suite}"):
+        adapter = importlib.import_module(f"{__name__}.{suite}")
+    return adapter.make(name, config)
+
+
+def check_name(suite: str, name: str, known: Iterable[str]) -> None:
+    known = sorted(known)
+    if name not in known:
+        raise ConfigError(
+            f"env.id: {suite} has no env {name}.{suggestion(name, known)} "
+            f"It has {', '.join(known)}."
+        )
+
+
+def wrapped(env: Any, config: EnvConfig) -> Any:
+    """Apply wrappers that are written for the suite's own API."""
+    for entry in config.wrappers:
+        env = wrap(env, resolve(entry.id, "env.wrappers"), entry.kwargs)
+    return env

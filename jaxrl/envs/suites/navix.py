@@ -1,0 +1,77 @@
+"""Navix, without its auto-reset, which spends a step on the reset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import navix
+from gymnasium.spaces import Discrete
+from navix import observations
+from navix.rendering.cache import RenderingCache
+
+from jaxrl.config.sections import EnvConfig
+from jaxrl.config.values import suggestion
+from jaxrl.core.spaces import Box, SpaceTree
+from jaxrl.envs.construct import call
+from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.suites import check_name, wrapped
+from jaxrl.errors import ConfigError
+
+_VIEWS = {
+    name: getattr(observations, name)
+    for kind in ("symbolic", "categorical", "rgb")
+    for name in (kind, f"{kind}_first_person")
+}
+
+
+class Navix(Simulator):
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        self.limit = max(env.max_steps, config.max_episode_steps or 0)
+        env = env.replace(max_steps=self.limit, disable_autoreset=True)
+        self.env = wrapped(env, config)
+        # Under vmap, `step` computes a reset even when it is turned off.
+        self._step = self.env.step if config.wrappers else env._step
+        view = next((name for name, fn in _VIEWS.items() if fn is env.observation_fn), "rgb")
+        self._pixels = view.startswith("rgb")
+        self._keeps_cache = self._pixels or bool(config.wrappers)
+
+    def reset(self, key: jax.Array, params: None) -> tuple[Any, Any]:
+        timestep = self.env.reset(key)
+        if not self._keeps_cache:  # an image of the grid, far larger than the rest of the state
+            timestep = timestep.replace(state=timestep.state.replace(cache=None))
+        return timestep.observation, timestep
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> Step:
+        new = self._step(state, action)
+        ends = new.is_termination(), new.is_truncation()
+        return Step(new.observation, new, new.reward, *ends, new.info)
+
+    def action_space(self, params: None) -> Any:
+        return Discrete(len(self.env.action_set))
+
+    def observation_space(self, params: None) -> SpaceTree:
+        return Box(self.env.observation_space.shape, "uint8", self._pixels)
+
+    def draw(self, state: Any, params: None) -> Any:
+        return _picture(state.state)
+
+
+@jax.jit
+def _picture(state: Any) -> jax.Array:
+    return observations.rgb(state.replace(cache=RenderingCache.init(state.grid)))
+
+
+def make(name: str, config: EnvConfig) -> SimulatedEnv:
+    check_name("navix", name, navix.registry())
+    kwargs = dict(config.kwargs)
+    if isinstance(view := kwargs.get("observation_fn"), str):
+        if view not in _VIEWS:
+            raise ConfigError(
+                f"env.kwargs.observation_fn: Navix has no view {view}.{suggestion(view, _VIEWS)} "
+                f"It has {', '.join(_VIEWS)}."
+            )
+        kwargs["observation_fn"] = _VIEWS[view]
+    env = call(navix.registry()[name], kwargs, "env.id", "env.kwargs")
+    return SimulatedEnv(Navix(env, config), config)
