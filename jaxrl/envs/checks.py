@@ -31,7 +31,8 @@ class StaleFinalObservation(ConfigError):
 
 
 def check_state(before: Any, after: Any) -> None:
-    if jax.tree.structure(before) != jax.tree.structure(after) or _differ(before, after):
+    structures = {jax.tree.structure(before), jax.tree.structure(after)}
+    if len(structures) > 1 or _differ(before, after):
         raise ConfigError(
             "env.id: step must return a state with the fields and shapes of the one from reset, "
             f"but {_differ(before, after) or 'their containers differ'}."

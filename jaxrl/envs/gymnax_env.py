@@ -31,10 +31,10 @@ class Gymnax(Simulator):
 
     def __init__(self, env: Any, params: Any) -> None:
         self.env, self.params = env, params
-        if not legacy.overrides(env, "is_truncated"):
-            self.limit_field = legacy.limit_field(params)
-        if not hasattr(env, "is_truncated") and self.limit_field is None:
-            self.notes = (legacy.NO_LIMIT_NOTE,) if _is_older(env) else ()
+        self.limit_field = legacy.limit_field(params)
+        self.obeys_limit_field = not legacy.overrides(env, "is_truncated")
+        if self.limit_field is None and _is_older(env):
+            self.notes = (legacy.NO_LIMIT_NOTE,)
 
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset(key, params))
@@ -96,12 +96,11 @@ class BareGymnax(Gymnax):
         return self.env.step_env(key, before, action, params)[3]
 
     def _is_truncated(self, state: Any, params: Any) -> Any:
-        timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
-        if legacy.overrides(self.env, "is_truncated") or (
-            timed and hasattr(self.env, "is_truncated")
-        ):
-            return self.env.is_truncated(state, params)
-        return False
+        if not legacy.overrides(self.env, "is_truncated"):
+            untimed = legacy.done_includes_limit(self.env) and not hasattr(state, "time")
+            if untimed or self.limit_field != "max_steps_in_episode":
+                return False
+        return self.env.is_truncated(state, params) if hasattr(self.env, "is_truncated") else False
 
 
 def gymnax_ids() -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, Space, conform
@@ -43,10 +44,11 @@ class SimulatedEnv(JaxEnv):
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         own, field = self.simulator.limit, self.simulator.limit_field
-        if field is not None:
+        if field is not None and self.simulator.obeys_limit_field:
             value = getattr(self.bind.base, field)
             if field in self.traced_params:
-                value = type(value)(params[field] if _is_float(value) else round(params[field]))
+                whole = isinstance(value, np.integer)
+                value = round(params[field]) if whole else params[field]
             own = max(1, math.ceil(value)) if math.isfinite(value) else None
         return min(filter(None, (own, self._limit)), default=None)
 
@@ -156,10 +158,6 @@ def _settle(simulator: Simulator, bind: Binding, action: Space) -> tuple[Any, An
 def _wider(a: Any, b: Any) -> jax.ShapeDtypeStruct:
     dtype = a.dtype if a.dtype == b.dtype else jnp.promote_types(a.dtype, b.dtype)
     return jax.ShapeDtypeStruct(a.shape, dtype)
-
-
-def _is_float(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _strong(value: Any, dtype: Any = None) -> jax.Array:

@@ -27,6 +27,7 @@ class Simulator(abc.ABC):
 
     params: Any = None
     limit_field: str | None = None  # the field of `params` that holds the time limit
+    obeys_limit_field: bool = True  # False if the env's own rule may read that field otherwise
     limit: int | None = None  # the time limit of an env without such a field
     default_limit: int | None = None  # stands in for `env.max_episode_steps`
     binary: bool = False  # every observed number is 0 or 1

@@ -86,7 +86,8 @@ class PythonEnv(HostEnv):
         declared = _declared(env, "action_space")
         action = spaces.action_space(declared)
         self._bounds = spaces.bounds(declared, np)
-        source, starts = None, ()
+        source = None
+        starts: tuple[int, ...] = ()
         if self._config.use_action_mask and isinstance(action, Discrete):
             source = _mask_source(env, observation)
             starts = tuple(np.cumsum((0, *action.sizes[:-1])).tolist())

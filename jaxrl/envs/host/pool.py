@@ -20,7 +20,8 @@ class Pool(EnvPool):
 
     def __init__(self, group: Group | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]) -> None:
         self._group, self._log_info = group, log_info
-        self._nest = jax.tree.structure(spec.observation).unflatten
+        structure: Any = jax.tree.structure(spec.observation)
+        self._nest = structure.unflatten
 
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))
