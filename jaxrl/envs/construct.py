@@ -25,7 +25,8 @@ def blame(key: str, doing: str) -> Iterator[None]:
 
 
 def label(target: Any) -> str:
-    return getattr(target, "__name__", None) or type(target).__name__
+    name = getattr(target, "__name__", None) or type(target).__name__
+    return "the factory" if name == "<lambda>" else name
 
 
 def is_instance(target: Any) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,9 +25,10 @@ def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
             f"env.id: {suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
             f'pip install ".[{suite}]"'
         )
-    with blame("env.id", f"importing {suite}"):
-        adapter = importlib.import_module(f"{__name__}.{suite}")
-    return adapter.make(name, config)
+    with contextlib.redirect_stdout(sys.stderr):  # they print as they load; stdout is for results
+        with blame("env.id", f"importing {suite}"):
+            adapter = importlib.import_module(f"{__name__}.{suite}")
+        return adapter.make(name, config)
 
 
 def check_name(suite: str, name: str, known: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -60,11 +61,14 @@ class Jumanji(Simulator):
 
     def draw(self, state: Any, params: None) -> Any:
         owned = vars(self.env.unwrapped).values()
-        viewer = next((part for part in owned if hasattr(part, "_display_rgb_array")), None)
+        viewer = next((part for part in owned if hasattr(part, "_display")), None)
         if viewer is None:
             return None
-        viewer._display = viewer._display_rgb_array
-        return self.env.render(state)
+        figures: list[Any] = []
+        viewer._display = figures.append  # `render` itself returns nothing in several envs
+        with warnings.catch_warnings(action="ignore"):  # that there is no window to show
+            self.env.render(state)
+        return figures[-1] if figures else None
 
     def _action_space(self, use_mask: bool) -> Any:
         spec = self._spec
