@@ -1,3 +1,37 @@
-"""Reinforcement learning in JAX."""
+"""Reinforcement learning in JAX. These names and the command line are the whole public surface."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.errors import ConfigError, JaxrlError
+
+if TYPE_CHECKING:
+    from jaxrl.api.policy import Policy
+    from jaxrl.api.run import Run, load, train
+    from jaxrl.api.trainer import Trainer
+    from jaxrl.config.schema import Config
 
 __version__ = "0.1.0"
+__all__ = ["Config", "ConfigError", "JaxrlError", "Policy", "Run", "Trainer", "load", "train"]
+
+# Imported on first use, so that `jaxrl --help` and config errors do not wait for JAX.
+_HOMES = {
+    "Config": "config.schema",
+    "Policy": "api.policy",
+    "Run": "api.run",
+    "Trainer": "api.trainer",
+    "load": "api.run",
+    "train": "api.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -28,6 +28,11 @@ def _is_word(value: Any) -> bool:
     return value is None or isinstance(value, bool)
 
 
+def label(settings: Mapping[str, Any]) -> str:
+    """The name of a point of a sweep."""
+    return " ".join(f"{key}={value}".replace("'", "") for key, value in settings.items())
+
+
 def suggestion(word: str, options: Iterable[str]) -> str:
     """The sentence that offers the option closest to `word`, or nothing."""
     by_lower = {option.lower(): option for option in options}

@@ -1,0 +1,3 @@
+env: {id: CartPole-v1}
+agent: {name: ppo}
+stop: {env_steps: 500_000}

@@ -1,0 +1,1 @@
+"""The learning algorithms. Each is written for one member, and never sees an env."""

@@ -1,0 +1,158 @@
+"""The training loop in the user's hands."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.api.policy import Policy
+from jaxrl.build import runtime
+from jaxrl.build.groups import make_groups
+from jaxrl.build.programs import Batch, Builder, devices_for
+from jaxrl.config.loading import Overrides, Source, load_config
+from jaxrl.config.sweeps import members
+from jaxrl.config.validation import located
+from jaxrl.core import counters
+from jaxrl.core.schedules import rounded
+from jaxrl.core.types import Minibatch
+from jaxrl.errors import ConfigError
+from jaxrl.running.display import Display
+from jaxrl.running.resuming import first_weights
+from jaxrl.training.job import env_params
+from jaxrl.training.population import Population
+from jaxrl.training.program import Bound, Reading
+from jaxrl.training.state import State
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What one member's next iteration learns from."""
+
+    _batches: Minibatch  # [epochs, minibatches, L, B, ...]
+
+    @property
+    def epochs(self) -> int:
+        return int(self._batches.valid.any((1, 2, 3)).sum())
+
+    def minibatches(self, epoch: int = 0) -> Iterator[Minibatch]:
+        """One per gradient step, in order. DQN's are all in epoch 0."""
+        if not 0 <= epoch < max(self.epochs, 1):
+            raise ConfigError(
+                f"This iteration has {self.epochs} epochs. Choose one from 0 to {self.epochs - 1}."
+            )
+        for index in np.flatnonzero(self._batches.valid[epoch].any((1, 2))):
+            yield jax.tree.map(lambda x, index=index: x[epoch, index], self._batches)
+
+
+class Trainer:
+    """A config's population as pure functions. Python envs are the exception: they keep their state.
+
+    A state is a pytree whose leaves have a row per member; with several compile groups, a list of
+    those.
+    """
+
+    def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
+        self.config = load_config(config, overrides)
+        runtime.start(self.config.runtime)
+        builder, self._batches = Builder(), list[Batch]()
+        with located(self.config):
+            for group in make_groups(members(self.config), builder.envs):
+                count, shards = len(group.members), group.config.runtime.env_shards
+                unpadded = Population.plan(count, devices_for(group)[:shards], shards, count)
+                self._batches.append(builder.batch(group, count, unpadded))
+        self._hypers = [
+            batch.program.population.place(batch.group.hyper()) for batch in self._batches
+        ]
+        self._order = np.argsort([m.number for batch in self._batches for m in batch.group.members])
+
+    def init(self) -> Any:
+        pairs = zip(self._batches, self._hypers, strict=True)
+        return self._joined(
+            [b.program.init(hyper, first_weights(b, Display().warn)) for b, hyper in pairs]
+        )
+
+    def step(self, state: Any) -> tuple[Any, dict[str, Any]]:
+        """One iteration of every member that has not stopped, and its metrics `[P]` by name."""
+        results = [
+            self._step(*each)
+            for each in zip(self._batches, self._hypers, self._split(state), strict=True)
+        ]
+        states, parts = zip(*results, strict=True)
+        xp = _array_module(states[0])
+        metrics = {
+            name: xp.concatenate(
+                [p.get(name, xp.full(len(p["iteration"]), xp.nan)) for p in parts]
+            )[self._order]
+            for name in dict.fromkeys(name for part in parts for name in part)
+        }
+        return self._joined(list(states)), metrics
+
+    def _step(self, batch: Batch, hyper: Any, state: State) -> tuple[State, dict[str, Any]]:
+        xp, pbt = _array_module(state), batch.group.config.pbt
+        until = xp.asarray(state.iteration) + 1
+        select = xp.asarray(pbt is not None and until.max() % pbt.every_iterations == 0)
+        state, status = batch.program.advance(
+            state, hyper, Bound(until, until > 0, select), donate=False
+        )
+        xp = _array_module(state)
+        reading = Reading.of(batch.program.job, jax.tree.map(xp.asarray, status), xp)
+        # Under jit there is no int64, so counts are float32 there.
+        decode = (
+            counters.to_int
+            if xp is np
+            else lambda words: words[:, 0] * float(counters.WORD) + words[:, 1]
+        )
+        counts = {name: decode(words) for name, words in reading.counts.items()}
+        return state, {
+            "iteration": reading.iteration,
+            "stopped": reading.stop_code > 0,
+            **counts,
+            **reading.metrics,
+            **reading.settings,
+        }
+
+    def inspect(self, state: Any, member: int = 0) -> Trace:
+        """What the next iteration collects and learns from, recorded by the code that trains."""
+        batch, hyper, own, row = self._find(state, member)
+        settings = batch.program.job.named(np.asarray(batch.program.settings(own, hyper))[row])
+        epochs = int(rounded(settings.get("epochs", 1)))
+        return Trace(
+            jax.tree.map(lambda x: np.asarray(x[row]), batch.program.inspect(own, hyper, epochs))
+        )
+
+    def policy(self, state: Any, member: int = 0) -> Policy:
+        batch, hyper, own, row = self._find(state, member)
+        settings = batch.program.job.named(np.asarray(batch.program.settings(own, hyper))[row])
+        weights = jax.tree.map(lambda x: np.asarray(x[row]), own.learner.weights)
+        return Policy(
+            batch.actor, weights, settings, batch.group.env.action_bounds(env_params(settings))
+        )
+
+    def close(self) -> None:
+        """Close Python envs and end their workers."""
+        for batch in self._batches:
+            batch.program.close()
+
+    def _find(self, state: Any, member: int) -> tuple[Batch, Any, State, int]:
+        for batch, hyper, own in zip(self._batches, self._hypers, self._split(state), strict=True):
+            numbers = [each.number for each in batch.group.members]
+            if member in numbers:
+                return batch, hyper, own, numbers.index(member)
+        raise ConfigError(
+            f"There is no member {member}. Choose one from 0 to {len(self._order) - 1}."
+        )
+
+    def _split(self, state: Any) -> list[State]:
+        return [state] if len(self._batches) == 1 else state
+
+    def _joined(self, states: list[State]) -> Any:
+        return states[0] if len(states) == 1 else states
+
+
+def _array_module(state: State) -> Any:
+    return jnp if isinstance(state.iteration, jax.core.Tracer) else np

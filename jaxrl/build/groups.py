@@ -1,0 +1,158 @@
+"""Sorting members into groups that can share one compiled program, and their numbers as arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.config.sections import EnvConfig
+from jaxrl.config.sweeps import Member
+from jaxrl.config.values import MAX_COUNT, Schedule, values_of
+from jaxrl.core import counters, schedules
+from jaxrl.envs import make_env
+from jaxrl.envs.protocol import Env
+from jaxrl.errors import ConfigError
+from jaxrl.training.job import ENV_PARAM
+from jaxrl.training.state import Hyper, Limits
+
+_NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """What a program depends on, beyond the static keys that its members share."""
+
+    static: str
+    knots: int
+    steps: int  # the rollout's length
+    fixed_epochs: int | None
+    watch_return: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    members: Sequence[Member]
+    env: Env
+    structure: Structure
+
+    @property
+    def config(self) -> Config:
+        """Right for all members in every static key."""
+        return self.members[0].config
+
+    @property
+    def setting_names(self) -> tuple[str, ...]:
+        return tuple(settings_of(self.config, self.env))
+
+    def hyper(self) -> Hyper:
+        """`[P, ...]` in NumPy."""
+        rows = {id(config): self._numbers(config) for config in configs_of(self.members)}
+        stacked = jax.tree.map(
+            lambda *xs: np.stack(xs), *[rows[id(m.config)] for m in self.members]
+        )
+        return Hyper(np.array([member.seed for member in self.members], np.uint32), *stacked)
+
+    def _numbers(self, config: Config) -> tuple[schedules.Table, Limits]:
+        settings, stop = list(settings_of(config, self.env).values()), config.stop
+        table = schedules.make_table(settings, self.structure.knots, config.fraction_budget())
+        return table, Limits(
+            np.int32(stop.iterations or 2**31 - 1),
+            counters.from_int(stop.env_steps or MAX_COUNT),
+            counters.from_int(stop.episodes or MAX_COUNT),
+            np.float32(math.inf if stop.mean_return is None else stop.mean_return),
+        )
+
+
+def configs_of(members: Iterable[Member]) -> list[Config]:
+    """One per point of the sweep."""
+    return list({id(member.config): member.config for member in members}.values())
+
+
+def settings_of(config: Config, env: Env) -> dict[str, schedules.Setting]:
+    return config.settings | {
+        ENV_PARAM + name: config.env.params[name] for name in env.traced_params
+    }
+
+
+class Envs:
+    """Builds an env once for all the configs that differ only in its traced parameters."""
+
+    def __init__(self) -> None:
+        self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
+
+    def get(self, config: EnvConfig) -> Env:
+        alike = self._built.setdefault(repr([*config.params, *_without(config, ["params"])]), [])
+        for first, env in alike:
+            same = functools.partial(_same_param, first, config, env)
+            if all(map(same, config.params)):
+                return env
+        alike.append((config, make_env(config)))
+        return alike[-1][1]
+
+
+def _same_param(first: EnvConfig, other: EnvConfig, env: Env, name: str) -> bool:
+    a, b = first.params[name], other.params[name]
+    if name not in env.traced_params:
+        return repr(a) == repr(b)
+    return isinstance(b, Schedule) or type(b) is float or (type(b) is int and abs(b) <= 2**24)
+
+
+def _without(section: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in section if name not in names]
+
+
+def make_groups(members: Sequence[Member], envs: Envs) -> list[Group]:
+    """In the order of their first members."""
+    static, env_of = {}, {}
+    for config in configs_of(members):
+        env = envs.get(config.env)
+        agent = _without(config.agent, config.agent.traced())
+        static[id(config)] = repr([id(env), agent, _without(config, _NOT_STRUCTURE)])
+        env_of[static[id(config)]] = env
+    grouped: dict[str, list[Member]] = {key: [] for key in env_of}
+    for member in members:
+        grouped[static[id(member.config)]].append(member)
+    return [
+        Group(some, env_of[key], _structure(key, configs_of(some), env_of[key]))
+        for key, some in grouped.items()
+    ]
+
+
+def _structure(static: str, configs: list[Config], env: Env) -> Structure:
+    settings = [settings_of(config, env) for config in configs]
+    knots = max(schedules.knots_needed(value) for each in settings for value in each.values())
+    epochs = {each.get("epochs") for each in settings}
+    searched = configs[0].pbt.space if configs[0].pbt else {}
+    varies = any(each.get("target_kl") for each in settings) or {
+        "agent.epochs",
+        "agent.target_kl",
+    } & set(searched)
+    only = epochs.pop() if len(epochs) == 1 and not varies else None
+    watch_return = any(config.stop.mean_return is not None for config in configs)
+    steps = max(rollout_length(config, env) for config in configs)
+    return Structure(static, knots, steps, only if isinstance(only, int) else None, watch_return)
+
+
+def time_limit(config: Config, env: Env) -> int | None:
+    return env.time_limit(
+        {name: max(values_of(config.env.params[name])) for name in env.traced_params}
+    )
+
+
+def rollout_length(config: Config, env: Env) -> int:
+    if config.collect.episodes_per_env is None:
+        return config.collect.steps_per_env or 0
+    limit = time_limit(config, env)
+    if limit is None:
+        raise ConfigError(
+            "collect.episodes_per_env: whole episodes need a longest episode, and this env has no "
+            "time limit of its own. Set env.max_episode_steps."
+        )
+    return limit * config.collect.episodes_per_env

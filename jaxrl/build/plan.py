@@ -1,0 +1,111 @@
+"""What a run will do, as numbers, before it does it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.build.agents import make_split
+from jaxrl.build.groups import configs_of, settings_of, time_limit
+from jaxrl.build.programs import Batch
+from jaxrl.build.totals import totals
+from jaxrl.build.warnings import warnings_for
+from jaxrl.config.agents import DQNConfig
+from jaxrl.config.schema import Config, window
+from jaxrl.config.sweeps import to_data
+from jaxrl.config.values import Schedule
+
+
+def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
+    groups = [_describe(batch) for batch in batches]
+    warnings = [
+        text
+        for batch in batches
+        for c in configs_of(batch.group.members)
+        for text in warnings_for(c)
+    ]
+    return {
+        "members": sum(len(batch.group.members) for batch in batches),
+        "compiles": len({id(batch.program) for batch in batches}),
+        "devices": max(batch.program.population.mesh.size for batch in batches),
+        "device_kind": jax.devices()[0].device_kind,
+        "memory_bytes": max(batch.bytes for batch in batches),
+        "groups": groups,
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+
+
+def _describe(batch: Batch) -> dict[str, Any]:
+    group, config, spec = batch.group, batch.group.config, batch.group.env.spec
+    swept = {id(member.config): member.settings for member in group.members}
+    return {
+        "members": [member.number for member in group.members],
+        "agent": config.agent.name,
+        "env": to_data(config.env.id),
+        "observation": str(jax.tree.map(str, spec.observation)).replace("'", ""),
+        "action": str(spec.action),
+        "time_limit": time_limit(config, group.env),
+        "notes": list(group.env.notes),
+        "iteration": _iteration(config),
+        "settings": [_point(each, swept[id(each)], batch) for each in configs_of(group.members)],
+        "pbt": to_data(config.pbt),
+        "layers": parameter_shapes(batch.actor.shapes),
+        "activation": config.network.activation,
+        "parameters": batch.actor.weight_shapes.flat.size,
+        "memory_bytes": batch.bytes,
+        "member_bytes": batch.footprint._asdict(),
+        "kernels": {stage: path._asdict() for stage, path in batch.paths.items()},
+    }
+
+
+def _point(config: Config, swept: dict[str, Any], batch: Batch) -> dict[str, Any]:
+    settings = settings_of(config, batch.group.env).items()
+    searched = config.pbt.space if config.pbt else {}
+    return {
+        "swept": swept,
+        "stop": {key: value for key, value in config.stop if value is not None},
+        "epochs": to_data(config.settings.get("epochs")),
+        "schedules": {
+            k: str(v)
+            for k, v in settings
+            if isinstance(v, Schedule) and f"agent.{k}" not in searched
+        },
+        "totals": totals(config)._asdict(),
+    }
+
+
+def _iteration(config: Config) -> dict[str, Any]:
+    agent, steps, length = config.agent, config.steps_per_iteration, window(config)
+    common = {**to_data(config.collect), "env_steps": steps, "sequence_length": length}
+    if isinstance(agent, DQNConfig):
+        keys = "env_steps_per_update warmup_env_steps target_every_env_steps replay_capacity loss n_step"
+        return common | {
+            **{key: getattr(agent, key) for key in keys.split()},
+            "target_tau": to_data(agent.target_tau),
+            "options": [key for key in ("double", "dueling", "prioritized") if getattr(agent, key)],
+            "batch_windows": max(1, agent.batch_size // length),
+            "gradient_steps": float((steps or 0) / agent.update_period),
+        }
+    split, shards = make_split(config), config.runtime.env_shards
+    common |= {
+        "minibatch_windows": split.size and split.size * shards,
+        "num_minibatches": split.count,
+        "shuffle": split.shuffle,
+    }
+    if config.collect.steps_per_env is None:
+        return common | {"minibatches": None}
+    windows = config.collect.num_envs // shards * math.ceil(config.collect.steps_per_env / length)
+    _, sizes = split.spans(windows, np.arange(split.shape(windows)[0]))
+    return common | {"minibatches": (sizes * shards).tolist()}
+
+
+def parameter_shapes(params: Any) -> dict[str, list[int]]:
+    """In the order of the flat vector."""
+    leaves = jax.tree.leaves_with_path(params)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): list(x.shape) for path, x in leaves
+    }

@@ -1,0 +1,54 @@
+"""The command line. A command imports JAX only once its input has been found valid."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import jaxrl
+from jaxrl.cli import evaluate, explain, export, listing, render, report, train, tune
+from jaxrl.errors import JaxrlError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(train.train)
+app.command()(explain.explain)
+app.command()(train.resume)
+app.command("eval")(evaluate.evaluate)
+app.command()(report.report)
+app.command()(render.render)
+app.command()(export.export)
+app.command()(tune.tune)
+app.command("list")(listing.listing)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxrl {jaxrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train PPO, DQN and PQN populations in JAX, from a config file."""
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="jaxrl")
+    except JaxrlError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

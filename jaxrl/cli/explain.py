@@ -1,0 +1,22 @@
+"""`jaxrl explain`."""
+
+from jaxrl.cli.arguments import AsJson, ConfigArgument, Overrides
+
+
+def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Say what a config will do, with its warnings. Trains nothing."""
+    from jaxrl.config.loading import load_config
+
+    loaded = load_config(config, overrides)
+
+    from jaxrl.build import explanation, runtime
+    from jaxrl.build.plan import make_plan
+    from jaxrl.build.programs import Builder
+    from jaxrl.config.sweeps import members
+    from jaxrl.config.validation import located
+    from jaxrl.storage.files import json_text
+
+    runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
+    with located(loaded):
+        plan = make_plan(Builder().batches(members(loaded)))
+    print(json_text(plan).rstrip() if as_json else explanation.explain(plan))

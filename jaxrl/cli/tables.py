@@ -1,0 +1,70 @@
+"""Results as text tables."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxrl.config.values import label
+
+Entry = Mapping[str, Any]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """Plain columns, which a pipe or a narrow terminal does not cut."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def by_setting(members: Sequence[Entry]) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for member in members:
+        groups.setdefault(label(member["settings"]) or "all", []).append(member)
+    return groups
+
+
+def spread(values: Sequence[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return f"{known[0]:.5g}" if known else "-"
+    return f"{statistics.median(known):.5g} ({min(known):.5g} to {max(known):.5g})"
+
+
+def _extent(values: Sequence[int]) -> str:
+    return f"{min(values):,}" + (f" to {max(values):,}" if max(values) > min(values) else "")
+
+
+def closing_table(summary: Entry) -> str:
+    rows = []
+    for name, members in by_setting(summary["members"]).items():
+        reasons = collections.Counter(member["stopped_by"] for member in members)
+        stopped = ", ".join(
+            f"{reason} ({n})" if len(reasons) > 1 else reason for reason, n in reasons.items()
+        )
+        returns = [
+            spread([member[key] for member in members]) for key in ("eval_return", "train_return")
+        ]
+        rows.append(
+            [name, len(members), *returns, _extent([m["env_steps"] for m in members]), stopped]
+        )
+    lines = [
+        table(["setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by"], rows)
+    ]
+    if any(row[1] != 1 for row in rows):
+        lines.append("Returns are the median over seeds (lowest to highest).")
+    if overshoot := max(member.get("overshoot_env_steps", 0) for member in summary["members"]):
+        lines.append(
+            f"Finishing the last episodes took up to {overshoot:,} env steps beyond the budget."
+        )
+    steps, seconds = (
+        sum(member["env_steps"] for member in summary["members"]),
+        summary["train_seconds"],
+    )
+    rate = f" ({steps / seconds:,.0f} per second)" if seconds else ""
+    lines.append(
+        f"{steps:,} env steps in {seconds:.1f} s{rate}, after {summary['compile_seconds']:.1f} s of compiling."
+    )
+    return "\n".join(lines)

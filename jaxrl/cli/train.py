@@ -1,0 +1,69 @@
+"""`jaxrl train` and `jaxrl resume`."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxrl.cli.arguments import ConfigArgument, Folder, OutFolder, Overrides
+from jaxrl.errors import ConfigError
+from jaxrl.storage.folder import RunFolder
+
+DIVERGED = 3
+
+
+def new_folder(config: str) -> Path:
+    name = f"runs/{Path(config).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+def train(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue if DIR has a checkpoint, else start.")
+    ] = False,
+) -> None:
+    """Train a population and write its run folder."""
+    from jaxrl.config.loading import load_config
+
+    if resume and out is None:
+        raise ConfigError("--resume needs the run's folder. Add --out DIR.")
+    folder = RunFolder(out or new_folder(config))
+    if (
+        not (resume and folder.holds_run)
+        and load_config(config, overrides).runtime.distributed
+        and not out
+    ):
+        raise ConfigError("All processes of a run share one folder. Add --out DIR.")
+    folder.require_unused(resume)
+    _run(config, overrides, folder, resume)
+
+
+def resume(folder: Folder, overrides: Overrides = None) -> None:
+    """Continue a run from its newest checkpoint. A larger stop.KEY extends it."""
+    found = RunFolder.existing(folder)
+    _run(str(found.config), overrides, found, True)
+
+
+def _run(config: str, overrides: list[str] | None, folder: RunFolder, resume: bool) -> None:
+    import jax
+
+    from jaxrl.cli.tables import closing_table
+    from jaxrl.running import training
+
+    outcome = training.run(config, overrides, folder, resume=resume)
+    members = outcome.summary["members"]
+    if jax.process_index() == 0:
+        print(closing_table(outcome.summary))
+        print(
+            f"{'Interrupted and saved. Continue with: jaxrl resume' if outcome.signal else 'Run folder:'} {folder.path}"
+        )
+    if outcome.signal:
+        raise typer.Exit(128 + outcome.signal)
+    if any(member["stopped_by"] == "diverged" for member in members):
+        raise typer.Exit(DIVERGED)

@@ -1,0 +1,234 @@
+"""The whole config: its sections, the defaults that depend on other keys, and the cross-checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator, PrivateAttr, model_validator
+
+from jaxrl.config.agents import AGENTS, WITHOUT_BUDGET, AgentConfig, DQNConfig, OnPolicyConfig
+from jaxrl.config.section import Conflict, Section
+from jaxrl.config.sections import (
+    Budget,
+    CheckpointConfig,
+    CollectConfig,
+    EnvConfig,
+    EvaluateConfig,
+    LogConfig,
+    NetworkConfig,
+    OptionalInitFrom,
+    PBTConfig,
+    RuntimeConfig,
+    StopConfig,
+    TuneConfig,
+)
+from jaxrl.config.values import EMPTY_IF_NULL, Schedule, count, shown, suggestion, to_choice
+
+MAX_MEMBERS = 100_000
+MAX_STEPS_PER_ITERATION = 2**30
+
+
+def _agent_class(data: Any) -> type[AgentConfig]:
+    if not isinstance(data, Mapping):
+        raise ValueError(f"expected keys like {{name: ppo}}, got {shown(data)}")
+    if "name" not in data:
+        raise Conflict("name", f"set this to one of {', '.join(AGENTS)}")
+    try:
+        return AGENTS[to_choice(data["name"], tuple(AGENTS))]
+    except ValueError as error:
+        raise Conflict("name", str(error)) from None
+
+
+class Config(Section):
+    """A validated, immutable config. Its fields are the keys of a config file."""
+
+    env: EnvConfig
+    agent: Annotated[AgentConfig, PlainValidator(lambda v: _agent_class(v).model_validate(v))]
+    network: NetworkConfig = NetworkConfig()
+    collect: CollectConfig = CollectConfig()
+    stop: StopConfig = StopConfig()
+    schedule_budget: Budget = Budget()
+    """The budget that `fraction` schedules refer to, if not that of `stop`. Extending a run sets
+    it, so that schedules keep their course."""
+    init_from: OptionalInitFrom = None
+    """A run folder, or the keys below, whose weights and normalisers start this run."""
+    seed: Annotated[int, count(0, 2**31 - 1)] = 0
+    """The first seed."""
+    num_seeds: Annotated[int, count(1, MAX_MEMBERS)] = 1
+    """Members per point of the sweep, with seeds `seed`, `seed + 1`, and so on."""
+    sweep: Annotated[dict[str, Any], EMPTY_IF_NULL] = Field(default_factory=dict)
+    """Dotted key to a list of values. The run trains the grid of all of them, times the seeds."""
+    evaluate: EvaluateConfig = EvaluateConfig()
+    log: LogConfig = LogConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    tune: TuneConfig | None = None
+    """The search that `jaxrl tune` runs. `jaxrl train` does not read it."""
+    pbt: PBTConfig | None = None
+    """Population-based training, for PPO and PQN."""
+
+    # What the user wrote, without defaults: a sweep or an override may change the defaults too.
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _places: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _resolve(cls, data: Any, validate: Any) -> Config:
+        if not isinstance(data, dict):
+            return validate(data)
+        config = validate(_with_defaults(data))
+        config._given = data
+        for check in (_check_stop, _check_collect, _check_shards, _check_pbt):
+            check(config)
+        return config
+
+    @property
+    def settings(self) -> dict[str, float | Schedule | None]:
+        """The agent's traced settings, by field name."""
+        return {name: getattr(self.agent, name) for name in self.agent.traced()}
+
+    @property
+    def steps_per_iteration(self) -> int | None:
+        """None where whole episodes are collected."""
+        steps = self.collect.steps_per_env
+        return None if steps is None else steps * self.collect.num_envs
+
+    def iterations_of(self, budget: Budget) -> int | None:
+        """The iterations after which a budget is met, if that is known in advance."""
+        steps = self.steps_per_iteration
+        by_steps = -(-budget.env_steps // steps) if budget.env_steps and steps else None
+        return min(filter(None, (budget.iterations, by_steps)), default=None)
+
+    def fraction_budget(self) -> tuple[str, int]:
+        """The unit and size of the budget that `fraction` refers to: the one that is met first."""
+        budget = self.schedule_budget if has_budget(self.schedule_budget) else self.stop
+        steps, iterations = self.steps_per_iteration or 0, budget.iterations or 0
+        if budget.env_steps and not 0 < iterations * steps < budget.env_steps:
+            return "env_steps", budget.env_steps
+        return "iterations", iterations
+
+
+def has_budget(budget: Budget) -> bool:
+    return bool(budget.iterations or budget.env_steps)
+
+
+def _with_defaults(data: dict[str, Any]) -> dict[str, Any]:
+    try:
+        agent = _agent_class(data.get("agent"))
+    except ValueError:
+        return data  # reported by the field
+    network, collect = data.get("network") or {}, data.get("collect") or {}
+    if not (isinstance(network, dict) and isinstance(collect, dict)):
+        return data
+    torso = network.get("torso", "mlp")
+    torso = torso.strip().lower() if isinstance(torso, str) else "own"
+    by_torso = {"mlp": {}, "cnn": {"hidden": (128,), "activation": "relu"}}.get(
+        torso, {"hidden": ()}
+    )
+    by_agent = dict(agent.collect_defaults)
+    if collect.get("episodes_per_env") is not None:
+        del by_agent["steps_per_env"]
+    budgets = [data.get(name) for name in ("stop", "schedule_budget")]
+    budgeted = any(b.get(k) for b in budgets if isinstance(b, dict) for k in Budget.model_fields)
+    unbudgeted = {k: v for k, v in WITHOUT_BUDGET.items() if k in agent.model_fields}
+    return {
+        **data,
+        "agent": {**({} if budgeted else unbudgeted), **data["agent"]},
+        "network": {**agent.network_defaults, **by_torso, **network},  # type: ignore[dict-item]
+        "collect": {**by_agent, **collect},
+    }
+
+
+def _check_stop(config: Config) -> None:
+    if all(value is None for _, value in config.stop):
+        raise Conflict(
+            "stop",
+            "nothing ends this run. Set one of stop.env_steps, stop.iterations, stop.episodes, "
+            "stop.mean_return and stop.seconds",
+        )
+    if (config.iterations_of(config.stop) or 0) >= 2**31:
+        raise Conflict(
+            "stop.env_steps", "this takes 2^31 iterations or more. Raise collect.num_envs"
+        )
+    if has_budget(config.stop) or has_budget(config.schedule_budget):
+        return
+    for section, values in (("agent", config.settings), ("env.params", config.env.params)):
+        for name, value in values.items():
+            if isinstance(value, Schedule) and value.unit == "fraction":
+                raise Conflict(
+                    f"{section}.{name}",
+                    "a schedule in fraction needs a budget. Set stop.env_steps or stop.iterations, "
+                    "or give this key a number or a schedule in env_steps or iterations",
+                )
+
+
+def _check_collect(config: Config) -> None:
+    agent, steps = config.agent, config.steps_per_iteration
+    if isinstance(agent, DQNConfig):
+        if steps is None:
+            raise Conflict(
+                "collect.episodes_per_env",
+                "DQN collects steps, not whole episodes. Set collect.steps_per_env, and "
+                "stop.episodes to train for a number of episodes; or use agent.name ppo or pqn",
+            )
+        if steps * agent.update_period.denominator > MAX_STEPS_PER_ITERATION:
+            raise Conflict(
+                "collect", "too many steps per iteration. Lower num_envs or steps_per_env"
+            )
+        if agent.burn_in and config.network.core == "none":
+            raise Conflict("agent.burn_in", "this needs a core. Set network.core to gru or lstm")
+    if (steps or 0) > MAX_STEPS_PER_ITERATION:
+        raise Conflict("collect", "num_envs times steps_per_env is above 2^30. Lower one of them")
+    if isinstance(agent, OnPolicyConfig) and steps and agent.num_minibatches:
+        units = config.collect.num_envs * -(-(steps // config.collect.num_envs) // window(config))
+        # The default of 4 gives way in a tiny batch; a number that the user chose does not.
+        if agent.num_minibatches > max(units, 4):
+            what = "samples" if window(config) == 1 else f"windows of {window(config)} steps"
+            raise Conflict(
+                "agent.num_minibatches", f"an iteration has only {units} {what}. Use at most that"
+            )
+
+
+def window(config: Config) -> int:
+    """The length of a training window: 1 without a core, and never more than a rollout."""
+    if config.network.core == "none":
+        return 1
+    rollout = config.collect.steps_per_env if isinstance(config.agent, OnPolicyConfig) else None
+    return min(config.agent.sequence_length, rollout or config.agent.sequence_length)
+
+
+def _check_shards(config: Config) -> None:
+    shards, length = config.runtime.env_shards, window(config)
+    sizes = {"collect.num_envs": config.collect.num_envs}
+    for key in ("minibatch_size", "batch_size"):
+        if size := getattr(config.agent, key, None):
+            sizes[f"agent.{key}"] = max(1, size // length)
+    if isinstance(config.agent, DQNConfig):
+        sizes["agent.replay_capacity"] = config.agent.replay_capacity
+    for key, size in sizes.items():
+        if size % shards:
+            raise Conflict(
+                key,
+                f"runtime.env_shards cannot split {size} (envs, samples or windows) into {shards} "
+                "equal parts. Change one of the two keys",
+            )
+
+
+def _check_pbt(config: Config) -> None:
+    if config.pbt is None:
+        return
+    if not isinstance(config.agent, OnPolicyConfig):
+        raise Conflict("pbt", "population-based training needs agent.name ppo or pqn")
+    traced = {f"agent.{name}": mark for name, mark in config.agent.traced().items()}
+    for key, bounds in config.pbt.space.items():
+        if key not in traced:
+            raise Conflict(
+                "pbt.space", f"{key} is not a traced agent key.{suggestion(key, traced)}"
+            )
+        if key in config.sweep:
+            raise Conflict("pbt.space", f"{key} is also swept. Remove it from one of the two")
+        try:
+            traced[key].limits(bounds.low), traced[key].limits(bounds.high)
+        except ValueError as error:
+            raise Conflict("pbt.space", f"{key}: {error}") from None

@@ -1,0 +1,146 @@
+"""A config's grid of settings, and the config as plain data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrl.config.layers import Layer, flatten, make_layer, merge, place_of
+from jaxrl.config.names import name_of
+from jaxrl.config.schema import MAX_MEMBERS, Config
+from jaxrl.config.section import Section
+from jaxrl.config.validation import validate
+from jaxrl.config.values import Range, Schedule, shown
+from jaxrl.errors import ConfigError
+
+MAX_POINTS = 10_000
+# These describe the run as a whole.
+_WHOLE_RUN = "extends sweep num_seeds tune runtime.distributed runtime.compile_cache log.tensorboard log.wandb"
+
+
+class Point(NamedTuple):
+    settings: dict[str, Any]  # the swept values as plain data, by dotted key
+    config: Config
+
+
+class Member(NamedTuple):
+    number: int
+    seed: int
+    settings: dict[str, Any]
+    config: Config
+
+
+def validate_with_sweep(layer: Layer) -> Config:
+    """The config at the first point of its sweep, once every point has been found valid."""
+    points = _points(layer)
+    config = points[0].config
+    config._given = layer.data
+    if len(points) * config.num_seeds > MAX_MEMBERS:
+        raise ConfigError(
+            f"{place_of(layer.places, 'num_seeds')}: num_seeds: {len(points):,} settings times "
+            f"{config.num_seeds:,} seeds is more than {MAX_MEMBERS:,} members. Split the run."
+        )
+    return config
+
+
+def layer_of(config: Config) -> Layer:
+    return Layer(config._given, {(): "config", **config._places})
+
+
+def members(config: Config) -> list[Member]:
+    """Every member, in sweep order with seeds fastest."""
+    pairs = itertools.product(_points(layer_of(config)), range(config.num_seeds))
+    return [Member(n, point.config.seed + i, *point) for n, (point, i) in enumerate(pairs)]
+
+
+def _points(layer: Layer) -> list[Point]:
+    sweep = layer.data.get("sweep")
+    if not sweep or not isinstance(sweep, dict):
+        return [Point({}, validate(layer))]
+    places = dict(layer.places)
+    for key, values in sweep.items():
+        where = places[tuple(key.split("."))] = place_of(layer.places, f"sweep.{key}")
+        if any(f"{key}.".startswith(f"{whole}.") for whole in _WHOLE_RUN.split()):
+            raise ConfigError(f"{where}: sweep.{key}: this holds for the whole run. Set it once.")
+        if not isinstance(values, list) or not values:
+            raise ConfigError(
+                f"{where}: sweep.{key}: expected a list of values like [1, 2], got {shown(values)}."
+            )
+    if (size := math.prod(map(len, sweep.values()))) > MAX_POINTS:
+        raise ConfigError(
+            f"{place_of(places, 'sweep')}: sweep: the grid has {size:,} points, and the limit is "
+            f"{MAX_POINTS:,}. Sweep fewer values, or use jaxrl tune."
+        )
+    grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
+    points = [point_at(Layer(layer.data, places), settings) for settings in grid]
+    _refuse_repeats(points, places)
+    return points
+
+
+def point_at(layer: Layer, settings: Mapping[str, Any]) -> Point:
+    """The config with some dotted keys changed."""
+    change = make_layer(settings, layer.places, Path()).data
+    config = validate(Layer(merge(layer.data, change), layer.places))
+    return Point({key: _read(config, key, value) for key, value in settings.items()}, config)
+
+
+def _read(config: Config, key: str, typed: Any) -> Any:
+    """A value as the config understood it: 0.001 for "1e-3"."""
+    value: Any = config
+    for name in key.split("."):
+        if not isinstance(value, Section | dict) or name not in dict(value):
+            return to_data(typed)
+        value = dict(value)[name]
+    return to_data(typed if isinstance(value, Section) else value)
+
+
+def _refuse_repeats(points: list[Point], places: Mapping[tuple[str, ...], str]) -> None:
+    seen = set()
+    for point in points:
+        identity = tuple(repr(value) for name, value in point.config if name != "sweep")
+        if identity in seen:
+            values = ", ".join(f"{key}={shown(value)}" for key, value in point.settings.items())
+            raise ConfigError(
+                f"{place_of(places, 'sweep')}: sweep: {values} would be trained twice. Remove the "
+                "repeated value; num_seeds repeats a setting with other seeds."
+            )
+        seen.add(identity)
+
+
+def to_data(value: Any) -> Any:
+    """A config, or any part of one, as data that YAML and JSON can hold."""
+    if isinstance(value, Schedule | Range):
+        return value.to_data()
+    if isinstance(value, Section | Mapping):
+        return {key: to_data(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [to_data(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    small_array = hasattr(value, "tolist") and getattr(value, "size", math.inf) <= 1000
+    return value.tolist() if small_array else name_of(value)
+
+
+def resolved_data(config: Config) -> dict[str, Any]:
+    """Every key with its value, except the defaults that differ between points of the sweep."""
+    points = [point.config for point in _points(layer_of(config))]
+    data = to_data(points[0])
+    first = flatten(data)
+    varying: set[str] = set()
+    for point in points[1:]:
+        other = flatten({name: to_data(value) for name, value in point if name != "sweep"})
+        keys = (key for key in first.keys() | other.keys() if not key.startswith("sweep."))
+        varying |= {key for key in keys if first.get(key, ...) != other.get(key, ...)}
+    given = flatten(to_data(config._given))
+    for key in sorted(varying):
+        *parents, name = key.split(".")
+        section = data
+        for parent in parents:
+            section = section.get(parent) if isinstance(section.get(parent), dict) else {}
+        section.pop(name, None)
+        if key in given and key not in config.sweep:
+            section[name] = given[key]
+    return data

@@ -1,0 +1,61 @@
+"""Layered data to a Config, or to a message with the file, line, key and fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxrl.config.hints import unknown_key
+from jaxrl.config.layers import Layer, place_of
+from jaxrl.config.schema import Config
+from jaxrl.config.section import Conflict
+from jaxrl.config.values import shown
+from jaxrl.errors import ConfigError
+
+_MAX_PROBLEMS = 10
+_EXAMPLES = {"env": "{id: CartPole-v1}", "agent": "{name: ppo}", "stop": "{env_steps: 500_000}"}
+
+
+def validate(layer: Layer) -> Config:
+    try:
+        config = Config.model_validate(layer.data)
+    except ValidationError as error:
+        agent = layer.data.get("agent")
+        name = str(agent.get("name")).lower() if isinstance(agent, dict) else "ppo"
+        # An unknown key is often why another is missing, so it comes first.
+        found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        problems = [_describe(problem, name) for problem in found[:_MAX_PROBLEMS]]
+        lines = [f"{place_of(layer.places, key)}: {key}: {text}" for key, text in problems]
+        raise ConfigError("\n".join(s if s[-1] in ".?" else f"{s}." for s in lines)) from None
+    config._places = layer.places
+    return config
+
+
+def _describe(problem: Mapping[str, Any], agent: str) -> tuple[str, str]:
+    key, kind = ".".join(map(str, problem["loc"])), problem["type"]
+    cause = problem.get("ctx", {}).get("error")
+    example = f" like {_EXAMPLES[key]}" if key in _EXAMPLES else ""
+    if kind == "extra_forbidden":
+        return key, unknown_key(key, agent)
+    if kind == "missing":
+        return key, f"this key is required. Add it{example and ','}{example}"
+    if kind in ("model_type", "dict_type"):
+        return key, f"expected keys and values{example}, got {shown(problem['input'])}"
+    if isinstance(cause, Conflict):
+        return f"{key}.{cause.key}".lstrip("."), str(cause)
+    return key, str(cause or problem["msg"])
+
+
+@contextmanager
+def located(config: Config) -> Iterator[None]:
+    """Add the file and line to errors that begin with a key of `config`."""
+    try:
+        yield
+    except ConfigError as error:
+        key = str(error).partition(": ")[0]
+        if key.split(".")[0] in Config.model_fields and " " not in key:
+            error.args = (f"{place_of(config._places, key)}: {error}",)
+        raise

@@ -1,0 +1,71 @@
+"""Control flow that is written for one member and stays cheap for a population."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+
+@jax.custom_batching.custom_vmap
+def for_any_member(flag: Array) -> Array:
+    """`flag` itself; under vmap, one unbatched answer for all members.
+
+    A loop on a batched predicate would select over its whole carry at every step.
+    """
+    return flag
+
+
+@for_any_member.def_vmap
+def _reduce(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return for_any_member(flag.any(0) if batched[0] else flag), False
+
+
+def select(flag: Array, new: Tree, old: Tree) -> Tree:
+    """`new` where `flag`, whose axes are the leading axes of every leaf."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.reshape(flag, flag.shape + (1,) * (a.ndim - flag.ndim)), a, b)
+
+    return jax.tree.map(pick, new, old)
+
+
+def scan(
+    body: Callable[[Tree, Any], tuple[Tree, Any]],
+    carry: Tree,
+    xs: Any,
+    length: int,
+    proceed: Callable[[Tree, Array], Array] | None = None,
+    unroll: int = 1,
+) -> tuple[Tree, Any]:
+    """`lax.scan` of `body(carry, (index, x))` that ends early once no member wants to `proceed`.
+
+    The body also runs for members that do not, and must leave them as they are. Outputs of steps
+    that did not run are zeros.
+    """
+    if proceed is None:
+        return lax.scan(body, carry, (jnp.arange(length), xs), unroll=unroll)
+    body = jax.jit(body, inline=True)  # traced once, for the shapes and for the loop
+
+    def inputs(index: Array) -> tuple[Array, Any]:
+        return index, jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), xs)
+
+    def more(loop: tuple[Array, Tree, Any]) -> Array:
+        return (loop[0] < length) & for_any_member(proceed(loop[1], loop[0]))
+
+    def step(loop: tuple[Array, Tree, Any]) -> tuple[Array, Tree, Any]:
+        index, carry, ys = loop
+        carry, y = body(carry, inputs(index))
+        ys = jax.tree.map(
+            lambda all_, one: lax.dynamic_update_index_in_dim(all_, one, index, 0), ys, y
+        )
+        return index + 1, carry, ys
+
+    shapes = jax.eval_shape(body, carry, inputs(jnp.int32(0)))[1]
+    ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
+    return lax.while_loop(more, step, (jnp.int32(0), carry, ys))[1:]

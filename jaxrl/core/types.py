@@ -1,0 +1,130 @@
+"""The contract between an agent and the code that runs it.
+
+Axis letters: `P` members, `T` time, `N` envs, `L` sequence length, `B` sequences in a minibatch,
+`A` action elements, `C` the carry's size (0 without a core), `W` weights.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from jaxrl.core.spaces import EnvSpec
+
+Settings = dict[str, Array]  # this iteration's traced numbers, as float32 scalars
+Outputs = dict[str, Array]  # a network's heads, each [..., K]
+
+
+class Moments(NamedTuple):
+    count: Array  # []
+    mean: Array
+    variance: Array
+
+
+class Weights(NamedTuple):
+    """All that a policy needs."""
+
+    flat: Array  # [W] the network's parameters
+    observations: dict[str, Moments]  # by observation leaf; empty unless normalised
+    returns: Moments | None  # of the discounted return, if rewards are normalised
+
+
+class Learner(NamedTuple):
+    weights: Weights
+    optimizer: Any
+    extra: Any = None  # what else the agent keeps, such as a target network
+
+
+class Rollout(NamedTuple):
+    """One iteration's experience, `[T, N, ...]`. Each env's valid steps come first."""
+
+    obs: Any  # raw
+    first: Array  # bool: `obs` starts an episode
+    carry: Array  # [T, N, C] before the step, and before the reset that `first` causes
+    action: Array  # [T, N, A] as the agent chose it: from 0, or not yet clipped
+    reward: Array  # raw
+    terminated: Array
+    truncated: Array
+    next_obs: Any  # the true successor
+    valid: Array
+
+    @property
+    def done(self) -> Array:
+        return self.terminated | self.truncated
+
+
+class Minibatch(NamedTuple):
+    """What reaches the network in one gradient step, `[L, B, ...]`."""
+
+    obs: Any  # raw
+    first: Array
+    carry: Array  # [B, C] at the start of each window
+    valid: Array  # false for padding
+    env_index: Array
+    time_index: Array  # the step within this iteration's rollout; negative in an earlier one
+
+
+class Report(NamedTuple):
+    """What one call of `learn` did."""
+
+    gradient_steps: Array
+    samples_trained: Array
+    target_updates: Array
+    metrics: dict[str, Array]  # [total, count] for each of the agent's `metrics`
+    minibatches: Minibatch | None  # [epochs, minibatches, L, B, ...], if they were recorded
+
+
+class Actor(Protocol):
+    """A network and the rule that turns its outputs into actions."""
+
+    @property
+    def spec(self) -> EnvSpec: ...
+
+    @property
+    def carry_size(self) -> int: ...
+
+    def features(self, weights: Weights, obs: Any) -> Any:
+        """Observations as the network sees them."""
+
+    def forward(
+        self, weights: Weights, obs: Any, first: Array, carry: Array
+    ) -> tuple[Outputs, Array]:
+        """One step for a batch: the outputs and the next carry."""
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        """The randomness that `choose` needs, `[*shape, ...]`, so that it can be drawn ahead."""
+
+    def choose(self, outputs: Outputs, obs: Any, noise: Array | None, settings: Settings) -> Array:
+        """The action `[..., A]`; the greedy one without noise."""
+
+
+class Agent(Protocol):
+    """A learning algorithm for one member, as pure functions."""
+
+    @property
+    def actor(self) -> Actor: ...
+
+    @property
+    def metrics(self) -> tuple[str, ...]: ...
+
+    def init(self, key: Array, weights: Weights | None = None) -> Learner:
+        """A new learner, with random weights unless some are given."""
+
+    def init_memory(self, rollout: Rollout) -> Any:
+        """State that belongs to the envs, such as replay, for rollouts of these shapes.
+
+        It is updated in place and never selected over, so invalid steps must leave it as it is.
+        Each leaf has at least one axis, the first of which is split over env shards.
+        """
+
+    def learn(
+        self,
+        key: Array,
+        learner: Learner,
+        memory: Any,
+        rollout: Rollout,
+        settings: Settings,
+        record: int = 0,
+    ) -> tuple[Learner, Any, Report]:
+        """Learn from the valid steps. `record` is how many epochs' minibatches to report."""

@@ -1,0 +1,1 @@
+"""Torsos, recurrent cores and heads, as Flax linen modules."""

@@ -1,0 +1,56 @@
+"""Proportional prioritised sampling (Schaul et al. 2016) from a shallow sum tree."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.ops.distributions import pick
+
+_FAN = 32
+
+
+class Priorities(NamedTuple):
+    levels: tuple[Array, ...]  # [nodes, _FAN] each: the slots' priorities, their sums, and so on
+    largest: Array  # [1] of all that were ever set; a new step starts with it
+
+
+def init(capacity: int) -> Priorities:
+    nodes = [-(-capacity // _FAN)]
+    while nodes[-1] > 1:
+        nodes.append(-(-nodes[-1] // _FAN))
+    return Priorities(tuple(jnp.zeros((count, _FAN)) for count in nodes), jnp.ones(1))
+
+
+def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Priorities:
+    """Set the valid ones. Sums are made anew from their children, so that no error builds up."""
+    largest = jnp.maximum(tree.largest, jnp.where(valid, values, 0).max())
+    levels = []
+    for level in tree.levels:
+        node = jnp.where(valid, slots // _FAN, len(level))
+        levels.append(level.at[node, slots % _FAN].set(values, mode="drop"))
+        slots, values = node, levels[-1].at[node].get(mode="clip").sum(-1)
+    return Priorities(tuple(levels), largest)
+
+
+def draw(key: Array, tree: Priorities, count: int) -> tuple[Array, Array]:
+    """Slots in proportion to their priority, and each one's probability."""
+    draws = jax.random.uniform(key, (len(tree.levels), count, 1))
+    slots = jnp.zeros(count, jnp.int32)
+    for level, position in zip(reversed(tree.levels), draws, strict=True):
+        children = level[slots]
+        ends = jnp.cumsum(children, -1)
+        # Whatever the rounding, a child with priority 0 is never taken.
+        begun = (ends - children <= position * ends[:, -1:]) & (children > 0)
+        first = (children > 0).argmax(-1, keepdims=True)
+        child = jnp.where(begun, jnp.arange(_FAN), first).max(-1)
+        slots = slots * _FAN + child
+    return slots, pick(children, child) / jnp.maximum(tree.levels[-1].sum(), 1e-30)
+
+
+def importance(probability: Array, beta: Array | float) -> Array:
+    """Weights that undo the bias of the draw, before they are divided by their largest."""
+    return jnp.where(probability > 0, probability**-beta, 0.0)

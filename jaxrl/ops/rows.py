@@ -1,0 +1,62 @@
+"""A tree of arrays as a few tables, so that one gather or write serves all the small leaves."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SMALL = 32  # elements; a larger leaf is a table of its own, in its own dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    """How one item is laid out. Packing keeps the leading axes, and every bit."""
+
+    tree: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, items: Any, leading_axes: int) -> RowFormat:
+        leaves, tree = jax.tree.flatten(items)
+        return cls(
+            tree, tuple(jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype) for x in leaves)
+        )
+
+    def pack(self, items: Any) -> dict[str, Array]:
+        tables, words = {}, []
+        for i, (leaf, x) in enumerate(zip(self.leaves, jax.tree.leaves(items), strict=True)):
+            x = x.reshape(*x.shape[: x.ndim - leaf.ndim], leaf.size)
+            if leaf.size > _SMALL:
+                tables[str(i)] = x
+            elif leaf.size:
+                wide = x.dtype.itemsize == 4
+                words.append(
+                    lax.bitcast_convert_type(x, jnp.uint32) if wide else x.astype(jnp.uint32)
+                )
+        return {**tables, "small": jnp.concatenate(words, -1)}
+
+    def unpack(self, tables: dict[str, Array]) -> Any:
+        leaves, start = [], 0
+        for i, leaf in enumerate(self.leaves):
+            if leaf.size > _SMALL:
+                x = tables[str(i)]
+            else:
+                x, start = tables["small"][..., start : start + leaf.size], start + leaf.size
+                wide = leaf.dtype.itemsize == 4
+                x = lax.bitcast_convert_type(x, leaf.dtype) if wide else x.astype(leaf.dtype)
+            leaves.append(x.reshape((*x.shape[:-1], *leaf.shape)))
+        return self.tree.unflatten(leaves)
+
+    def take(self, tables: dict[str, Array], rows: Array) -> Any:
+        """The items at `rows`, which must exist."""
+        return self.unpack({k: t.at[rows].get(mode="promise_in_bounds") for k, t in tables.items()})
+
+
+def merge_axes(tree: Any) -> Any:
+    """`[T, N, ...]` to `[T * N, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), tree)

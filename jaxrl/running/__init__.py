@@ -1,0 +1,1 @@
+"""The host side of a run: chunks, logging, saving, signals and resuming."""

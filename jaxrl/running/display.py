@@ -1,0 +1,90 @@
+"""Progress and warnings on stderr: a live bar in a terminal or notebook, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_LINE_SECONDS = 10.0
+
+
+def _rate(steps_per_second: float) -> str:
+    scale, unit = (
+        (1e6, "M")
+        if steps_per_second >= 999_500
+        else (1e3, "k")
+        if steps_per_second >= 999.5
+        else (1, "")
+    )
+    return f"{steps_per_second / scale:.3g}{unit} steps/s"
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Display:
+    def __init__(self, *, progress: bool = True, warnings: bool = True) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.progress, self.warnings = progress, warnings
+        self._warned: set[str] = set()
+        self._bar: Progress | None = None
+        self._title, self._last_line = "", 0.0
+
+    def _print(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a closed pipe or a full log file must not end training
+            self.console.print(text, soft_wrap=True)
+
+    def say(self, text: str) -> None:
+        if self.progress:
+            self._print(text)
+
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """Once per topic."""
+        if self.warnings and (topic or text) not in self._warned:
+            self._warned.add(topic or text)
+            self._print(f"Warning: {text}")
+
+    @contextlib.contextmanager
+    def task(self, title: str) -> Iterator[None]:
+        self._title, self._last_line = title, time.monotonic()
+        if not (self.progress and (self.console.is_terminal or self.console.is_jupyter)):
+            yield
+            return
+        columns = (
+            TextColumn(title),
+            BarColumn(20),
+            TaskProgressColumn(),
+            TextColumn("{task.description}"),
+        )
+        with Progress(
+            *columns, console=self.console, refresh_per_second=4, redirect_stdout=False
+        ) as self._bar:
+            self._bar.add_task("compiling", total=None)
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def update(
+        self,
+        done: float | None,
+        rate: float,
+        mean_return: float,
+        seconds_left: float | None,
+        last: bool,
+    ) -> None:
+        parts = [_rate(rate), f"return {'-' if math.isnan(mean_return) else f'{mean_return:.4g}'}"]
+        text = "  ".join(parts + ([] if seconds_left is None else [f"{_clock(seconds_left)} left"]))
+        if self._bar is not None:
+            total = None if done is None else 1.0
+            self._bar.update(self._bar.task_ids[0], total=total, completed=done, description=text)
+        elif last or time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            self.say(f"{self._title} {'' if done is None else f'{done:4.0%}  '}{text}")

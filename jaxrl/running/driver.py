@@ -1,0 +1,277 @@
+"""Training one batch of members, chunk by chunk."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.build.groups import configs_of
+from jaxrl.build.programs import EVALUATION_LIMIT, Batch
+from jaxrl.config.sweeps import to_data
+from jaxrl.core import counters
+from jaxrl.core.types import Weights
+from jaxrl.running import alerts, cadence, rows, saved
+from jaxrl.running.display import Display
+from jaxrl.running.ledger import Ledger
+from jaxrl.running.recorder import Recorder
+from jaxrl.running.signals import Interruption
+from jaxrl.storage import trees
+from jaxrl.storage.checkpoints import Checkpoint
+from jaxrl.training.evaluation import Evaluation
+from jaxrl.training.population import STATE_SPECS, fetch
+from jaxrl.training.program import Bound, Reading, Status
+from jaxrl.training.state import State
+from jaxrl.training.stopping import REASONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """What a callback is given at each log point."""
+
+    iteration: int
+    seconds: float
+    metrics: dict[str, np.ndarray]  # the new rows of metrics.csv, by column
+
+
+@dataclasses.dataclass
+class Surroundings:
+    recorder: Recorder
+    display: Display
+    interruption: Interruption
+    callbacks: Sequence[Callable[[Progress], Any]]
+
+
+def stop_rules(batch: Batch) -> list[Any]:
+    """A batch that finished under these has nothing left to do."""
+    return [
+        [to_data(config.stop), config.evaluate.episodes]
+        for config in configs_of(batch.group.members)
+    ]
+
+
+class Driver:
+    state: State
+    reading: Reading
+
+    def __init__(self, index: int, batch: Batch, around: Surroundings) -> None:
+        self.index, self.batch, self.around = index, batch, around
+        self.program, self.config, members = batch.program, batch.group.config, batch.group.members
+        self.numbers = np.array([member.number for member in members])
+        self.hyper = self.program.population.place(batch.group.hyper())
+        self.ledger = Ledger.blank(len(members), batch.actor.weight_shapes)
+        self.record = dict(around.recorder.records[index])
+        self.columns = rows.batch_columns(batch)
+        intervals = {id(config): cadence.log_interval(config) for config in configs_of(members)}
+        self.intervals = np.array([intervals[id(member.config)] for member in members])
+        limits = {
+            key: [getattr(m.config.stop, key) or np.inf for m in members]
+            for key in ("iterations", "env_steps", "episodes", "seconds")
+        }
+        self.limits = {key: np.array(values, float) for key, values in limits.items()}
+        self.pace = cadence.Pace()
+
+    def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
+        began = time.perf_counter()
+        self.state = (
+            self.program.init(self.hyper, weights)
+            if checkpoint is None
+            else self._restore(checkpoint)
+        )
+        self._take(*self.program.warm_up(self.state, self.hyper))
+        if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
+            self._evaluation()  # compiled now, so that the clock does not count it
+        self.record["compile_seconds"] += time.perf_counter() - began
+
+    def _restore(self, checkpoint: Checkpoint) -> State:
+        arrays, like, count = (
+            checkpoint.arrays(""),
+            self.program.shapes(self.hyper),
+            len(self.numbers),
+        )
+        self.ledger = Ledger.from_named(arrays, count, self.batch.actor.weight_shapes)
+        placed = self.program.population.place(
+            trees.from_named("state", arrays, like, count), STATE_SPECS
+        )
+        envs = saved.unpack_envs(arrays) if self.record["envs_saved"] else None
+        if not self.record["envs_saved"]:
+            self.around.display.warn(
+                "These Python envs could not be saved, so their episodes start again. Make the env picklable to resume exactly."
+            )
+        return self.program.restore_envs(trees.data_as_keys(placed, like), self.hyper, envs)
+
+    def _take(self, state: State, status: Status) -> None:
+        self.state, self.reading = (
+            state,
+            Reading.of(self.program.job, fetch(status, len(self.numbers))),
+        )
+
+    @property
+    def running(self) -> np.ndarray:
+        return (self.reading.stop_code == 0) & (self.ledger.seconds < self.limits["seconds"])
+
+    def train(self) -> None:
+        around, every = self.around, self.config.checkpoint
+        start = (self.record["train_seconds"], *self._work())
+        self._lap, saved_at = time.perf_counter(), start[0]
+        around.interruption.agree(0)
+        while self.running.any() and not around.interruption:
+            until = self._chunk()
+            self._show(*start)
+            waited = self.record["train_seconds"] - saved_at >= (every.every_seconds or np.inf)
+            if (
+                waited or cadence.is_multiple(until, every.every_iterations)
+            ) and self.running.any():
+                self.save(finished=False)
+                saved_at = self.record["train_seconds"]
+            around.recorder.check()
+
+    def _chunk(self) -> int:
+        config, running, before = self.config, self.running, self.reading
+        now, selection = (
+            int(before.iteration[running].min()),
+            config.pbt and config.pbt.every_iterations,
+        )
+        # An evaluation or a selection is always logged.
+        evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None
+        log_at = np.minimum(
+            cadence.next_log_points(now, self.intervals),
+            cadence.next_multiple(now, [evaluation, selection]),
+        )
+        seconds_left = (self.limits["seconds"] - self.ledger.seconds)[running].min()
+        paced = now + self.pace.iterations(
+            min(seconds_left, config.checkpoint.every_seconds or np.inf)
+        )
+        until = int(
+            min(
+                log_at[running].min(),
+                paced,
+                cadence.next_multiple(now, [config.checkpoint.every_iterations]),
+            )
+        )
+        flush = (log_at == until) & running
+        self._advance(np.where(running, until, 0), flush, cadence.is_multiple(until, selection))
+        self._count_time(before, running)
+        for text in alerts.divergence_alerts(self.numbers, before, self.reading):
+            self.around.display.warn(text)
+        if cadence.is_multiple(until, evaluation):
+            self._evaluate(running & (self.reading.iteration == until))
+        # A member that has stopped waits for the others' next row, so that the order never varies.
+        others_log = (flush & self.running).any() or not self.running.any()
+        self._log((flush & self.running) | (~self.running & others_log), flush)
+        return until
+
+    def _advance(self, until: np.ndarray, flush: np.ndarray, select: bool = False) -> None:
+        spare = (0, self.program.population.padded - len(until))
+        bound = Bound(np.pad(until, spare).astype(np.int32), np.pad(flush, spare), np.bool_(select))
+        self._take(*self.program.advance(self.state, self.hyper, bound))
+
+    def _count_time(self, before: Reading, running: np.ndarray) -> None:
+        now = time.perf_counter()
+        seconds, self._lap = self.around.interruption.agree(now - self._lap), now
+        done = self.reading.iteration - before.iteration
+        self.ledger.seconds += seconds * np.where(
+            running, np.maximum(done, 1) / max(done.max(), 1), 0
+        )
+        self.record["train_seconds"] += seconds
+        self.pace.measured(int(done.max()), seconds)
+
+    def _log(self, due: np.ndarray, flushed: np.ndarray) -> None:
+        which = due & (self.reading.iteration > self.ledger.logged)
+        if not which.any():
+            return
+        new = rows.log_rows(self.numbers, self.columns, self.reading, self.ledger, which)
+        self.ledger.logged[which] = self.reading.iteration[which]
+        self.around.recorder.log(new)
+        for text, topic in alerts.scale_alerts(self.batch, self.reading):
+            self.around.display.warn(text, topic)
+        if (which & ~flushed).any():  # members that stopped between log points
+            self._advance(np.zeros(len(which)), which)
+        progress = Progress(
+            int(new["iteration"].max()),
+            self.record["train_seconds"],
+            {k: x.copy() for k, x in new.items()},
+        )
+        if self.around.callbacks:
+            answers = [callback(progress) for callback in self.around.callbacks]
+            self.around.interruption.by_callback = any(
+                isinstance(a, bool | np.bool_) and a for a in answers
+            )
+            self.around.interruption.agree(0)
+
+    def _evaluation(self) -> Evaluation:
+        state, settings = self.state, self.program.settings(self.state, self.hyper)
+        return self.program.evaluate(
+            state.learner.weights,
+            self.hyper.seed,
+            state.iteration,
+            settings,
+            self.config.evaluate.episodes,
+        )
+
+    def _evaluate(self, which: np.ndarray) -> None:
+        if not (which.any() and self.config.evaluate.episodes):
+            return
+        result = self._evaluation()
+        self.ledger.note(
+            result, self.reading.iteration, fetch(self.state.learner.weights, len(which)), which
+        )
+        if (
+            self.program.evaluation_env is not self.batch.group.env
+            and result.longest.max() >= EVALUATION_LIMIT
+        ):
+            self.around.display.warn(
+                f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time limit. Set env.max_episode_steps."
+            )
+
+    def _work(self) -> tuple[int, float]:
+        """All members' env steps, and the share of its budget that the slowest has used."""
+        counts = {
+            key: counters.to_int(self.reading.counts[key]) for key in ("env_steps", "episodes")
+        }
+        used = counts | {"iterations": self.reading.iteration, "seconds": self.ledger.seconds}
+        shares = np.max([used[key] / limit for key, limit in self.limits.items()], 0)
+        return int(counts["env_steps"].sum()), float(np.where(self.running, shares, 1).min())
+
+    def _show(self, seconds_before: float, steps_before: int, done_before: float) -> None:
+        (steps, done), seconds = self._work(), self.record["train_seconds"] - seconds_before
+        left = seconds * (1 - done) / (done - done_before) if done > done_before else None
+        returns = self.reading.recent_return[np.isfinite(self.reading.recent_return)]
+        mean, last = returns.mean() if returns.size else np.nan, not self.running.any()
+        self.around.display.update(done or None, (steps - steps_before) / seconds, mean, left, last)
+
+    def finish(self) -> dict[str, np.ndarray]:
+        """The closing evaluation and checkpoint. Returns the arrays of the policies."""
+        began, finished = time.perf_counter(), not self.running.any()
+        if not self.around.interruption.signal:
+            self._evaluate(self.ledger.evaluated != self.reading.iteration)
+        self.record["closing_seconds"] += time.perf_counter() - began
+        self.save(finished=finished and not self.around.interruption.signal, last=True)
+        weights = trees.to_named(saved.FINAL, fetch(self.state.learner.weights, len(self.numbers)))
+        return weights | self._host_arrays()
+
+    def _host_arrays(self) -> dict[str, np.ndarray]:
+        settings = fetch(self.program.settings(self.state, self.hyper), len(self.numbers))
+        return self.ledger.to_named() | saved.policy_arrays(self.batch, settings)
+
+    def save(self, *, finished: bool, last: bool = False) -> None:
+        unfinished = "interrupted" if last else None
+        reasons = [
+            REASONS[code] or (unfinished if going else "seconds")
+            for code, going in zip(self.reading.stop_code, self.running, strict=True)
+        ]
+        envs = self.program.save_envs() if self.around.recorder.folder else None
+        self.record |= {
+            "members": rows.entries(self.batch, self.reading, self.ledger, reasons),
+            "logged": list(zip(self.numbers.tolist(), self.ledger.logged.tolist(), strict=True)),
+            "finished": stop_rules(self.batch) if finished else None,
+            "envs_saved": envs is not None,
+        }
+
+        def arrays() -> dict[str, Any]:
+            return trees.to_named("state", self.state) | self._host_arrays() | saved.pack_envs(envs)
+
+        self.around.recorder.save(self.index, arrays, dict(self.record))

@@ -1,0 +1,59 @@
+"""What the host knows of each member of a batch. It is saved with the device's state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core.types import Weights
+from jaxrl.storage import trees
+from jaxrl.training.evaluation import Evaluation
+
+
+@dataclasses.dataclass
+class Ledger:
+    """`[P]` each."""
+
+    seconds: np.ndarray
+    logged: np.ndarray  # the iteration of the last row
+    evaluated: np.ndarray  # the iteration of the last evaluation
+    eval_return: np.ndarray
+    best_return: np.ndarray
+    best_iteration: np.ndarray
+    best: Weights
+
+    @classmethod
+    def blank(cls, members: int, like: Weights) -> Ledger:
+        def full(value: Any) -> np.ndarray:
+            return np.full(members, value)
+
+        best = jax.tree.map(lambda x: np.zeros((members, *x.shape), x.dtype), like)
+        return cls(full(0.0), full(0), full(-1), full(np.nan), full(np.nan), full(-1), best)
+
+    def note(
+        self, result: Evaluation, iterations: np.ndarray, weights: Weights, which: np.ndarray
+    ) -> None:
+        """Take the evaluation of some members. The later of two equally good policies is kept."""
+        mean = result.mean[: len(which)]
+        better = which & np.isfinite(mean) & ~(mean < self.best_return)
+        self.evaluated[which], self.eval_return[which] = iterations[which], mean[which]
+        self.best_return[better], self.best_iteration[better] = mean[better], iterations[better]
+        for best, new in zip(jax.tree.leaves(self.best), jax.tree.leaves(weights), strict=True):
+            best[better] = new[better]
+
+    def to_named(self) -> dict[str, np.ndarray]:
+        return trees.to_named("ledger", jax.tree.map(np.copy, vars(self)))
+
+    @classmethod
+    def from_named(cls, arrays: Mapping[str, np.ndarray], members: int, like: Weights) -> Ledger:
+        plain = {
+            f.name: np.array(arrays[f"ledger.{f.name}"])
+            for f in dataclasses.fields(cls)
+            if f.name != "best"
+        }
+        best = trees.from_named("ledger.best", arrays, cls.blank(1, like).best, members)
+        return cls(**plain, best=jax.tree.map(np.array, best))

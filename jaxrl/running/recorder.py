@@ -1,0 +1,124 @@
+"""Everything that a run writes, in order, on a thread beside the training."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import metadata
+from typing import Any
+
+import jax
+
+import jaxrl
+from jaxrl.build.programs import Batch
+from jaxrl.config.schema import Config
+from jaxrl.running import rows
+from jaxrl.storage import files
+from jaxrl.storage.checkpoints import Checkpoints
+from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.sinks import Sinks
+from jaxrl.storage.table import Rows, Table
+
+_MOST_PENDING = 8
+
+
+class Recorder:
+    """Only the first process writes logs. All take part in a checkpoint."""
+
+    def __init__(
+        self,
+        config: Config,
+        batches: Sequence[Batch],
+        folder: RunFolder | None,
+        records: list[dict[str, Any]],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`records` holds each batch's summary as of its last checkpoint."""
+        self.batches, self.folder, self.records = batches, folder, records
+        self.writes = folder if jax.process_index() == 0 else None
+        logged = {n: at for record in records for n, at in record["logged"]}
+        self.table = Table(self.writes and self.writes.metrics, rows.columns(batches), logged)
+        members = sum(len(batch.group.members) for batch in batches)
+        self.sinks = Sinks(config, members, self.writes and self.writes.path, warn)
+        self._thread = ThreadPoolExecutor(1, "jaxrl-recorder")
+        self._pending: list[Future[None]] = []
+        self._failed = False
+        self.write_summary()
+
+    def _later(self, *steps: Callable[[], None]) -> None:
+        def run() -> None:
+            # After a lost row, a checkpoint would make the gap in the log permanent.
+            if not self._failed:
+                self._failed = True
+                for step in steps:
+                    step()
+                self._failed = False
+
+        self._pending.append(self._thread.submit(run))
+
+    def check(self, most: int = _MOST_PENDING) -> None:
+        """Raise what has failed, and wait until at most so many writes are pending."""
+        while self._pending and (len(self._pending) > most or self._pending[0].done()):
+            self._pending.pop(0).result()
+
+    def log(self, new: Rows) -> None:
+        self._later(lambda: self.table.append(new), lambda: self.sinks.write(new))
+
+    def save(
+        self, index: int, arrays: Callable[[], dict[str, Any]], record: dict[str, Any]
+    ) -> None:
+        self.check(0)
+        self.records[index] = record
+        if self.folder is not None:
+            keep = self.batches[index].group.config.checkpoint.keep
+            commit = Checkpoints(self.folder.checkpoints(index)).save(arrays(), record, keep)
+            self._later(self.table.sync, commit, self.write_summary)
+
+    def summary(self) -> dict[str, Any]:
+        members = sorted(
+            (entry for record in self.records for entry in record["members"]),
+            key=lambda e: e["member"],
+        )
+        versions = {
+            name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "gymnax")
+        }
+        groups = [
+            {
+                "members": [m.number for m in batch.group.members],
+                "kernels": {k: p._asdict() for k, p in batch.paths.items()},
+            }
+            for batch in self.batches
+        ]
+        return {
+            "members": members,
+            "versions": {
+                "jaxrl": jaxrl.__version__,
+                "python": platform.python_version(),
+                **versions,
+            },
+            "devices": max(batch.program.population.mesh.size for batch in self.batches),
+            "device_kind": jax.devices()[0].device_kind,
+            **{
+                key: sum(record[key] for record in self.records)
+                for key in ("compile_seconds", "train_seconds", "closing_seconds")
+            },
+            "groups": groups,
+        }
+
+    def write_summary(self) -> None:
+        if self.writes is not None:
+            files.write_json(self.writes.summary, self.summary())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.sinks.close()
+
+
+def blank_record(batch: Batch) -> dict[str, Any]:
+    return {
+        "members": [rows.blank_entry(member) for member in batch.group.members],
+        "logged": [],
+        "finished": None,
+        **dict.fromkeys(("compile_seconds", "train_seconds", "closing_seconds"), 0.0),
+    }

@@ -1,0 +1,140 @@
+"""A batch's status as rows of `metrics.csv` and members of `summary.json`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.build.groups import configs_of, settings_of
+from jaxrl.build.programs import Batch
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import Member
+from jaxrl.config.values import Schedule
+from jaxrl.core import counters
+from jaxrl.running.ledger import Ledger
+from jaxrl.storage.table import Rows
+from jaxrl.training.metrics import metric_names
+from jaxrl.training.program import Reading
+from jaxrl.training.state import Counts, Fault
+
+_FIRST = (
+    "member",
+    "iteration",
+    "env_steps",
+    "episodes",
+    "gradient_steps",
+    "seconds",
+    "train_return",
+)
+_ALWAYS_LOGGED = ("learning_rate", "epsilon", "epochs")
+
+
+def _count_names(config: Config) -> tuple[str, ...]:
+    return tuple(
+        name for name in Counts._fields if name != "target_updates" or config.agent.name == "dqn"
+    )
+
+
+def batch_columns(batch: Batch) -> list[str]:
+    config, group = batch.group.config, batch.group
+    varied = {
+        key.removeprefix("agent.")
+        for key in (*config.sweep, *(config.pbt.space if config.pbt else ()))
+    }
+    for each in configs_of(group.members):
+        varied |= {
+            name
+            for name, value in settings_of(each, group.env).items()
+            if isinstance(value, Schedule)
+        }
+    settings = [name for name in group.setting_names if name in (*_ALWAYS_LOGGED, *varied)]
+    lineage = ["parent"] if config.pbt else []
+    names = (
+        *_FIRST,
+        "eval_return",
+        *_count_names(config),
+        *metric_names(batch.program.job),
+        *settings,
+        *lineage,
+    )
+    return list(dict.fromkeys(names))
+
+
+def columns(batches: Sequence[Batch]) -> list[str]:
+    return list(dict.fromkeys(name for batch in batches for name in batch_columns(batch)))
+
+
+def log_rows(
+    numbers: np.ndarray, names: Sequence[str], reading: Reading, ledger: Ledger, which: np.ndarray
+) -> Rows:
+    values = {
+        **reading.metrics,
+        **reading.settings,
+        **{name: counters.to_int(words) for name, words in reading.counts.items()},
+        "member": numbers,
+        "iteration": reading.iteration,
+        "seconds": ledger.seconds,
+        "eval_return": np.where(ledger.evaluated == reading.iteration, ledger.eval_return, np.nan),
+        "parent": np.where(reading.parent < 0, np.nan, numbers[reading.parent]),
+    }
+    return {name: values[name][which] for name in names}
+
+
+def blank_entry(member: Member) -> dict[str, Any]:
+    return {
+        "member": member.number,
+        "seed": member.seed,
+        "settings": member.settings,
+        "iterations": 0,
+        **dict.fromkeys(_count_names(member.config), 0),
+        "seconds": 0.0,
+        **dict.fromkeys(
+            ("stopped_by", "train_return", "eval_return", "best_eval_return", "best_iteration")
+        ),
+    }
+
+
+def entries(
+    batch: Batch, reading: Reading, ledger: Ledger, reasons: Sequence[str | None]
+) -> list[dict[str, Any]]:
+    counts = {
+        name: counters.to_int(reading.counts[name]) for name in _count_names(batch.group.config)
+    }
+    result = []
+    for i, member in enumerate(batch.group.members):
+        iterations, config = int(reading.iteration[i]), member.config
+        entry = blank_entry(member) | {name: int(values[i]) for name, values in counts.items()}
+        entry |= {
+            "iterations": iterations,
+            "seconds": float(ledger.seconds[i]),
+            "stopped_by": reasons[i],
+            "train_return": _number(reading.recent_return[i]),
+            "eval_return": _number(ledger.eval_return[i])
+            if ledger.evaluated[i] == iterations
+            else None,
+            "best_eval_return": _number(ledger.best_return[i]),
+            "best_iteration": int(ledger.best_iteration[i])
+            if ledger.best_iteration[i] >= 0
+            else None,
+        }
+        if config.collect.episodes_per_env and config.stop.env_steps:
+            entry["overshoot_env_steps"] = max(0, entry["env_steps"] - config.stop.env_steps)
+        if reading.fault[i]:
+            entry["fault"] = {
+                "iteration": iterations + 1,
+                "cause": Fault(reading.fault[i]).name.lower(),
+            }
+        if config.pbt:
+            entry["searched"] = {
+                key: _number(reading.settings[key.removeprefix("agent.")][i])
+                for key in config.pbt.space
+            }
+        result.append(entry)
+    return result
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,180 @@
+"""A whole run: its folder, and its batches in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from jaxrl.build import runtime
+from jaxrl.build.explanation import explain
+from jaxrl.build.plan import make_plan
+from jaxrl.build.programs import Batch, Builder
+from jaxrl.config.loading import Overrides, Source, load_config, resolved_yaml
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import members
+from jaxrl.config.validation import located
+from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.running import resuming, saved
+from jaxrl.running.display import Display
+from jaxrl.running.driver import Driver, Progress, Surroundings, stop_rules
+from jaxrl.running.recorder import Recorder, blank_record
+from jaxrl.running.signals import Interruption
+from jaxrl.storage import files
+from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
+from jaxrl.storage.folder import RunFolder
+
+Callbacks = Sequence[Callable[[Progress], Any]]
+
+
+@dataclasses.dataclass
+class Outcome:
+    summary: dict[str, Any]
+    policies: saved.Policies
+    metrics: io.BytesIO  # if there is no folder
+    signal: int
+
+
+def run(
+    source: Source,
+    overrides: Overrides | None,
+    folder: RunFolder | None,
+    *,
+    resume: bool = False,
+    callbacks: Callbacks = (),
+    progress: bool = True,
+) -> Outcome:
+    resumed = folder if folder and resume and folder.holds_run else None
+    config = (
+        resuming.continued(resumed, source, overrides)
+        if resumed
+        else load_config(source, overrides)
+    )
+    if folder:
+        folder.require_unused(resume)
+    runtime.start(config.runtime)
+    primary = jax.process_index() == 0
+    display = Display(progress=progress and primary, warnings=primary)
+    with located(config), contextlib.ExitStack() as stack:
+        layout = files.read_json(resumed.layout)["groups"] if resumed else None
+        batches = Builder().batches(
+            members(config), layout and {group["members"][0] for group in layout}
+        )
+        if folder and primary and folder.path.exists():
+            stack.enter_context(folder.locked())
+        checkpoints = _checkpoints(resumed, batches, layout, display)
+        weights = [
+            None if c else resuming.first_weights(b, display.warn)
+            for b, c in zip(batches, checkpoints, strict=True)
+        ]
+        plan = make_plan(batches)
+        display.say(explain({**plan, "warnings": []}, short=True))
+        for text in plan["warnings"][:12]:
+            display.warn(text)
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("all have read the folder")
+            stack.enter_context(_peers_may_die())
+        if folder and primary:
+            if not folder.path.exists():
+                stack.enter_context(folder.locked())
+            _write_start(folder, config, batches, resumed is not None)
+        return train_batches(config, batches, folder, display, callbacks, checkpoints, weights)
+
+
+def _checkpoints(
+    folder: RunFolder | None, batches: list[Batch], layout: Any, display: Display
+) -> list[Checkpoint | None]:
+    if folder is None:
+        return [None] * len(batches)
+    if layout != saved.layout_of(batches):
+        raise ConfigError(
+            f"The env's spaces or the network differ from those in {folder.layout}. Restore the code "
+            "that the run was started with, or start a new run."
+        )
+    found = []
+    for index, batch in enumerate(batches):
+        store = Checkpoints(folder.checkpoints(index))
+        found.append(checkpoint := store.newest(display.warn))
+        if checkpoint is not None:
+            resuming.check_budgets(batch, checkpoint.manifest["members"])
+        if jax.process_index() == 0:
+            store.set_aside_damaged()
+    return found
+
+
+def _write_start(folder: RunFolder, config: Config, batches: list[Batch], resumed: bool) -> None:
+    if not resumed:
+        folder.require_unused(False)  # again, now that no other process can start here
+        files.write_json(folder.layout, {"groups": saved.layout_of(batches)})
+    # How processes find each other belongs to one launch, not to the run.
+    files.replace(
+        folder.config, resolved_yaml(load_config(config, {"runtime.distributed": None})).encode()
+    )
+
+
+@contextlib.contextmanager
+def _peers_may_die() -> Any:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if isinstance(error, JaxrlError) or not any(
+            word in str(error) for word in ("Gloo", "NCCL", "peer", "UNAVAILABLE")
+        ):
+            raise
+        raise JaxrlError(
+            f"Lost another process of this run ({str(error).splitlines()[0][:200]}). Start them all again with --resume."
+        ) from None
+
+
+def train_batches(
+    config: Config,
+    batches: Sequence[Batch],
+    folder: RunFolder | None,
+    display: Display,
+    callbacks: Callbacks = (),
+    checkpoints: Sequence[Checkpoint | None] | None = None,
+    weights: Sequence[Any] | None = None,
+) -> Outcome:
+    checkpoints, weights = checkpoints or [None] * len(batches), weights or [None] * len(batches)
+    records = [
+        c.manifest if c else blank_record(b) for b, c in zip(batches, checkpoints, strict=True)
+    ]
+    in_memory: dict[int, saved.Arrays] = {}
+    interruption, recorder = (
+        Interruption(),
+        Recorder(config, batches, folder, records, display.warn),
+    )
+    with contextlib.closing(recorder), interruption.listening():
+        around = Surroundings(recorder, display, interruption, callbacks)
+        for index, batch in enumerate(batches):
+            if records[index]["finished"] == stop_rules(batch):
+                continue
+            if interruption:
+                records[index]["members"] = [
+                    e | {"stopped_by": "interrupted"} for e in records[index]["members"]
+                ]
+                continue
+            title = f"group {index + 1}/{len(batches)}" if len(batches) > 1 else "training"
+            with display.task(title), contextlib.closing(batch.program):
+                driver = Driver(index, batch, around)
+                driver.start(checkpoints[index], weights[index])
+                driver.train()
+                policies = driver.finish()
+            if folder is None:
+                in_memory[index] = policies
+            del driver  # its state must be gone before the next batch's is made
+        recorder.check(0)
+        recorder.write_summary()
+        interruption.agree(0)
+    layout = saved.layout_of(batches)
+    found = (
+        saved.Policies.in_folder(folder, config, layout, display.warn)
+        if folder
+        else saved.Policies(config, layout, in_memory.get)
+    )
+    return Outcome(recorder.summary(), found, recorder.table.memory, interruption.signal)

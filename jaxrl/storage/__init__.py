@@ -1,0 +1,1 @@
+"""The run folder: its files, checkpoints, metric sinks and exported policies."""

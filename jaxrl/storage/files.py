@@ -1,0 +1,85 @@
+"""Writing files so that a kill or a full disk leaves the old content or the new, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import ConfigError, StorageError
+
+FORMAT = 1
+
+
+@contextlib.contextmanager
+def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
+    """Report a failure to write `path`: an OSError, or one of `others`."""
+    try:
+        yield
+    except (OSError, *others) as error:
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[0][:300]
+        raise StorageError(
+            f"Could not write {path}: {cause}. Free some space or choose a writable folder. "
+            "What was saved before is unharmed."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace(path: Path, content: bytes | Iterable[bytes]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def json_text(data: Any) -> str:
+    """Strict JSON, with null for numbers that are not finite."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(data), indent=1) + "\n"
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    replace(path, json_text({"format": FORMAT, **data}).encode())
+
+
+class NewerFormat(ConfigError):
+    pass
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+        newer = data["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged"
+        raise ConfigError(f"Could not read {path}: {cause}. Restore it from a copy.") from None
+    if newer:
+        raise NewerFormat(
+            f"{path} has format {data['format']}, and this jaxrl reads up to {FORMAT}. Upgrade jaxrl."
+        )
+    return data

@@ -1,0 +1,79 @@
+"""The run folder's layout and its lock. `docs/run-folder.md` describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxrl.errors import ConfigError
+from jaxrl.storage.files import writing
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yaml"
+        self.layout = self.path / "run.json"
+        self.metrics = self.path / "metrics.csv"
+        self.summary = self.path / "summary.json"
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> RunFolder:
+        folder = cls(path)
+        if not folder.holds_run:
+            cause = "holds no jaxrl run" if folder.path.exists() else "does not exist"
+            raise ConfigError(f"{path} {cause}. Give the folder that `jaxrl train` wrote.")
+        return folder
+
+    @property
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.layout) and os.path.isfile(self.config)
+
+    def checkpoints(self, batch: int) -> Path:
+        return self.path / "checkpoints" / f"group-{batch}"
+
+    def require_unused(self, resume: bool) -> None:
+        """A start that was killed between its first two files leaves only the layout."""
+        if self.holds_run and not resume:
+            raise ConfigError(
+                f"{self.path} already holds a run. Add --resume to continue it, or choose another --out."
+            )
+        if os.path.exists(self.path) and not self.path.is_dir():
+            raise ConfigError(f"{self.path} is a file. Choose a folder for --out.")
+        names = (self.config, self.metrics, self.summary, self.path / "checkpoints")
+        if not self.holds_run and (taken := [path.name for path in names if os.path.exists(path)]):
+            raise ConfigError(
+                f"{self.path} has a {taken[0]} that a run would overwrite. Choose another --out."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process ends, however that happens."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise ConfigError(
+                    f"Another process is writing {self.path}. Wait for it, or choose another --out."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def prepare_output(self, path: Path) -> None:
+        """Make room for a file that is made from this run, and must not replace a part of it."""
+        target = path.resolve()
+        own = [file.resolve() for file in (self.config, self.layout, self.metrics, self.summary)]
+        if target in own or target.is_relative_to((self.path / "checkpoints").resolve()):
+            raise ConfigError(f"{path} is part of the run. Choose another --out.")
+        if target.is_dir():
+            raise ConfigError(f"{path} is a folder. Give --out a file name.")
+        with writing(path):
+            target.parent.mkdir(parents=True, exist_ok=True)

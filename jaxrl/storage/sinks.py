@@ -1,0 +1,126 @@
+"""TensorBoard and Weights & Biases, beside the CSV. A sink that fails is dropped with a warning."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import resolved_data
+from jaxrl.storage.table import Rows
+
+_MOST_MEMBERS = 32  # above this, a series is the mean over a setting's seeds
+
+
+class Sink(Protocol):
+    def write(self, series: str, env_steps: int, values: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, config: Config, folder: Path) -> None:
+        import tensorboardX
+
+        self.writer = tensorboardX.SummaryWriter(str(folder / "tensorboard"), flush_secs=10)
+
+    def write(self, series: str, env_steps: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self.writer.add_scalar(f"{name}/{series}", value, env_steps)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, config: Config, folder: Path) -> None:
+        import wandb
+
+        options: Any = dict(config.log.wandb or {})
+        # One id per run folder, so that a resumed run continues its page.
+        identity = zlib.crc32(f"{folder}{(folder / 'run.json').stat().st_mtime_ns}".encode())
+        resume: Any = "allow" if options["mode"] == "online" else None
+        self.run = wandb.init(
+            **options,
+            id=f"{identity:08x}",
+            resume=resume,
+            name=folder.name,
+            dir=str(folder),
+            config=resolved_data(config),
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self.known: set[str] = set()
+
+    def write(self, series: str, env_steps: int, values: dict[str, float]) -> None:
+        if series not in self.known:
+            self.run.define_metric(f"{series}/*", step_metric=f"{series}/env_steps")
+            self.known.add(series)
+        self.run.log({f"{series}/{name}": value for name, value in values.items()})
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+SINKS: dict[str, Callable[[Config, Path], Sink]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
+
+
+class Sinks:
+    def __init__(
+        self, config: Config, members: int, folder: Path | None, warn: Callable[[str], None]
+    ) -> None:
+        self.warn = warn
+        self.seeds = 1 if members <= _MOST_MEMBERS else config.num_seeds
+        self.open: dict[str, Sink] = {}
+        for name in (name for name in SINKS if getattr(config.log, name)):
+            if folder is None:
+                warn(f"log.{name} is ignored, because the run has no folder. Pass out=.")
+                continue
+            try:
+                self.open[name] = SINKS[name](config, folder)
+            except ImportError:
+                warn(
+                    f"log.{name} is ignored, because its package is missing. Install jaxrl's {name} extra."
+                )
+            except Exception as error:
+                self._drop(name, error)
+
+    def _drop(self, name: str, error: Exception) -> None:
+        self.open.pop(name, None)
+        self.warn(
+            f"log.{name} failed and is off for the rest of this run: {error}. Training and metrics.csv go on."
+        )
+
+    def _series(self, rows: Rows) -> Iterator[tuple[str, int, dict[str, float]]]:
+        point = rows["member"] // self.seeds
+        for number in np.unique(point):
+            columns = {name: x[point == number] for name, x in rows.items() if name != "member"}
+            values = {
+                name: float(x[x == x].mean()) for name, x in columns.items() if (x == x).any()
+            }
+            yield (
+                f"{'member' if self.seeds == 1 else 'setting'}_{number}",
+                int(values["env_steps"]),
+                values,
+            )
+
+    def write(self, rows: Rows) -> None:
+        for name, sink in list(self.open.items()):
+            try:
+                for series in self._series(rows):
+                    sink.write(*series)
+            except Exception as error:
+                self._drop(name, error)
+
+    def close(self) -> None:
+        for name, sink in list(self.open.items()):
+            try:
+                sink.close()
+            except Exception as error:
+                self._drop(name, error)

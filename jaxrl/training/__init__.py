@@ -1,0 +1,1 @@
+"""Runs any agent on any env: collection, iterations, stopping, populations and evaluation."""

@@ -1,0 +1,58 @@
+"""The structure of a training program: everything that is closed over, not passed in."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.config.sections import PBTConfig
+from jaxrl.core.reductions import Shards
+from jaxrl.core.spaces import Discrete
+from jaxrl.core.types import Agent, Rollout, Settings
+from jaxrl.envs.protocol import Env
+
+ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    env: Env
+    agent: Agent
+    num_envs: int  # on one shard
+    steps: int  # the rollout's length; with whole episodes, the most it can be
+    episodes_per_env: int | None
+    setting_names: tuple[str, ...]
+    info_keys: tuple[str, ...] = ()
+    shards: Shards = dataclasses.field(default_factory=Shards)
+    watch_return: bool = False  # some member stops on its mean return
+    pbt: PBTConfig | None = None
+    unroll: int = 1  # of the step loop
+    fused_rollout: Callable[..., Any] | None = None  # a kernel in place of the step loop
+
+    def named(self, values: Array) -> Settings:
+        return {name: values[i] for i, name in enumerate(self.setting_names)}
+
+    @functools.cached_property
+    def rollout_shapes(self) -> Rollout:
+        spec, lead = self.env.spec, (self.steps, self.num_envs)
+
+        def array(dtype: Any, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct((*lead, *shape), jnp.dtype(dtype))
+
+        obs = jax.tree.map(lambda space: array(space.dtype, *space.shape), spec.observation)
+        if isinstance(spec.action, Discrete):
+            action = array("int32", len(spec.action.sizes))
+        else:
+            action = array("float32", spec.action.size)
+        flag, carry = array(bool), array("float32", self.agent.actor.carry_size)
+        return Rollout(obs, flag, carry, action, array("float32"), flag, flag, obs, flag)
+
+
+def env_params(settings: Settings) -> Settings:
+    return {k.removeprefix(ENV_PARAM): v for k, v in settings.items() if k.startswith(ENV_PARAM)}

@@ -1,0 +1,65 @@
+"""The figures that are logged for every agent, each as `[total, count]`."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core.reductions import masked_sum, tally
+from jaxrl.core.spaces import Discrete
+from jaxrl.core.types import Rollout, Weights
+from jaxrl.ops.returns import running_sums
+from jaxrl.training.job import Job
+from jaxrl.training.state import Envs
+
+_MOST_SHARES = 64
+
+
+def _shares(job: Job) -> dict[str, tuple[int, int]]:
+    """Each action share's name, to the action element and the choice from 0."""
+    space = job.env.spec.action
+    if not isinstance(space, Discrete) or sum(space.sizes) > _MOST_SHARES:
+        return {}
+    return {
+        f"action_share_{f'{i}_' if space.shape else ''}{start + choice}": (i, choice)
+        for i, (size, start) in enumerate(zip(space.sizes, space.starts, strict=True))
+        for choice in range(size)
+    }
+
+
+def metric_names(job: Job) -> tuple[str, ...]:
+    """The rows of `State.window`."""
+    info = [f"info_{key}{suffix}" for key in job.info_keys for suffix in ("", "_final")]
+    own = ("train_return", "episode_length", "reward_size", *info, *_shares(job))
+    return (*own, "observation_size", *job.agent.metrics)
+
+
+def measure(
+    job: Job, weights: Weights, envs: Envs, rollout: Rollout, info: dict[str, Array]
+) -> tuple[Envs, Array]:
+    """Carry the episodes' sums on, and return the rows of the window up to the agent's own."""
+    valid, ended = rollout.valid, rollout.done & rollout.valid
+    ones = jnp.ones_like(rollout.reward)
+    returns, return_so_far = running_sums(rollout.reward, ended, valid, envs.episode_return)
+    lengths, length_so_far = running_sums(ones, ended, valid, envs.episode_length)
+    columns = [
+        (returns, ended),
+        (lengths, ended),
+        (jnp.abs(rollout.reward), valid & (rollout.reward != 0)),
+    ]
+    for key in job.info_keys:
+        columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
+    columns += [(jnp.float32(rollout.action[..., i] == a), valid) for i, a in _shares(job).values()]
+    # One reduction for all: a small iteration is bound by its number of kernels.
+    pairs = [
+        x
+        for value, counted in columns
+        for x in (jnp.where(counted, value, 0), jnp.float32(counted))
+    ]
+    rows = masked_sum(jnp.stack(pairs, -1), valid).reshape(-1, 2)
+
+    features = jax.tree.leaves(job.agent.actor.features(weights, envs.obs))
+    size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
+    envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
+    return envs, job.shards.sum(jnp.concatenate([rows, tally(size)[None]]))

@@ -1,0 +1,124 @@
+"""Running a function of one member for many: over devices, in blocks, and vmapped."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as Spec
+
+from jaxrl.core.reductions import ENV_AXIS
+from jaxrl.training.state import State
+
+MEMBER_AXIS = "member"
+BY_MEMBER = Spec(MEMBER_AXIS)
+BY_ENV = Spec(MEMBER_AXIS, ENV_AXIS)
+STATE_SPECS: Any = State(
+    *[BY_ENV if name in ("envs", "memory") else BY_MEMBER for name in State._fields]
+)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """Where members live. Arrays have `padded` rows; the spare ones never train."""
+
+    mesh: Mesh
+    block: int  # members that are vmapped together
+    blocks: int  # that each device trains in turn
+
+    @classmethod
+    def plan(
+        cls, members: int, devices: Sequence[Any], shards: int, largest_block: int
+    ) -> Population:
+        rows = len(devices) // shards
+        each = -(-members // rows)
+        # Every process must hold a part; within one, devices that only padding would fill stay idle.
+        rows = rows if jax.process_count() > 1 else -(-members // each)
+        blocks = -(-each // largest_block)
+        grid = np.array(devices[: rows * shards]).reshape(rows, shards)
+        return cls(Mesh(grid, (MEMBER_AXIS, ENV_AXIS)), -(-each // blocks), blocks)
+
+    @property
+    def padded(self) -> int:
+        return self.mesh.shape[MEMBER_AXIS] * self.block * self.blocks
+
+    def shardings(self, specs: Any) -> Any:
+        return jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
+
+    def place(self, tree: Any, specs: Any = BY_MEMBER) -> Any:
+        """Pad host arrays with copies of their last member, and put them on the devices."""
+
+        def put(sharding: NamedSharding, array: np.ndarray) -> jax.Array:
+            rows = np.minimum(np.arange(self.padded), len(array) - 1)
+            shape = (self.padded, *array.shape[1:])
+            return jax.make_array_from_callback(
+                shape, sharding, lambda at: array[(rows[at[0]], *at[1:])]
+            )
+
+        return jax.tree.map(put, jax.tree.broadcast(self.shardings(specs), tree), tree)
+
+    def _sharded(
+        self, function: Callable[..., Any], in_specs: Any, out_specs: Any
+    ) -> Callable[..., Any]:
+        # Outside the vmap, so that a gate asks only this device's members. Most envs fail check_vma.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def map(
+        self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, vmapped: bool = True
+    ) -> Callable[..., Any]:
+        """`function` for every member; one at a time unless `vmapped`."""
+        size = self.block if vmapped and self.block > 1 else None
+
+        def local(*args: Any) -> Any:
+            return lax.map(lambda member: function(*member), args, batch_size=size)
+
+        return self._sharded(local, in_specs, out_specs)
+
+    def update(self, function: Callable[..., State], state: State, *args: Any) -> State:
+        """`function(state, *args)` for every member, in place."""
+
+        for_block = functools.partial(for_each, function)
+
+        def local(state: State, *args: Any) -> State:
+            def step(index: Any, state: State) -> State:
+                start = index * self.block
+                block = jax.tree.map(
+                    lambda x: lax.dynamic_slice_in_dim(x, start, self.block), (state, *args)
+                )
+                write = functools.partial(
+                    lax.dynamic_update_slice_in_dim, start_index=start, axis=0
+                )
+                return jax.tree.map(write, state, for_block(*block))
+
+            return (
+                for_block(state, *args)
+                if self.blocks == 1
+                else lax.fori_loop(0, self.blocks, step, state)
+            )
+
+        return self._sharded(local, (STATE_SPECS, *[BY_MEMBER] * len(args)), STATE_SPECS)(
+            state, *args
+        )
+
+
+def for_each(function: Callable[..., Any], *args: Any) -> Any:
+    """`vmap`, except that a lone member keeps the plain, faster forms of its operations."""
+    if len(jax.tree.leaves(args)[0]) > 1:
+        return jax.vmap(function)(*args)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+
+
+def fetch(tree: Any, members: int) -> Any:
+    """Whole NumPy copies, without the padding, on every process."""
+    if jax.process_count() > 1:
+        tree = multihost_utils.process_allgather(tree, tiled=True)
+    return jax.tree.map(lambda x: np.array(x[:members]), jax.device_get(tree))

@@ -1,0 +1,197 @@
+"""The compiled program of one group of members on JAX envs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec as Spec
+
+from jaxrl.core.schedules import rounded
+from jaxrl.core.types import Minibatch, Weights
+from jaxrl.envs.protocol import Env, JaxEnv
+from jaxrl.training import evaluation, evolution, iteration, stopping
+from jaxrl.training.evaluation import Evaluation
+from jaxrl.training.job import Job
+from jaxrl.training.metrics import metric_names
+from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
+from jaxrl.training.state import Counts, Hyper, Purpose, State, keys_for
+
+
+class Status(NamedTuple):
+    """What the host learns after a chunk, in two arrays, since each transfer has a price."""
+
+    whole: Any  # [P, 4 + 2 * counts] iteration, stop code, fault, parent, then the counts' words
+    real: Any  # [P, 1 + S + 2 * metrics] the recent return, the settings, then the window
+
+
+class Reading(NamedTuple):
+    """A status by name, `[P]` each."""
+
+    iteration: Any
+    stop_code: Any
+    fault: Any
+    parent: Any
+    counts: dict[str, Any]  # [P, 2] words
+    recent_return: Any
+    settings: dict[str, Any]
+    metrics: dict[str, Any]  # NaN where nothing was counted
+
+    @classmethod
+    def of(cls, job: Job, status: Status, xp: Any = np) -> Reading:
+        whole, real = status
+        counts = {name: whole[:, 4 + 2 * i : 6 + 2 * i] for i, name in enumerate(Counts._fields)}
+        settings = job.named(real[:, 1:].T)
+        if "epochs" in settings:
+            settings["epochs"] = rounded(settings["epochs"])
+        window = real[:, 1 + len(settings) :]
+        means = window[:, ::2] / xp.where(window[:, 1::2] > 0, window[:, 1::2], xp.nan)
+        named = dict(zip(metric_names(job), means.T, strict=True))
+        iteration, code, fault, parent = whole[:, :4].T
+        return cls(iteration, code, fault, parent, counts, real[:, 0], settings, named)
+
+
+class Bound(NamedTuple):
+    """Where a chunk ends, and what happens there."""
+
+    until: np.ndarray  # [padded] iterations; 0 holds a member still
+    flush: np.ndarray  # [padded] bool: start a new log window
+    select: np.bool_ = np.False_  # a round of population-based training
+
+
+class Program:
+    """`advance` is the one function that trains. It takes the state's buffers for its result."""
+
+    def __init__(self, job: Job, population: Population, evaluation_env: Env) -> None:
+        self.job, self.population, self.evaluation_env = job, population, evaluation_env
+        self.shardings = population.shardings(STATE_SPECS)
+        self._compiled: dict[Any, Any] = {}
+
+    def _jit(self, name: Any, function: Callable[..., Any], **options: Any) -> Any:
+        if name not in self._compiled:
+            self._compiled[name] = jax.jit(function, **options)
+        return self._compiled[name]
+
+    def init_function(self, hyper: Hyper, weights: Weights | None, obs: Any = None) -> State:
+        # Not vmapped: batched orthogonal initialisers deadlock the CPU back end of JAX 0.10.
+        def member(hyper: Hyper, obs: Any) -> State:
+            return iteration.init(self.job, hyper, weights, obs)
+
+        return self.population.map(member, BY_MEMBER, STATE_SPECS, vmapped=False)(hyper, obs)
+
+    def init(self, hyper: Hyper, weights: Weights | None = None) -> State:
+        return self._jit("init", self.init_function, out_shardings=self.shardings)(hyper, weights)
+
+    def shapes(self, hyper: Hyper) -> State:
+        return self._jit("init", self.init_function, out_shardings=self.shardings).eval_shape(
+            hyper, None
+        )
+
+    def close_chunk(self, state: State, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
+        job = self.job
+        code = jax.vmap(lambda s, h: stopping.stop_code(s, h.limits, job.watch_return))(
+            state, hyper
+        )
+        if job.pbt is not None:
+            running = (code == 0) & (bound.until > 0)
+            light = state._replace(envs=None)  # type: ignore[arg-type]
+            chosen = lax.cond(
+                bound.select,
+                lambda: evolution.selection(job, light, hyper.seed, running),
+                lambda: light,
+            )
+            state = state._replace(learner=chosen.learner, evolution=chosen.evolution)
+        parent = jnp.full_like(code, -1) if state.evolution is None else state.evolution.parent
+        whole = [jnp.stack([state.iteration, code, state.fault, parent], 1), *state.counts]
+        recent, _ = jax.vmap(stopping.recent_return)(state.recent)
+        real = [recent[:, None], state.settings, state.window.reshape(len(code), -1)]
+        status = Status(jnp.concatenate(whole, 1), jnp.concatenate(real, 1))
+        # A member that has stopped keeps its window until its row is written.
+        flush = bound.flush & ((code == 0) | (bound.until == 0))
+        return state._replace(window=jnp.where(flush[:, None, None], 0, state.window)), status
+
+    def advance_function(self, state: State, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
+        advance = functools.partial(iteration.advance, self.job)
+        return self.close_chunk(
+            self.population.update(advance, state, hyper, bound.until), hyper, bound
+        )
+
+    def jitted_advance(self, donate: bool = True) -> Any:
+        shardings = (self.shardings, self.population.shardings(BY_MEMBER))
+        donated = (0,) if donate else ()
+        return self._jit(
+            ("advance", donate),
+            self.advance_function,
+            out_shardings=shardings,
+            donate_argnums=donated,
+        )
+
+    def advance(
+        self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
+    ) -> tuple[State, Status]:
+        return self.jitted_advance(donate)(state, hyper, bound)
+
+    def warm_up(self, state: State, hyper: Hyper) -> tuple[State, Status]:
+        """Compile, and read the status, without training."""
+        until = np.zeros(self.population.padded, np.int32)
+        return self.advance(state, hyper, Bound(until, until > 0))
+
+    def settings(self, state: State, hyper: Hyper) -> Array:
+        """What the next iteration would use, `[P, S]`."""
+        current = jax.vmap(functools.partial(iteration.current_settings, self.job))
+        return self._jit("settings", current)(state._replace(memory=None), hyper)
+
+    def evaluate(
+        self,
+        weights: Weights,
+        seeds: Array,
+        iterations: Array,
+        values: Array,
+        episodes: int,
+        greedy: bool = True,
+    ) -> Evaluation:
+        """All arguments are placed, and the result has their padding."""
+        env, actor = self.evaluation_env, self.job.agent.actor
+        assert isinstance(env, JaxEnv)
+
+        def member(
+            weights: Weights, seed: Array, iteration: Array, values: Array
+        ) -> evaluation.Scores:
+            key = keys_for(seed, iteration, Purpose.EVALUATION)[0]
+            return evaluation.evaluate(
+                env, actor, episodes, greedy, weights, key, self.job.named(values)
+            )
+
+        run = self._jit(
+            ("evaluate", episodes, greedy), self.population.map(member, BY_MEMBER, BY_MEMBER)
+        )
+        return Evaluation.of(fetch(run(weights, seeds, iterations, values), self.population.padded))
+
+    def inspect(self, state: State, hyper: Hyper, epochs: int) -> Minibatch:
+        """The next iteration's minibatches for every member, `[P, epochs, M, L, B, ...]`."""
+
+        def member(state: State, hyper: Hyper) -> Any:
+            active = iteration.is_active(self.job, state, hyper, state.iteration + 1)
+            batches = iteration.iterate(self.job, state, hyper, active, epochs)[1]
+            assert batches is not None
+            return batches._replace(carry=batches.carry[:, :, None])
+
+        by_column = Spec(BY_MEMBER[0], None, None, None, STATE_SPECS.envs[1])
+        mapped = self.population.map(member, (STATE_SPECS, BY_MEMBER), by_column)
+        batches = self._jit(("inspect", epochs), mapped)(state, hyper)
+        return batches._replace(carry=batches.carry[:, :, :, 0])
+
+    def save_envs(self) -> list[bytes] | None:
+        """The state of envs that is not part of `State`, or None if it cannot be saved."""
+        return []
+
+    def restore_envs(self, state: State, hyper: Hyper, saved: list[bytes] | None) -> State:
+        return state
+
+    def close(self) -> None:
+        """Release what is not freed with the object."""

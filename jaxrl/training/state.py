@@ -1,0 +1,102 @@
+"""What one member is made of. A population has the same trees with a leading `P` axis."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core.schedules import Table
+from jaxrl.core.types import Learner
+
+RECENT_EPISODES = 100
+
+
+class Limits(NamedTuple):
+    """The stop conditions that the device checks. One that is not set cannot be reached."""
+
+    iterations: Any
+    env_steps: Any  # two words
+    episodes: Any  # two words
+    mean_return: Any
+
+
+class Hyper(NamedTuple):
+    """Every number in which members of one compiled program may differ."""
+
+    seed: Any
+    table: Table
+    limits: Limits
+
+
+class Counts(NamedTuple):
+    """Two words each."""
+
+    env_steps: Any
+    episodes: Any
+    gradient_steps: Any
+    samples_trained: Any
+    target_updates: Any
+
+
+class Envs(NamedTuple):
+    """Where each env stands, `[N, ...]`."""
+
+    obs: Any
+    state: Any  # None for Python envs, which keep their own
+    first: Array
+    carry: Array
+    episode_return: Array  # raw, so far
+    episode_length: Array
+
+
+class Evolution(NamedTuple):
+    """A member's part in population-based training."""
+
+    position: Array  # [keys] where each searched setting lies in its range, from 0 to 1
+    fitness: Array  # [total, count] of returns since the last selection
+    parent: Array  # whom the last selection copied, or -1
+
+
+class State(NamedTuple):
+    iteration: Array  # completed
+    counts: Counts
+    learner: Learner
+    memory: Any
+    envs: Envs
+    recent: Array  # [RECENT_EPISODES, 2] returns as [total, count] per iteration, newest first
+    window: Array  # [metrics, 2] as [total, count], since the last log point
+    settings: Array  # [S] as the last iteration used them
+    fault: Array  # a Fault
+    evolution: Evolution | None
+
+
+class Fault(enum.IntEnum):
+    """What was not finite."""
+
+    NONE = 0
+    OBSERVATION = 1
+    REWARD = 2
+    LOSS = 3
+
+
+class Purpose(enum.IntEnum):
+    ACTIONS = 0
+    STEPS = 1
+    RESETS = 2
+    LEARNING = 3
+    WEIGHTS = 4
+    FIRST_RESET = 5
+    EVALUATION = 6
+    SELECTION = 7
+    SEARCH = 8
+
+
+def keys_for(seed: Any, iteration: Any, *purposes: Purpose, shard: Any = 0) -> Array:
+    """All randomness comes from here, so that none depends on logging, chunks or other members."""
+    words = jnp.stack([jnp.uint32(seed), jnp.uint32(iteration)])
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.array(purposes) + 16 * shard)

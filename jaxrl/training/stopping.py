@@ -1,0 +1,45 @@
+"""Why a member has stopped. It follows from its state and limits, so new limits can restart it."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core import counters
+from jaxrl.training.state import RECENT_EPISODES, Fault, Limits, State
+
+# By code. Where several are met in one iteration, the first here is the reason.
+REASONS = (None, "diverged", "iterations", "env_steps", "episodes", "mean_return")
+
+
+def remember(recent: Array, returns: Array) -> Array:
+    """Add an iteration's `[total, count]` of returns, if any episode ended in it."""
+    return jnp.where(returns[1] > 0, jnp.concatenate([returns[None], recent[:-1]]), recent)
+
+
+def recent_return(recent: Array) -> tuple[Array, Array]:
+    """The mean over the fewest latest iterations that hold 100 episodes, and their number."""
+    newer = jnp.cumsum(recent[:, 1]) - recent[:, 1]
+    total, count = jnp.where(newer[:, None] < RECENT_EPISODES, recent, 0).sum(0)
+    return total / count, count
+
+
+def stop_code(state: State, limits: Limits, watch_return: bool) -> Array:
+    met = [
+        state.fault != Fault.NONE,
+        state.iteration >= limits.iterations,
+        counters.remaining(state.counts.env_steps, limits.env_steps) == 0,
+        counters.remaining(state.counts.episodes, limits.episodes) == 0,
+    ]
+    if watch_return:
+        mean, count = recent_return(state.recent)
+        met.append((count >= RECENT_EPISODES) & (mean >= limits.mean_return))
+    return first_met(met)
+
+
+def first_met(conditions: list[Array]) -> Array:
+    """The position of the first true one, counted from 1; 0 if there is none."""
+    code = jnp.int32(0)
+    for position, condition in reversed(list(enumerate(conditions, 1))):
+        code = jnp.where(condition, position, code)
+    return code
