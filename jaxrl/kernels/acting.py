@@ -1,6 +1,7 @@
 """The rollout kernel: a policy and an environment's own step in one loop, on chip.
 
-A block takes 16 envs through every step, and reads the weights once.
+A block takes its envs through every step, and reads the weights once. Triton divides a chain of
+products among warps by rows only, so a block has one warp for every 16 envs.
 """
 
 from collections.abc import Callable
@@ -16,16 +17,16 @@ from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.mlp import Tower
 from jaxrl.kernels.precision import Operand, narrow_rows
 
-ENVS = backend.SMALLEST_PRODUCT  # in a block
 MOST_FEATURES = 128
 MOST_WORDS = 256  # of one env's state
-_WEIGHTS_PER_WARP = 6144  # they stay in registers, two to each
+_WEIGHTS_FOR_ONE_WARP = 7168  # they fit its registers; four warps read them from shared memory
 _SUBJECT = "the environment's step"
 
 
 class _Plan(NamedTuple):
     activation: str
     steps: int
+    envs: int  # in a block
     state: list[lanes.Lane]
     heads: dict[str, lanes.Words]
     features: lanes.Words
@@ -69,25 +70,25 @@ def rollout(
     program = lanes.trace(one_step, *examples, *lanes.one_of((free, constants)))
     state_words, _, x_words, *shared_words = program.arguments
     _, successor, record = program.results
-    plan = _plan(program, activation, steps)
+    warps = 1 if mlp.padded_weights(tower) <= _WEIGHTS_FOR_ONE_WARP else 4
+    plan = _plan(program, activation, steps, warps * backend.SMALLEST_PRODUCT)
     mlp.check_input(tower, len(plan.features.lanes))
     reads = plan.observe.reads | plan.advance.reads
     inputs = _Inputs(
         tower,
-        lanes.source(state, state_words, reads),
-        lanes.source(xs, x_words, reads),
+        lanes.source(state, state_words, reads, (envs,)),
+        lanes.source(xs, x_words, reads, (steps, envs)),
         lanes.source(
             (free, constants, program.captured), (shared_words, program.captured_words), reads
         ),
     )
     shapes = lanes.sink(successor, (envs,)), lanes.sink(record, (steps, envs))
-    warps = 1 if (weights := mlp.padded_weights(tower)) <= _WEIGHTS_PER_WARP else 4
-    warps = 8 if weights > 4 * _WEIGHTS_PER_WARP else warps
-    last, records = backend.launch(_kernel(plan), inputs, shapes, (-(-envs // ENVS),), warps)
+    needs = backend.Resources(warps, mlp.shared_bytes([tower]))
+    last, records = backend.launch(_kernel(plan), inputs, shapes, (-(-envs // plan.envs),), needs)
     return lanes.assemble(successor, (envs,), last), lanes.assemble(record, (steps, envs), records)
 
 
-def _plan(program: lanes.Program, activation: str, steps: int) -> _Plan:
+def _plan(program: lanes.Program, activation: str, steps: int, envs: int) -> _Plan:
     state, heads, *_ = program.arguments
     features, successor, record = program.results
     if len(features.lanes) > MOST_FEATURES:
@@ -105,6 +106,7 @@ def _plan(program: lanes.Program, activation: str, steps: int) -> _Plan:
     return _Plan(
         activation,
         steps,
+        envs,
         lanes.lanes_of(state),
         heads,
         features,
@@ -116,19 +118,19 @@ def _plan(program: lanes.Program, activation: str, steps: int) -> _Plan:
 
 def _kernel(plan: _Plan) -> Callable:
     def rollout(block: tuple[Array], inputs: _Inputs, outputs: tuple[lanes.Port, ...]) -> None:
-        envs, reads = Span(block[0] * ENVS, ENVS), plan.observe.reads | plan.advance.reads
-        policy = _policy(plan, inputs.tower)
+        envs, tower = Span(block[0] * plan.envs, plan.envs), mlp.load(inputs.tower)
+        reads = plan.observe.reads | plan.advance.reads
         shared, start = inputs.shared.read(reads), inputs.state.read(reads, envs)
 
         def step(t: Array, state: list[Array]) -> list[Array]:
             values = shared | dict(zip(plan.state, state, strict=True))
             values |= inputs.xs.read(reads, t, envs)
-            values = plan.advance.run(values | policy(values), (ENVS,))
+            values = plan.advance.run(values | _policy(plan, tower, values), (plan.envs,))
             outputs[1].write(values, t, envs)
             return [values[lane] for lane in plan.successor]
 
         state = [
-            start[lane] if lane in reads else jnp.zeros(ENVS, successor.dtype)
+            start[lane] if lane in reads else jnp.zeros(plan.envs, successor.dtype)
             for lane, successor in zip(plan.state, plan.successor, strict=True)
         ]
         state = lax.fori_loop(0, plan.steps, step, state)
@@ -137,22 +139,11 @@ def _kernel(plan: _Plan) -> Callable:
     return rollout
 
 
-def _policy(plan: _Plan, refs: Tower) -> Callable[[lanes.Values], lanes.Values]:
-    """Load the tower, and return the function from the state's lanes to those of the heads."""
-    hidden = [mlp.load_layer(layer) for layer in refs.hidden]
-    heads = {name: mlp.load_layer(head) for name, head in refs.heads.items()}
+def _policy(plan: _Plan, tower: mlp.LoadedTower, state: lanes.Values) -> lanes.Values:
+    observed = plan.observe.run(state, (plan.envs,))
+    x = _by_env(mlp.from_columns([observed[lane] for lane in plan.features.lanes]))
+    return mlp.outputs(tower, mlp.forward(tower, plan.activation, x, _by_env)[-1], plan.heads)
 
-    def to_operand(x: Array) -> Operand:
-        return narrow_rows([x])[0]
 
-    def policy(state: lanes.Values) -> lanes.Values:
-        observed = plan.observe.run(state, (ENVS,))
-        x = to_operand(mlp.from_columns([observed[lane] for lane in plan.features.lanes]))
-        last = mlp.forward(hidden, plan.activation, x, to_operand)[-1].output
-        values: lanes.Values = {}
-        for name, head in heads.items():
-            results = mlp.columns(mlp.linear(head, last), head.width)
-            values.update(zip(plan.heads[name].lanes, results, strict=True))
-        return values
-
-    return policy
+def _by_env(x: Array) -> Operand:
+    return narrow_rows([x])[0]

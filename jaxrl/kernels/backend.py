@@ -24,6 +24,8 @@ Ref = Any
 
 SMALLEST_PRODUCT = 16  # tensor cores take no shorter dimension
 _OLDEST_GPU = 8.0  # the compute capability that XLA's Triton compiler needs
+_SHARED_KIB = {8.0: 163, 8.7: 163, 9.0: 227, 10.0: 227, 10.3: 227}  # of a block, by capability
+_LEAST_SHARED_KIB = 99
 _DEPRECATION = "The Pallas Triton backend is deprecated"
 
 # Part of jit's cache key, so a trace made for the interpreter is never reused for CUDA.
@@ -43,6 +45,13 @@ class Span(NamedTuple):
 Index = int | Array | Span
 
 
+class Resources(NamedTuple):
+    """What one block needs."""
+
+    warps: int
+    shared_bytes: int = 0  # an upper estimate; the compiler makes the allocation
+
+
 def padded(size: int) -> int:
     """The length that a dimension of `size` has on chip."""
     return max(SMALLEST_PRODUCT, 1 << (size - 1).bit_length())
@@ -53,14 +62,16 @@ def interpreted() -> bool:
     return not _cuda_forced.value and _device().platform == "cpu"
 
 
-def launch(kernel: Callable, inputs: Any, outputs: Any, grid: tuple[int, ...], warps: int) -> Any:
+def launch(
+    kernel: Callable, inputs: Any, outputs: Any, grid: tuple[int, ...], needs: Resources
+) -> Any:
     """Run `kernel(block, input_refs, output_refs)` for every index `block` of the grid.
 
     `inputs` is a pytree of arrays and `outputs` one of shapes. Blocks run in no particular order,
     so no two may store to the same element.
     """
     pallas, triton = _language()
-    _check_device()
+    _check_device(needs)
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
     if 0 in grid or any(0 in x.shape for x in (*arrays, *shapes)):
@@ -68,8 +79,8 @@ def launch(kernel: Callable, inputs: Any, outputs: Any, grid: tuple[int, ...], w
 
     def body(*refs: Ref) -> None:
         block = tuple(pallas.program_id(axis) for axis in range(len(grid)))
-        sources, targets = refs[: len(arrays)], refs[len(arrays) :]
-        kernel(block, input_tree.unflatten(sources), output_tree.unflatten(targets))
+        sources = jax.tree.unflatten(input_tree, refs[: len(arrays)])
+        kernel(block, sources, jax.tree.unflatten(output_tree, refs[len(arrays) :]))
 
     # JAX warns when the caller's program is lowered, long after any `catch_warnings` here ends.
     warnings.filterwarnings("ignore", _DEPRECATION, DeprecationWarning)
@@ -79,9 +90,9 @@ def launch(kernel: Callable, inputs: Any, outputs: Any, grid: tuple[int, ...], w
         grid=grid,
         name=kernel.__name__,
         interpret=interpreted(),
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=1),
+        compiler_params=triton.CompilerParams(num_warps=needs.warps, num_stages=1),
     )
-    return output_tree.unflatten(call(*arrays))
+    return jax.tree.unflatten(output_tree, call(*arrays))
 
 
 def load(ref: Ref, *index: Index) -> Array:
@@ -140,7 +151,7 @@ def _device() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def _check_device() -> None:
+def _check_device(needs: Resources) -> None:
     device = _device()
     if device.platform == "cpu":
         return
@@ -149,6 +160,12 @@ def _check_device() -> None:
         raise Unsupported(
             f"kernels need an NVIDIA GPU of compute capability {_OLDEST_GPU} or later, "
             f"and this device is {device.device_kind}"
+        )
+    available = _SHARED_KIB.get(float(capability), _LEAST_SHARED_KIB)
+    if needs.shared_bytes > available * 1024:
+        raise Unsupported(
+            f"the network needs about {needs.shared_bytes // 1024} KiB of shared memory, "
+            f"and {device.device_kind} has {available} KiB"
         )
 
 

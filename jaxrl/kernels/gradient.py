@@ -15,33 +15,28 @@ from jax import Array, lax
 
 from jaxrl.kernels import backend, lanes, mlp
 from jaxrl.kernels.backend import SMALLEST_PRODUCT, Span, padded
-from jaxrl.kernels.mlp import Layer, Loaded, Tower
-from jaxrl.kernels.precision import Operand, narrow, product
+from jaxrl.kernels.mlp import Layer, Tower
+from jaxrl.kernels.precision import narrow
+from jaxrl.kernels.shares import Loss, Share, differentiate, divide
 
-TILE = 64  # rows
-_TILES_PER_BLOCK, _MOST_BLOCKS = 4, 256
+_ROWS_PER_BLOCK, _MOST_BLOCKS = 256, 256
 _WIDEST_INPUT = 64  # a longer first layer is a large product, which XLA does well
-_WEIGHTS_FOR_FOUR_WARPS = 8192
-_MOST_SUMS = 24576  # more weights than this leave no registers to sum gradients across tiles
-
-Loss = Callable[[dict[str, Array], Any, dict[str, Array]], tuple[Array, dict[str, Array]]]
+_WEIGHTS_FOR_FOUR_WARPS = 7168
 
 
-class _Share(NamedTuple):
-    """The part of the differentiated loss that one tower's blocks compute."""
-
-    cotangents: dict[str, lanes.Words]  # of its heads
-    free: dict[str, lanes.Words]
-    aux: dict[str, lanes.Words]
+class _Layout(NamedTuple):
+    blocks: int  # for each tower
+    tiles: int  # in each block
+    rows: int  # in each tile
+    warps: int
 
 
 class _Plan(NamedTuple):
     activation: str
     batch: int
-    tiles: int  # in each block
+    layout: _Layout
     heads: dict[str, lanes.Words]  # as the loss reads them
-    shares: list[_Share]
-    schedules: list[lanes.Schedule]
+    shares: list[Share]
 
 
 class _Inputs(NamedTuple):
@@ -81,77 +76,44 @@ def mlp_gradient(
         mlp.check_input(tower, features)
     outside = features > _WIDEST_INPUT
     on_chip = tuple(_with_first_kernel(tower, None) if outside else tower for tower in towers)
-    weights = max(map(mlp.padded_weights, on_chip))
-    blocks, tiles = _partition(batch, weights)
-
-    program = _differentiate(loss, towers, free, samples, settings)
+    program = differentiate(loss, towers, free, samples, settings)
     heads, free_words, sample_words, setting_words, weight_words = program.arguments
-    shares = _divide(program, towers)
-    schedules = [lanes.Schedule(share, "the loss") for share in shares]
-    reads = frozenset().union(*(schedule.reads for schedule in schedules))
+    shares, layout = divide(program, towers), _layout(batch, on_chip)
+    reads = frozenset().union(*(share.schedule.reads for share in shares))
     shared_words = free_words, setting_words, program.captured_words
     inputs = _Inputs(
         on_chip,
         tuple(x.astype(jnp.float32) @ t.hidden[0].kernel if outside else x for t in towers),
-        lanes.source((samples, weight.astype(jnp.float32)), (sample_words, weight_words), reads),
+        lanes.source(
+            (samples, weight.astype(jnp.float32)), (sample_words, weight_words), reads, (batch,)
+        ),
         lanes.source((free, settings, program.captured), shared_words, reads),
     )
-    plan = _Plan(activation, batch, tiles, heads, shares, schedules)
-    shapes = [_output_shapes(*pair, batch, blocks) for pair in zip(on_chip, shares, strict=True)]
-    warps = 4 if weights <= _WEIGHTS_FOR_FOUR_WARPS else 8
-    outputs = backend.launch(_kernel(plan), inputs, shapes, (blocks, len(towers)), warps)
+    kernel = _kernel(_Plan(activation, batch, layout, heads, shares))
+    shapes = [_shapes(*pair, batch, layout.blocks) for pair in zip(on_chip, shares, strict=True)]
+    shared_bytes = max(mlp.shared_bytes([on_chip[i] for i in share.towers]) for share in shares)
+    needs = backend.Resources(layout.warps, shared_bytes)
+    outputs = backend.launch(kernel, inputs, shapes, (layout.blocks, len(towers)), needs)
     aux = lanes.assemble(program.results[2], (batch,), *(output.aux for output in outputs))
     return _add_up(outputs, x), aux
 
 
-def _partition(batch: int, weights: int) -> tuple[int, int]:
-    """The number of blocks for each tower, and of tiles in each block."""
-    tiles = max(1, -(-batch // TILE))
-    blocks = tiles if weights > _MOST_SUMS else min(-(-tiles // _TILES_PER_BLOCK), _MOST_BLOCKS)
-    each = -(-tiles // blocks)
-    return -(-tiles // each), each
+def _layout(batch: int, towers: Sequence[Tower]) -> _Layout:
+    """A small tower's warps take 16 rows each. A larger one would spill its registers that way,
+    so it gets a tile that is wider than it is tall, which Triton divides by columns."""
+    normalised = any(layer.scale is not None for tower in towers for layer in tower.hidden)
+    small = max(map(mlp.padded_weights, towers)) <= _WEIGHTS_FOR_FOUR_WARPS and not normalised
+    rows, warps = (64, 4) if small else (32, 8)
+    batch = max(batch, 1)  # the launch declines an empty one
+    tiles = -(-batch // (rows * min(-(-batch // _ROWS_PER_BLOCK), _MOST_BLOCKS)))
+    return _Layout(-(-batch // (rows * tiles)), tiles, rows, warps)
 
 
 def _with_first_kernel(tower: Tower, kernel: Array | None) -> Tower:
     return Tower((tower.hidden[0]._replace(kernel=kernel), *tower.hidden[1:]), tower.heads)
 
 
-def _differentiate(
-    loss: Loss, towers: Sequence[Tower], free: dict[str, Array], samples: Any, settings: Any
-) -> lanes.Program:
-    """One sample's cotangents of the heads and of the free vectors, and its aux."""
-
-    def weighted(heads: dict, free: dict, sample: Any, settings: Any, weight: Array) -> Any:
-        value, aux = loss(heads | free, sample, settings)
-        return weight * value, aux
-
-    def differentiated(*arguments: Any) -> Any:
-        gradients, aux = jax.grad(weighted, (0, 1), has_aux=True)(*arguments)
-        return *gradients, aux
-
-    examples = lanes.one_of(free), lanes.one_of(samples, 1), lanes.one_of(settings)
-    weight = jax.ShapeDtypeStruct((), jnp.float32)
-    return lanes.trace(differentiated, mlp.output_shapes(towers), *examples, weight)
-
-
-def _divide(program: lanes.Program, towers: Sequence[Tower]) -> list[_Share]:
-    """Give each free gradient and aux value to the last tower that it reads."""
-    cotangents, free, aux = program.results
-    heads = [lanes.lanes_of([program.arguments[0][name] for name in t.heads]) for t in towers]
-
-    def owner(result: Any) -> int:
-        reads = lanes.Schedule(result, "the loss").reads
-        return max((i for i, own in enumerate(heads) if not reads.isdisjoint(own)), default=0)
-
-    shares = [_Share({name: cotangents[name] for name in t.heads}, {}, {}) for t in towers]
-    for name, result in free.items():
-        shares[owner(result)].free[name] = result
-    for name, result in aux.items():
-        shares[owner(result)].aux[name] = result
-    return shares
-
-
-def _output_shapes(tower: Tower, share: _Share, batch: int, blocks: int) -> _Outputs:
+def _shapes(tower: Tower, share: Share, batch: int, blocks: int) -> _Outputs:
     def shape(*sizes: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(sizes, jnp.float32)
 
@@ -164,7 +126,8 @@ def _output_shapes(tower: Tower, share: _Share, batch: int, blocks: int) -> _Out
 
 
 def _add_up(outputs: Sequence[_Outputs], x: Array) -> tuple[tuple[Tower, ...], dict[str, Array]]:
-    towers, free = [], {}
+    towers = []
+    free: dict[str, Array] = {}
     for output in outputs:
         tower, vectors = jax.tree.map(lambda partial: partial.sum(0), output.sums)
         if output.first is not None:
@@ -185,25 +148,15 @@ def _kernel(plan: _Plan) -> Callable:
 
 def _block(plan: _Plan, own: int, block: Array, inputs: _Inputs, outputs: _Outputs) -> None:
     """Sum the gradient of tower number `own` over the block's tiles, and store it."""
-    reads = plan.schedules[own].reads
-    towers = {
-        i: _load(tower)
-        for i, tower in enumerate(inputs.towers)
-        if i == own or reads.intersection(lanes.lanes_of([plan.heads[h] for h in tower.heads]))
-    }
-    shared = inputs.shared.read(reads)
-
-    def tile(number: int | Array) -> Any:
-        rows = Span((block * plan.tiles + number) * TILE, TILE)
-        return _tile(plan, own, towers, shared, rows, inputs, outputs)
+    share, (_, tiles, height, _) = plan.shares[own], plan.layout
+    towers = {i: mlp.load(inputs.towers[i]) for i in share.towers}
+    shared = inputs.shared.read(share.schedule.reads)
 
     def add_tile(number: Array, sums: Any) -> Any:
-        return jax.tree.map(jnp.add, sums, tile(number))
+        rows = Span((block * tiles + number) * height, height)
+        return jax.tree.map(jnp.add, sums, _tile(plan, own, towers, shared, rows, inputs, outputs))
 
-    if plan.tiles == 1:
-        tower, free = tile(0)
-    else:
-        tower, free = lax.fori_loop(0, plan.tiles, add_tile, _zeros(*outputs.sums))
+    tower, free = lax.fori_loop(0, tiles, add_tile, _zeros(*outputs.sums, height))
     layers = jax.tree.map(
         lambda layer: layer._replace(bias=layer.bias.sum(1) / SMALLEST_PRODUCT),
         tower,
@@ -214,12 +167,7 @@ def _block(plan: _Plan, own: int, block: Array, inputs: _Inputs, outputs: _Outpu
         backend.store(ref, value, block, *mlp.whole(ref.shape[1:]))
 
 
-def _load(refs: Tower) -> tuple[list[Loaded], dict[str, Loaded]]:
-    heads = {name: mlp.load_layer(head) for name, head in refs.heads.items()}
-    return [mlp.load_layer(layer) for layer in refs.hidden], heads
-
-
-def _zeros(tower: Tower, free: dict[str, Any]) -> Any:
+def _zeros(tower: Tower, free: dict[str, Any], rows: int) -> Any:
     """Empty sums, in the shapes that `_tile` gives, for the refs that they end in."""
 
     def layer(refs: Layer) -> Layer:
@@ -228,30 +176,29 @@ def _zeros(tower: Tower, free: dict[str, Any]) -> Any:
 
     return (
         jax.tree.map(layer, tower, is_leaf=lambda node: isinstance(node, Layer)),
-        {name: jnp.zeros((TILE, padded(ref.shape[1])), jnp.float32) for name, ref in free.items()},
+        {name: jnp.zeros((rows, padded(ref.shape[1])), jnp.float32) for name, ref in free.items()},
     )
 
 
 def _tile(
     plan: _Plan,
     own: int,
-    towers: dict[int, tuple[list[Loaded], dict[str, Loaded]]],
+    towers: dict[int, mlp.LoadedTower],
     shared: lanes.Values,
     rows: Span,
     inputs: _Inputs,
     outputs: _Outputs,
 ) -> tuple[Tower, dict[str, Array]]:
     """One tile's gradient for its tower, and each row's for the free vectors."""
-    share, schedule = plan.shares[own], plan.schedules[own]
-    values, passes = shared | inputs.samples.read(schedule.reads, rows), {}
-    for i, (hidden, heads) in towers.items():
+    share = plan.shares[own]
+    values, passes = shared | inputs.samples.read(share.schedule.reads, rows), {}
+    for i, tower in towers.items():
         x: Any = backend.load(inputs.x[i], rows, *mlp.whole(inputs.x[i].shape[1:]))
-        x = x if hidden[0].kernel is None else narrow(x.astype(jnp.float32))
-        passes[i] = x, mlp.forward(hidden, plan.activation, x, narrow)
-        for name, head in heads.items():
-            results = mlp.columns(mlp.linear(head, passes[i][1][-1].output), head.width)
-            values.update(zip(plan.heads[name].lanes, results, strict=True))
-    values = schedule.run(values, (TILE,))
+        x = x if tower.hidden[0].kernel is None else narrow(x.astype(jnp.float32))
+        results = mlp.forward(tower, plan.activation, x, narrow)
+        values |= mlp.outputs(tower, results[-1], plan.heads)
+        passes[i] = x, results
+    values = share.schedule.run(values, (rows.size,))
     outputs.aux.write(values, rows)
 
     # Rows beyond the batch hold zeros, on which a loss may well be NaN.
@@ -260,41 +207,7 @@ def _tile(
         lambda words: mlp.from_columns([jnp.where(real, values[lane], 0) for lane in words.lanes]),
         (share.cotangents, share.free),
     )
-    gradient, first = _backward(*towers[own], *passes[own], cotangents)
+    gradient, first = mlp.backward(towers[own], *passes[own], cotangents)
     if outputs.first is not None:
         backend.store(outputs.first, first, rows, Span(0, first.shape[1]))
     return gradient, free
-
-
-def _backward(
-    hidden: list[Loaded],
-    heads: dict[str, Loaded],
-    x: Any,
-    results: list[mlp.Activated],
-    cotangents: dict[str, Array],
-) -> tuple[Tower, Array]:
-    """The tower's gradient, and the cotangent of its first product."""
-    by_head = {
-        name: _through_linear(head, results[-1].output, cotangents[name])
-        for name, head in heads.items()
-    }
-    cotangent = functools.reduce(jnp.add, (flow for _, flow in by_head.values()))
-    layers: list[Layer] = []
-    for i in reversed(range(len(hidden))):
-        before, *norm = mlp.through_activation(hidden[i], results[i], cotangent)
-        dense, cotangent = _through_linear(hidden[i], results[i - 1].output if i else x, before)
-        layers.insert(0, Layer(dense.kernel, dense.bias, *norm))
-    return Tower(tuple(layers), {name: dense for name, (dense, _) in by_head.items()}), before
-
-
-def _through_linear(layer: Loaded, x: Operand, cotangent: Array) -> tuple[Layer, Any]:
-    """A dense layer's gradient, and the cotangent of its input.
-
-    The bias's is a product with ones, [out, 16] with equal columns, because a sum over rows would
-    pass through every warp for each tile.
-    """
-    flow = narrow(cotangent)
-    bias = product(flow, Operand(jnp.ones((TILE, SMALLEST_PRODUCT), jnp.float16), 1.0), (0, 0))
-    if layer.kernel is None:
-        return Layer(None, bias), None
-    return Layer(product(x, flow, (0, 0)), bias), product(flow, layer.kernel, (1, 1))

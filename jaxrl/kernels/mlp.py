@@ -4,6 +4,7 @@ On chip every width is padded with zeros to a power of two. Padding units stay a
 their weights, biases and layer-norm scales are zero and both activations map zero to zero.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl.kernels import backend
-from jaxrl.kernels.backend import Span, padded
+from jaxrl.kernels import backend, lanes
+from jaxrl.kernels.backend import SMALLEST_PRODUCT, Span, padded
 from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.precision import Operand, narrow, narrow_fraction, product
 
 WIDEST, DEEPEST, WIDEST_HEAD = 128, 3, 64
 NORM_EPSILON = 1e-6
+_SHARED_FOR_TILES = 40 * 1024  # bytes
 
 
 class Layer(NamedTuple):
@@ -45,6 +47,11 @@ class Loaded(NamedTuple):
     scale: Array | None
     offset: Array | None
     width: int
+
+
+class LoadedTower(NamedTuple):
+    hidden: list[Loaded]
+    heads: dict[str, Loaded]
 
 
 class Activated(NamedTuple):
@@ -99,11 +106,21 @@ def padded_weights(tower: Tower) -> int:
     return sum(math.prod(map(padded, kernel.shape)) for kernel in kernels if kernel is not None)
 
 
+def shared_bytes(towers: Sequence[Tower]) -> int:
+    """The most shared memory that a block which loads these towers will use."""
+    return 2 * sum(map(padded_weights, towers)) + _SHARED_FOR_TILES
+
+
 def whole(shape: Sequence[int]) -> list[Span]:
     return [Span(0, padded(size)) for size in shape]
 
 
-def load_layer(refs: Layer) -> Loaded:
+def load(refs: Tower) -> LoadedTower:
+    heads = {name: _load_layer(head) for name, head in refs.heads.items()}
+    return LoadedTower([_load_layer(layer) for layer in refs.hidden], heads)
+
+
+def _load_layer(refs: Layer) -> Loaded:
     def row(ref: backend.Ref) -> Any:
         return None if ref is None else backend.load(ref, *whole(ref.shape))[None]
 
@@ -113,20 +130,60 @@ def load_layer(refs: Layer) -> Loaded:
 
 
 def forward(
-    layers: Sequence[Loaded], activation: str, x: Any, to_operand: Callable[[Array], Operand]
+    tower: LoadedTower, activation: str, x: Any, to_operand: Callable[[Array], Operand]
 ) -> list[Activated]:
     """Run the hidden layers on `x`: an operand, or the first product if that has no kernel."""
     results = []
-    for layer in layers:
-        z = x + layer.bias if layer.kernel is None else linear(layer, x)
-        results.append(_activate(layer, activation, z, to_operand))
+    for layer in tower.hidden:
+        results.append(_activate(layer, activation, _linear(layer, x), to_operand))
         x = results[-1].output
     return results
 
 
-def linear(layer: Loaded, x: Operand) -> Array:
-    assert layer.kernel is not None
-    return product(x, layer.kernel) + layer.bias
+def outputs(tower: LoadedTower, last: Activated, words: dict[str, lanes.Words]) -> lanes.Values:
+    """Run the heads, and give each of their columns to its lane in `words`."""
+    values = {}
+    for name, head in tower.heads.items():
+        matrix = _linear(head, last.output)
+        number = lax.broadcasted_iota(jnp.int32, matrix.shape, 1)
+        for i, lane in enumerate(words[name].lanes):
+            values[lane] = jnp.where(number == i, matrix, 0).sum(1)
+    return values
+
+
+def backward(
+    tower: LoadedTower, x: Any, results: list[Activated], cotangents: dict[str, Array]
+) -> tuple[Tower, Array]:
+    """The tower's gradient, and the cotangent of its first product.
+
+    Each bias's gradient is a product with ones, [out, 16] with equal columns, because a sum over
+    rows would pass through every warp for each tile.
+    """
+    by_head = {
+        name: _through_linear(head, results[-1].output, cotangents[name])
+        for name, head in tower.heads.items()
+    }
+    cotangent = functools.reduce(jnp.add, (flow for _, flow in by_head.values()))
+    layers: list[Layer] = []
+    for i, layer in reversed(list(enumerate(tower.hidden))):
+        before, *norm = _through_activation(layer, results[i], cotangent)
+        dense, cotangent = _through_linear(layer, results[i - 1].output if i else x, before)
+        layers.insert(0, Layer(dense.kernel, dense.bias, *norm))
+    return Tower(tuple(layers), {name: dense for name, (dense, _) in by_head.items()}), before
+
+
+def _linear(layer: Loaded, x: Any) -> Array:
+    return (x if layer.kernel is None else product(x, layer.kernel)) + layer.bias
+
+
+def _through_linear(layer: Loaded, x: Operand, cotangent: Array) -> tuple[Layer, Any]:
+    """A dense layer's gradient, and the cotangent of its input."""
+    flow = narrow(cotangent)
+    ones = Operand(jnp.ones((len(cotangent), SMALLEST_PRODUCT), jnp.float16), 1.0)
+    bias = product(flow, ones, (0, 0))
+    if layer.kernel is None:
+        return Layer(None, bias), None
+    return Layer(product(x, flow, (0, 0)), bias), product(flow, layer.kernel, (1, 1))
 
 
 def _activate(
@@ -147,24 +204,18 @@ def _activate(
     return Activated(narrow_fraction(h), slope, normalised, inverse_deviation)
 
 
-def through_activation(layer: Loaded, result: Activated, cotangent: Array) -> tuple[Array, ...]:
+def _through_activation(layer: Loaded, result: Activated, cotangent: Array) -> tuple[Array, ...]:
     """From the cotangent of a layer's output: that of its product, then the norm's gradients."""
     if result.slope.dtype == bool:
         cotangent = jnp.where(result.slope, cotangent, 0)
     else:
         cotangent = cotangent * result.slope
-    if result.normalised is None or layer.scale is None:
+    if layer.scale is None or result.normalised is None or result.inverse_deviation is None:
         return (cotangent,)
     scaled = cotangent * layer.scale
     along = result.normalised * _mean(scaled * result.normalised, layer.width)
     before = (_centred(scaled, layer.width) - along) * result.inverse_deviation
     return before, (cotangent * result.normalised).sum(0), cotangent.sum(0)
-
-
-def columns(matrix: Array, count: int) -> list[Array]:
-    """The first `count` columns as vectors."""
-    number = lax.broadcasted_iota(jnp.int32, matrix.shape, 1)
-    return [jnp.where(number == i, matrix, 0).sum(1) for i in range(count)]
 
 
 def from_columns(vectors: Sequence[Array]) -> Array:

@@ -19,7 +19,8 @@ from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.precision import Operand, narrow, narrow_rows, product
 
 SEQUENCES = backend.SMALLEST_PRODUCT  # in a block
-WIDEST, MOST_GATES = 128, 4  # the weights then fill half of a block's registers
+WIDEST, MOST_GATES = 128, 4  # going backward, the weights then fill half of the registers
+_SHARED_FOR_TILES = 16 * 1024  # bytes
 
 Arrays = tuple[Array, ...]
 Cell = Callable[[Arrays, Arrays, Arrays], Arrays]
@@ -121,10 +122,13 @@ def _on_tiles(function: Callable, *lengths: int) -> Callable:
 
 
 def _launch(kernel: Callable, inputs: Any, weights: Array, keep: Array, states: int) -> Arrays:
-    width = weights.shape[-1]
+    gates, _, width = weights.shape
     shapes = (jax.ShapeDtypeStruct((*keep.shape, width), jnp.float32),) * states
-    warps = padded(width) // backend.SMALLEST_PRODUCT  # each takes 16 of the units
-    return backend.launch(kernel, inputs, shapes, (-(-keep.shape[1] // SEQUENCES),), warps)
+    needs = backend.Resources(
+        warps=padded(width) // backend.SMALLEST_PRODUCT,  # each takes 16 of the units
+        shared_bytes=2 * gates * padded(width) ** 2 + _SHARED_FOR_TILES,
+    )
+    return backend.launch(kernel, inputs, shapes, (-(-keep.shape[1] // SEQUENCES),), needs)
 
 
 def _tile(block: tuple[Array], weights: Ref) -> tuple[Span, Span]:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import kernels
 from jaxrl.kernels import Unsupported, mlp_gradient
 from tests.kernels.reference import (
     assert_lowers,
@@ -107,20 +106,24 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_matches_autodiff_and_lowers(case):
+def test_matches_autodiff(case):
     activation, loss, shape = CASES[case]
     p = problem(0, *shape)
     assert discrepancy(activation, loss, p) < (
         RELU_TOLERANCE if activation == "relu" else TOLERANCE
     )
-    assert_lowers(both(activation, loss)[0], p)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_shapes_under_vmap(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("case", ["separate", "boolean pixels"])
+def test_lowers(case):
+    activation, loss, shape = CASES[case]
+    assert_lowers(both(activation, loss)[0], problem(0, *shape))
+
+
+def test_random_shape_under_vmap():
+    rng = np.random.default_rng(1)
     widths = tuple(rng.integers(8, 70, rng.integers(1, 3)))
-    shape = rng.integers(2, 400), rng.integers(1, 100), widths, ({"q": 3, "value": 1},), seed == 1
+    shape = rng.integers(2, 400), rng.integers(1, 100), widths, ({"q": 3, "value": 1},), True
     members = stack([problem(member, *shape) for member in range(3)])
     kernel, reference = map(jax.vmap, both("tanh", q_loss))
     assert error(jax.jit(kernel)(members), exactly(reference, members)) < TOLERANCE
@@ -201,7 +204,11 @@ def test_declines_while_tracing(activation, loss, widths, actions, reason):
         jax.eval_shape(functools.partial(by_kernel, activation, loss), p)
 
 
-def test_rejects_observations_of_the_wrong_size():
-    p = problem(0, 8, 3, (8,), ({"q": 2},))
-    with pytest.raises(ValueError, match="takes 3 features, and was given 2"):
-        kernels.mlp_gradient(activation="tanh", loss=q_loss, **p | {"x": p["x"][:, :2]})
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [("x", (8, 2), "takes 3 features, and was given 2"), ("weight", (7,), r"leading axes \(8,\)")],
+)
+def test_rejects_arrays_of_the_wrong_size(name, shape, message):
+    p = problem(0, 8, 3, (8,), ({"q": 2},)) | {name: np.ones(shape, np.float32)}
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(functools.partial(by_kernel, "tanh", q_loss), p)

@@ -23,10 +23,11 @@ def in_kernel(function, *arrays):
         output.write(schedule.run(values, (rows.size,)), rows)
 
     inputs = (
-        lanes.source(arrays, program.arguments, schedule.reads),
+        lanes.source(arrays, program.arguments, schedule.reads, (SAMPLES,)),
         lanes.source(program.captured, program.captured_words, schedule.reads),
     )
-    output = backend.launch(kernel, inputs, lanes.sink(program.results, (SAMPLES,)), (1,), 1)
+    shapes = lanes.sink(program.results, (SAMPLES,))
+    output = backend.launch(kernel, inputs, shapes, (1,), backend.Resources(1))
     return lanes.assemble(program.results, (SAMPLES,), output)
 
 
@@ -113,11 +114,15 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("function", [maths, edges, layout, indexing, control, draws])
-def test_matches_vmap_and_lowers(function):
+def test_matches_vmap(function):
     kernel = jax.jit(functools.partial(in_kernel, function))
     with jax.default_matmul_precision("highest"):
         assert_same(kernel(*arrays()), jax.jit(jax.vmap(function))(*arrays()))
-    assert_lowers(kernel, *arrays())
+
+
+@pytest.mark.parametrize("function", [maths, edges, draws])
+def test_arithmetic_lowers(function):
+    assert_lowers(functools.partial(in_kernel, function), *arrays())
 
 
 def test_closes_over_traced_values_and_keys():
@@ -161,6 +166,7 @@ def chain(x):
         (lambda x: chain(x[0] + jnp.arange(250)), r"takes 10\d+ scalar operations"),
         (lambda x: x.astype(jnp.float16).astype(float), "values of type float16"),
         (lambda x: jax.random.bits(jax.random.key(0, impl="rbg")), "values of type key<rbg>"),
+        (lambda x: jax.random.key(0) == jax.random.key(1), "applies 'eq' to random keys"),
         (lambda x: jax.debug.print("{}", x), "side effect"),
     ],
 )

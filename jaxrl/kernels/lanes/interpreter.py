@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.lanes import graph, indexing, keys, rules
 from jaxrl.kernels.lanes.graph import Box, Call, Key, Lane, box, each
+from jaxrl.kernels.lanes.operations import ELEMENTWISE
 
 LARGEST_ARRAY = 256
 LONGEST_SCAN = 64
@@ -98,6 +99,9 @@ class Interpreter:
             raise Unsupported(f"it uses the operation '{name}'")
         if reason := next(filter(None, map(objection, avals)), None):
             raise Unsupported(reason)
+        computes = name in ELEMENTWISE or params.get("fill_value") is not None
+        if computes and any(keys.is_key(aval.dtype) for aval in avals):
+            raise Unsupported(f"it applies '{name}' to random keys")
         self._visited += 1 + avals[0].size
         if self._visited > _PATIENCE:
             raise Unsupported("it has too many operations")

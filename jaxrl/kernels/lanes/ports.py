@@ -41,14 +41,15 @@ class Port:
         ]
 
 
-def source(arrays: Any, tree: Any, wanted: Collection[Lane]) -> Port:
+def source(arrays: Any, tree: Any, wanted: Collection[Lane], leading: tuple[int, ...] = ()) -> Port:
     """A port for the arguments `tree`. Arrays with no wanted lane stay out, for XLA to drop."""
     used = [
         (jnp.asarray(x), words)
         for x, words in zip(jax.tree.leaves(arrays), jax.tree.leaves(tree), strict=True)
         if any(lane in wanted for lane in words.lanes)
     ]
-    return Port(tuple(_buffer(x, words) for x, words in used), tuple(words for _, words in used))
+    buffers = tuple(_buffer(x, words, leading) for x, words in used)
+    return Port(buffers, tuple(words for _, words in used))
 
 
 def sink(tree: Any, leading: tuple[int, ...]) -> Port:
@@ -71,8 +72,10 @@ def assemble(tree: Any, leading: tuple[int, ...], *ports: Port) -> Any:
     return jax.tree.map(array, tree)
 
 
-def _buffer(x: Array, words: Words) -> Array:
-    leading = x.shape[: x.ndim - len(words.shape)]
+def _buffer(x: Array, words: Words, leading: tuple[int, ...]) -> Array:
+    # Loads are padded with zeros, so a short array would otherwise pass unnoticed.
+    if x.shape != leading + words.shape:
+        raise ValueError(f"expected an array with leading axes {leading}, not of shape {x.shape}")
     data = jax.random.key_data(x) if keys.is_key(x.dtype) else x
     return data.reshape(*leading, len(words.lanes))
 

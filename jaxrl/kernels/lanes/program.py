@@ -103,10 +103,11 @@ class Schedule:
 
 def _as_words(tree: Any, boxes: Iterable[Box]) -> Any:
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(
+    words = (
         Words(tuple((keys.unwrap(x) if keys.is_key(leaf.dtype) else x).flat), x.shape, leaf.dtype)
         for leaf, x in zip(leaves, boxes, strict=True)
     )
+    return jax.tree.unflatten(structure, words)
 
 
 def _ancestors(results: list[Lane]) -> list[Lane]:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jax import lax
@@ -115,7 +116,8 @@ def _reshape(call: Call, x: Box) -> Box:
 
 def _slice(call: Call, x: Box) -> Box:
     starts, limits = call.params["start_indices"], call.params["limit_indices"]
-    return x[(*map(slice, starts, limits, call.params["strides"] or [1] * x.ndim), ...)]
+    window: list[Any] = [*map(slice, starts, limits, call.params["strides"] or [1] * x.ndim), ...]
+    return x[tuple(window)]
 
 
 def _pad(call: Call, x: Box, fill: Box) -> Box:
