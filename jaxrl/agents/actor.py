@@ -79,7 +79,9 @@ class NetworkActor:
         leaves, tree = jax.tree.flatten(self.shapes)
         ends = itertools.accumulate(leaf.size for leaf in leaves)
         pairs = zip(leaves, ends, strict=True)
-        return tree.unflatten([flat[end - x.size : end].reshape(x.shape) for x, end in pairs])
+        return jax.tree.unflatten(
+            tree, [flat[end - x.size : end].reshape(x.shape) for x, end in pairs]
+        )
 
     def mask(self, obs: Any) -> Array | None:
         return obs[ACTION_MASK] if self.spec.masked else None
@@ -95,7 +97,7 @@ class NetworkActor:
         leaves, tree = jax.tree.flatten(encoded)
         for name, running in moments.items():
             leaves[int(name)] = normalization.standardize(running, leaves[int(name)])
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
     def features(self, weights: Weights, obs: Any) -> Any:
         return self._encoded(obs, weights.observations)

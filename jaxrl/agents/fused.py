@@ -52,7 +52,7 @@ def gradient(
         towers, free, activation, x, loss, samples, objective.settings, weight
     )
     leaves, tree = jax.tree.flatten(params)
-    positions = jax.tree.leaves(_towers(actor, tree.unflatten(range(len(leaves)))))
+    positions = jax.tree.leaves(_towers(actor, jax.tree.unflatten(tree, range(len(leaves)))))
     by_position = dict(zip(positions, jax.tree.leaves(gradients), strict=True))
     return flatten_params(by_position), {name: x.reshape(shape) for name, x in terms.items()}
 

@@ -50,7 +50,7 @@ def _own_torso(config: Config) -> Callable[..., nn.Module] | None:
     if config.network.torso in ("mlp", "cnn"):
         return None
     target, kwargs = resolve(config.network.torso, "network.torso"), config.network.kwargs
-    frozen = {
+    frozen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in kwargs.items()
     }
     try:

@@ -138,7 +138,8 @@ def _details(group: Plan) -> Iterator[str]:
     for name, shape in group["layers"].items():
         layers.setdefault(name.rpartition("/")[0] or name, []).append(shape)
     for name in sorted(layers, key=_depth):
-        shape = " x ".join(map(str, max(layers[name], key=len)))
+        matrix = max(layers[name], key=len)
+        shape = " x ".join(map(str, matrix))
         yield f"  {name:<28}{shape:<18}{sum(map(math.prod, layers[name])):>10,}"
     sizes = ", ".join(
         f"{name} {size_text(size)}" for name, size in group["member_bytes"].items() if size

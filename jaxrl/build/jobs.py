@@ -7,7 +7,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxrl import kernels
 from jaxrl.agents import fused
@@ -98,8 +98,8 @@ def _obstacle(group: Group, stage: str, platform: str) -> str | None:
     def one_iteration(hyper: Any, rollout: Any) -> Any:
         state = iteration.init(job, hyper, None, jax.tree.map(lambda x: x[0], rollout.obs))
         if stage == "rollout":
-            return iteration.iterate(job, state, hyper, np.True_)
-        turn = iteration.begin(job, state, hyper, np.True_)
+            return iteration.iterate(job, state, hyper, jnp.array(True))
+        turn = iteration.begin(job, state, hyper, jnp.array(True))
         return job.agent.learn(
             turn.keys[3], state.learner, state.memory, rollout, job.named(turn.values)
         )

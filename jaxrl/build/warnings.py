@@ -54,7 +54,7 @@ def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
     tau = max(values_of(agent.target_tau))
     lag = agent.target_every_env_steps / tau
     lag_text = f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps {agent.target_every_env_steps:,} / target_tau {tau:g})"
-    lag_fix = "Set agent.target_tau to 1, or lower agent.target_every_env_steps."
+    lag_fix = f"{'Set agent.target_tau to 1, or lower' if tau < 1 else 'Lower'} agent.target_every_env_steps."
     if counts.env_steps is None or counts.gradient_steps is None:
         # The run's length is not known, so only what is large for any run is reported.
         if tau < 1 and lag > 20_000:

@@ -31,7 +31,9 @@ _PAIRS = [
     ("agent", "num_minibatches", "minibatch_size"),
     ("checkpoint", "every_seconds", "every_iterations"),
 ]
-_RIVAL = {(section, a): b for section, *pair in _PAIRS for a, b in (pair, pair[::-1])}
+_RIVAL: dict[KeyPath, str] = {
+    (section, a): b for section, *pair in _PAIRS for a, b in (pair, pair[::-1])
+}
 
 
 class Layer(NamedTuple):

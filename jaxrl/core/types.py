@@ -17,7 +17,7 @@ Outputs = dict[str, Array]  # a network's heads, each [..., K]
 
 
 class Moments(NamedTuple):
-    count: Array  # []
+    samples: Array  # []
     mean: Array
     variance: Array
 

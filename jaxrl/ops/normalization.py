@@ -18,12 +18,12 @@ def init_moments(shape: tuple[int, ...]) -> Moments:
 def update_moments(old: Moments, values: Array, valid: Array, shards: Shards) -> Moments:
     """Merge in the valid values (Chan et al. 1979)."""
     count, mean, variance = shards.moments(values, valid)
-    share = count / jnp.maximum(old.count + count, 1)
+    share = count / jnp.maximum(old.samples + count, 1)
     shift = mean - old.mean
     variance = (
         (1 - share) * old.variance + share * variance + share * (1 - share) * jnp.square(shift)
     )
-    return Moments(old.count + count, old.mean + share * shift, variance)
+    return Moments(old.samples + count, old.mean + share * shift, variance)
 
 
 def deviation(moments: Moments) -> Array:

@@ -133,7 +133,7 @@ class Driver:
         config, running, before = self.config, self.running, self.reading
         now, selection = (
             int(before.iteration[running].min()),
-            config.pbt and config.pbt.every_iterations,
+            config.pbt.every_iterations if config.pbt else None,
         )
         # An evaluation or a selection is always logged.
         evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None

@@ -38,9 +38,11 @@ class Recorder:
         self.batches, self.folder, self.records = batches, folder, records
         self.writes = folder if jax.process_index() == 0 else None
         logged = {n: at for record in records for n, at in record["logged"]}
-        self.table = Table(self.writes and self.writes.metrics, rows.columns(batches), logged)
+        self.table = Table(
+            self.writes.metrics if self.writes else None, rows.columns(batches), logged
+        )
         members = sum(len(batch.group.members) for batch in batches)
-        self.sinks = Sinks(config, members, self.writes and self.writes.path, warn)
+        self.sinks = Sinks(config, members, self.writes.path if self.writes else None, warn)
         self._thread = ThreadPoolExecutor(1, "jaxrl-recorder")
         self._pending: list[Future[None]] = []
         self._failed = False

@@ -103,7 +103,9 @@ def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:
         policies = open_policies(RunFolder.existing(origin.run), warn)
         policy = policies.get(origin.member, origin.best)
         source = policies.members[origin.member].config
-        pairs = [("network.activation", source.network.activation, config.network.activation)]
+        pairs: list[tuple[str, Any, Any]] = [
+            ("network.activation", source.network.activation, config.network.activation)
+        ]
         for key in ("normalize_observations", "normalize_rewards"):
             pairs.append(
                 (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -103,14 +104,11 @@ def score(
             )
             # No training iteration has this number, so these episodes are new ones.
             stream = np.full(len(own), 2**32 - 1 - seed, np.uint32)
-            try:
-                result = program.evaluate(
-                    *program.population.place((weights, group.hyper().seed, stream, values)),
-                    episodes,
-                    greedy,
-                )
-            finally:
-                program.close()
+            weights, seeds, stream, values = program.population.place(
+                (weights, group.hyper().seed, stream, values)
+            )
+            with contextlib.closing(program):
+                result = program.evaluate(weights, seeds, stream, values, episodes, greedy)
             results += [
                 _entry(each, *(x[i] for x in result[:3])) for i, each in enumerate(group.members)
             ]

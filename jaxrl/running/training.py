@@ -62,9 +62,8 @@ def run(
     display = Display(progress=progress and primary, warnings=primary)
     with located(config), contextlib.ExitStack() as stack:
         layout = files.read_json(resumed.layout)["groups"] if resumed else None
-        batches = Builder().batches(
-            members(config), layout and {group["members"][0] for group in layout}
-        )
+        starts = [group["members"][0] for group in layout] if layout else None
+        batches = Builder().batches(members(config), starts)
         if folder and primary and folder.path.exists():
             stack.enter_context(folder.locked())
         checkpoints = _checkpoints(resumed, batches, layout, display)

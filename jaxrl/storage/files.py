@@ -18,9 +18,10 @@ FORMAT = 1
 @contextlib.contextmanager
 def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
     """Report a failure to write `path`: an OSError, or one of `others`."""
+    failures: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
-    except (OSError, *others) as error:
+    except failures as error:
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0][:300]
         raise StorageError(
             f"Could not write {path}: {cause}. Free some space or choose a writable folder. "

@@ -22,7 +22,7 @@ class Scores(NamedTuple):
 
     total: Any
     length: Any
-    count: Any
+    episodes: Any
     mean: Any
     squares: Any
     longest: Any
@@ -34,7 +34,7 @@ class Scores(NamedTuple):
     def step(self, reward: Any, done: Any, valid: Any, xp: Any = jnp) -> Scores:
         total, length = self.total + xp.where(valid, reward, 0), self.length + valid
         ended = done & valid
-        count, shift = self.count + ended, xp.where(ended, total - self.mean, 0)
+        count, shift = self.episodes + ended, xp.where(ended, total - self.mean, 0)
         mean = self.mean + shift / xp.maximum(count, 1)
         squares = self.squares + shift * (total - mean)
         longest = xp.maximum(self.longest, length)
@@ -53,7 +53,7 @@ class Evaluation(NamedTuple):
 
     @classmethod
     def of(cls, scores: Scores) -> Evaluation:
-        count, means = np.float64(scores.count), np.float64(scores.mean)
+        count, means = scores.episodes.astype(float), scores.mean.astype(float)
         episodes = count.sum(-1)
         mean = (count * means).sum(-1) / episodes
         squares = (scores.squares + count * np.square(means - mean[:, None])).sum(-1)

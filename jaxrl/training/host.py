@@ -233,7 +233,7 @@ class HostProgram(Program):
         for column in zip(*map(jax.tree.leaves, steps), strict=True):
             columns.append(np.zeros((self.job.steps, *column[0].shape), column[0].dtype))
             columns[-1][: len(column)] = column
-        return tree.unflatten(columns)
+        return jax.tree.unflatten(tree, columns)
 
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
@@ -278,7 +278,7 @@ class HostProgram(Program):
         )
         walk, scores = (
             _Walk(self, pool, obs, np.ones(shape, bool).ravel(), carry),
-            Scores.blank((np.prod(shape),)),
+            Scores.blank((shape[0] * shape[1],)),
         )
         for step in walk.steps(act, np.tile(quota, shape[0]), True):
             done = step.outcome.terminated | step.outcome.truncated

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
@@ -20,9 +21,9 @@ from jaxrl.training.state import State
 MEMBER_AXIS = "member"
 BY_MEMBER = Spec(MEMBER_AXIS)
 BY_ENV = Spec(MEMBER_AXIS, ENV_AXIS)
-STATE_SPECS: Any = State(
-    *[BY_ENV if name in ("envs", "memory") else BY_MEMBER for name in State._fields]
-)  # type: ignore[arg-type]
+STATE_SPECS: Any = State._make(
+    BY_ENV if name in ("envs", "memory") else BY_MEMBER for name in State._fields
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Population:
             rows = np.minimum(np.arange(self.padded), len(array) - 1)
             shape = (self.padded, *array.shape[1:])
             return jax.make_array_from_callback(
-                shape, sharding, lambda at: array[(rows[at[0]], *at[1:])]
+                shape, sharding, functools.partial(_part, array, rows)
             )
 
         return jax.tree.map(put, jax.tree.broadcast(self.shardings(specs), tree), tree)
@@ -67,10 +68,29 @@ class Population:
     def _sharded(
         self, function: Callable[..., Any], in_specs: Any, out_specs: Any
     ) -> Callable[..., Any]:
-        # Outside the vmap, so that a gate asks only this device's members. Most envs fail check_vma.
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
+        """`shard_map` goes outside the vmap, so that a gate asks only this device's members."""
+
+        def call(*args: Any) -> Any:
+            # An empty operand, such as the carry without a core, crashes JAX 0.11's partitioner.
+            leaves, tree = jax.tree.flatten(args)
+            specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
+
+            def local(*parts: Any) -> Any:
+                filled = [
+                    part
+                    if x.size
+                    else jnp.zeros(self.shardings(spec).shard_shape(x.shape), x.dtype)
+                    for part, x, spec in zip(parts, leaves, specs, strict=True)
+                ]
+                return function(*jax.tree.unflatten(tree, filled))
+
+            # Most gymnax envs fail check_vma.
+            sharded = jax.shard_map(
+                local, mesh=self.mesh, in_specs=tuple(specs), out_specs=out_specs, check_vma=False
+            )
+            return sharded(*(x if x.size else None for x in leaves))
+
+        return call
 
     def map(
         self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, vmapped: bool = True
@@ -108,6 +128,10 @@ class Population:
         return self._sharded(local, (STATE_SPECS, *[BY_MEMBER] * len(args)), STATE_SPECS)(
             state, *args
         )
+
+
+def _part(array: np.ndarray, rows: np.ndarray, index: Any) -> np.ndarray:
+    return array[(rows[index[0]], *index[1:])]
 
 
 def for_each(function: Callable[..., Any], *args: Any) -> Any:
