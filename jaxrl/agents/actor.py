@@ -14,7 +14,7 @@ from jax import Array
 from jaxrl.config.agents import AgentConfig
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space
-from jaxrl.core.types import Moments, Outputs, Rollout, Settings, Weights
+from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
 from jaxrl.networks.network import Network
 from jaxrl.ops import normalization
 from jaxrl.ops.distributions import Rule
@@ -115,25 +115,27 @@ class NetworkActor:
         self, weights: Weights, obs: Any, first: Array, carry: Array
     ) -> tuple[Outputs, Array]:
         """Sequences `[L, B, ...]` from `carry`: the outputs and the carry after each step."""
-        variables = {"params": self.params(weights.flat)}
-        result: Any = self.network.apply(variables, self.features(weights, obs), first, carry)
+        return self.apply(self.params(weights.flat), self.features(weights, obs), first, carry)
+
+    def apply(
+        self, params: Any, features: Any, first: Array, carry: Array
+    ) -> tuple[Outputs, Array]:
+        result: Any = self.network.apply({"params": params}, features, first, carry)
         return result
 
-    def forward(
-        self, weights: Weights, obs: Any, first: Array, carry: Array
-    ) -> tuple[Outputs, Array]:
-        """Independent steps, each from its own carry. `first` has the leading axes of all."""
+    def bind(self, weights: Weights) -> Forward:
+        params = self.params(weights.flat)  # here, so that a loop does not do it at every step
 
         def reshaped(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
             return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
 
-        batch = (1, first.size)
-        obs, starts, carry = reshaped((obs, first, carry), first.shape, batch)
-        return reshaped(self.unroll(weights, obs, starts, carry[0]), batch, first.shape)
+        def forward(obs: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
+            batch = (1, first.size)
+            obs, starts, carry = reshaped((obs, first, carry), first.shape, batch)
+            result = self.apply(params, self.features(weights, obs), starts, carry[0])
+            return reshaped(result, batch, first.shape)
 
-    def successor(self, weights: Weights, next_obs: Any, carry: Array) -> Outputs:
-        """The outputs at true successors. A final observation keeps its old episode's carry."""
-        return self.forward(weights, next_obs, jnp.zeros(carry.shape[:-1], bool), carry)[0]
+        return forward
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.rule.noise(key, shape)

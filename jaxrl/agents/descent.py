@@ -41,8 +41,8 @@ def autodiff(
     features = actor.features(weights, batch.obs)
 
     def total(params: Any) -> tuple[Array, Terms]:
-        result: Any = actor.network.apply({"params": params}, features, batch.first, batch.carry)
-        losses, terms = loss(result[0], samples, settings)
+        outputs, _ = actor.apply(params, features, batch.first, batch.carry)
+        losses, terms = loss(outputs, samples, settings)
         return (losses * weight).sum(), terms
 
     gradient, terms = jax.grad(total, has_aux=True)(actor.params(weights.flat))

@@ -221,7 +221,10 @@ class DQN:
 
         def next_q(weights: Weights, carry: Array) -> Array:
             _, after = self.actor.unroll(weights, steps.obs, steps.first, carry)
-            outputs = self.actor.successor(weights, next_obs, at_last(after))
+            # A final observation keeps its old episode's carry.
+            outputs, _ = self.actor.bind(weights)(
+                next_obs, jnp.zeros(last.shape, bool), at_last(after)
+            )
             return self.rule.q_values(outputs, self.actor.mask(next_obs))
 
         q = next_q(networks[1], carries[1])

@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import Terms
 from jaxrl.agents.epochs import Epochs, Lesson
+from jaxrl.agents.values import rollout_values
 from jaxrl.config.agents import PPOConfig
 from jaxrl.core.reductions import Shards, tally
 from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
@@ -89,13 +90,11 @@ class PPO:
         return weights._replace(returns=moments), so_far, reward
 
     def samples(self, weights: Weights, rollout: Rollout, settings: Settings) -> Sample:
-        """The critic and the log-probabilities run here, once and batched, not while acting."""
-        outputs, carry = self.actor.forward(weights, rollout.obs, rollout.first, rollout.carry)
-        successor = self.actor.successor(weights, rollout.next_obs, carry)
-        value, mask = self.actor.value(outputs, rollout.obs), self.actor.mask(rollout.obs)
+        outputs, value, next_value = rollout_values(self.actor, weights, rollout)
+        mask = self.actor.mask(rollout.obs)
         target = returns.lambda_returns(
             rollout.reward,
-            self.actor.value(successor, rollout.next_obs),
+            next_value,
             rollout.terminated,
             rollout.done,
             rollout.valid,

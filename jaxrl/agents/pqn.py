@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import Terms
 from jaxrl.agents.epochs import Epochs, Lesson
+from jaxrl.agents.values import rollout_values
 from jaxrl.config.agents import PQNConfig
 from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
 from jaxrl.ops import losses, returns
@@ -57,11 +58,9 @@ class PQN:
         return learner, memory, report
 
     def targets(self, weights: Weights, rollout: Rollout, settings: Settings) -> Array:
-        _, carry = self.actor.forward(weights, rollout.obs, rollout.first, rollout.carry)
-        successor = self.actor.successor(weights, rollout.next_obs, carry)
         return returns.lambda_returns(
             rollout.reward * self.config.reward_scale,
-            self.actor.value(successor, rollout.next_obs),
+            rollout_values(self.actor, weights, rollout).next_value,
             rollout.terminated,
             rollout.done,
             rollout.valid,

@@ -67,7 +67,7 @@ class Policy:
         return obs, jnp.zeros(shape) if carry is None else carry
 
     def _forward(self, weights: Weights, obs: Any, carry: Array) -> tuple[Outputs, Array]:
-        return self._actor.forward(weights, obs, jnp.zeros(carry.shape[:-1], bool), carry)
+        return self._actor.bind(weights)(obs, jnp.zeros(carry.shape[:-1], bool), carry)
 
     @functools.cached_property
     def _act(self) -> Any:

@@ -63,7 +63,9 @@ class Trainer:
         with located(self.config):
             for group in make_groups(members(self.config), builder.envs):
                 count, shards = len(group.members), group.config.runtime.env_shards
-                unpadded = Population.plan(count, devices_for(group)[:shards], shards, count)
+                unpadded = Population.plan(
+                    count, devices_for(group)[:shards], shards, together=True
+                )
                 self._batches.append(builder.batch(group, count, unpadded))
         self._hypers = [
             batch.program.population.place(batch.group.hyper()) for batch in self._batches

@@ -24,7 +24,6 @@ from jaxrl.training.population import Population
 from jaxrl.training.program import Program
 
 EVALUATION_LIMIT = 10_000  # steps of an evaluation episode, in an env with no time limit
-_CPU_BLOCK = 4  # members that are vmapped together; more no longer fit a core's cache
 
 
 class Parts(NamedTuple):
@@ -66,7 +65,7 @@ class Builder:
         batches = []
         for group in make_groups(members, self.envs):
             if starts is None:
-                size = self._batch_size(group)
+                size = self.batch_size(group, len(group.members))
                 cuts = list(range(0, len(group.members), size))
             else:
                 cuts = [i for i, member in enumerate(group.members) if member.number in starts]
@@ -120,8 +119,9 @@ class Builder:
             group.config.env.model_copy(update={"max_episode_steps": EVALUATION_LIMIT})
         )
 
-    def _batch_size(self, group: Group) -> int:
-        needs, count = self.parts(group).footprint, len(group.members)
+    def batch_size(self, group: Group, count: int) -> int:
+        """How many of `count` such members to train at once."""
+        needs = self.parts(group).footprint
         sizes = range(1, min(count, group.config.runtime.members_per_batch or count) + 1)
         most = max(
             1,
@@ -160,23 +160,25 @@ def devices_for(group: Group) -> list[Any]:
 
 def _population(group: Group, members: int) -> Population:
     devices = devices_for(group)
-    # Python envs step together, and a block of replay would have to be copied out and back.
+    # A CPU core is fastest on one member at a time, which stays in its cache. But Python envs
+    # step together, and taking turns would copy each member's replay out and back.
     together = (
         devices[0].platform != "cpu"
         or isinstance(group.env, HostEnv)
         or isinstance(group.config.agent, DQNConfig)
     )
-    return Population.plan(
-        members, devices, group.config.runtime.env_shards, members if together else _CPU_BLOCK
-    )
+    return Population.plan(members, devices, group.config.runtime.env_shards, together)
 
 
 def _bytes(needs: Footprint, population: Population) -> int:
     """On one accelerator, or on one host for all its CPU devices."""
-    each = population.block * (population.blocks * needs.kept + needs.working)
+    each = (
+        population.each * needs.kept
+        + (population.each if population.together else 1) * needs.working
+    )
     if population.mesh.devices.flat[0].platform != "cpu":
         return each
-    copy_to_save = population.block * population.blocks * needs.kept
+    copy_to_save = population.each * needs.kept
     return (each + copy_to_save) * population.mesh.size // jax.process_count()
 
 

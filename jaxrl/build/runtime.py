@@ -15,6 +15,7 @@ from jaxrl.errors import JaxrlError
 
 def start(runtime: RuntimeConfig) -> None:
     _use_cache(runtime.compile_cache)
+    inline_small_loops()
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen:
         cores = (
@@ -26,6 +27,17 @@ def start(runtime: RuntimeConfig) -> None:
             )
     if runtime.distributed is not None and not jax.distributed.is_initialized():
         _join(runtime.distributed)
+
+
+def inline_small_loops() -> None:
+    """Let XLA's CPU back end compile a whole step loop as one kernel, not one per operation.
+
+    XLA reads this once, so it has no effect in a process that has already used JAX.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_backend_extra_options" not in flags:
+        option = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=300000"
+        os.environ["XLA_FLAGS"] = f"{flags} {option}".strip()
 
 
 def _use_cache(wanted: bool) -> None:

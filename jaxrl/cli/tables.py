@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl.config.values import label
+from jaxrl.config.values import by_setting
 
 Entry = Mapping[str, Any]
 
@@ -17,13 +17,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def by_setting(members: Sequence[Entry]) -> dict[str, list[Entry]]:
-    groups: dict[str, list[Entry]] = {}
-    for member in members:
-        groups.setdefault(label(member["settings"]) or "all", []).append(member)
-    return groups
 
 
 def spread(values: Sequence[float | None]) -> str:
@@ -48,7 +41,13 @@ def closing_table(summary: Entry) -> str:
             spread([member[key] for member in members]) for key in ("eval_return", "train_return")
         ]
         rows.append(
-            [name, len(members), *returns, _extent([m["env_steps"] for m in members]), stopped]
+            [
+                name or "all",
+                len(members),
+                *returns,
+                _extent([m["env_steps"] for m in members]),
+                stopped,
+            ]
         )
     lines = [
         table(["setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by"], rows)

@@ -18,7 +18,16 @@ from jaxrl.errors import ConfigError
 
 MAX_POINTS = 10_000
 # These describe the run as a whole.
-_WHOLE_RUN = "extends sweep num_seeds tune runtime.distributed runtime.compile_cache log.tensorboard log.wandb"
+WHOLE_RUN = (
+    "extends",
+    "sweep",
+    "num_seeds",
+    "tune",
+    "runtime.distributed",
+    "runtime.compile_cache",
+    "log.tensorboard",
+    "log.wandb",
+)
 
 
 class Point(NamedTuple):
@@ -63,7 +72,7 @@ def _points(layer: Layer) -> list[Point]:
     places = dict(layer.places)
     for key, values in sweep.items():
         where = places[tuple(key.split("."))] = place_of(layer.places, f"sweep.{key}")
-        if any(f"{key}.".startswith(f"{whole}.") for whole in _WHOLE_RUN.split()):
+        if any(f"{key}.".startswith(f"{whole}.") for whole in WHOLE_RUN):
             raise ConfigError(f"{where}: sweep.{key}: this holds for the whole run. Set it once.")
         if not isinstance(values, list) or not values:
             raise ConfigError(

@@ -33,6 +33,14 @@ def label(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}".replace("'", "") for key, value in settings.items())
 
 
+def by_setting(members: Iterable[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    """The members of a summary, by the name of their point of the sweep."""
+    groups: dict[str, list[Mapping[str, Any]]] = {}
+    for member in members:
+        groups.setdefault(label(member["settings"]), []).append(member)
+    return groups
+
+
 def suggestion(word: str, options: Iterable[str]) -> str:
     """The sentence that offers the option closest to `word`, or nothing."""
     by_lower = {option.lower(): option for option in options}

@@ -6,6 +6,7 @@ Axis letters: `P` members, `T` time, `N` envs, `L` sequence length, `B` sequence
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
@@ -14,6 +15,8 @@ from jaxrl.core.spaces import EnvSpec
 
 Settings = dict[str, Array]  # this iteration's traced numbers, as float32 scalars
 Outputs = dict[str, Array]  # a network's heads, each [..., K]
+# (obs, first, carry) to the outputs and the next carry. `first` has the leading axes of all.
+Forward = Callable[[Any, Array, Array], tuple[Outputs, Array]]
 
 
 class Moments(NamedTuple):
@@ -87,10 +90,8 @@ class Actor(Protocol):
     def features(self, weights: Weights, obs: Any) -> Any:
         """Observations as the network sees them."""
 
-    def forward(
-        self, weights: Weights, obs: Any, first: Array, carry: Array
-    ) -> tuple[Outputs, Array]:
-        """One step for a batch: the outputs and the next carry."""
+    def bind(self, weights: Weights) -> Forward:
+        """The network as a function of independent steps, each from its own carry."""
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         """The randomness that `choose` needs, `[*shape, ...]`, so that it can be drawn ahead."""

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.networks.products import product
+
 Arrays = tuple[Array, ...]
 Cell = Callable[[Arrays, Arrays, Arrays], Arrays]
 
@@ -44,7 +46,7 @@ def _side_by_side(weights: Array) -> Array:
 
 
 def _gates(x: Array, weights: Array, count: int) -> Arrays:
-    return tuple(jnp.split(x @ weights, count, -1))
+    return tuple(jnp.split(product(x, weights), count, -1))
 
 
 def scan_forward(
@@ -77,7 +79,7 @@ def scan_backward(
         *arguments, keep, own = inputs
         total = jax.tree.map(jnp.add, later, own)
         direct, _, by_gates = jax.vjp(cell, *arguments)[1](total)
-        earlier = (direct[0] + jnp.concatenate(by_gates, -1) @ joined, *direct[1:])
+        earlier = (direct[0] + product(jnp.concatenate(by_gates, -1), joined), *direct[1:])
         return tuple(part * keep[:, None] for part in earlier), total
 
     last = tuple(jnp.zeros_like(part[0]) for part in cotangent)

@@ -14,6 +14,7 @@ from jax import Array
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
+from jaxrl.networks.products import product
 from jaxrl.networks.cores import KINDS, Core, Loops
 
 _GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
@@ -62,7 +63,12 @@ class Tower(nn.Module):
 
     @nn.nowrap
     def dense(self, x: Array, size: int, gain: float, name: str) -> Array:
-        return nn.Dense(size, name=name, **_initializers(self.orthogonal, gain, x.shape[-1]))(x)
+        return nn.Dense(
+            size,
+            name=name,
+            dot_general=product,
+            **_initializers(self.orthogonal, gain, x.shape[-1]),
+        )(x)
 
     @nn.nowrap
     def layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:

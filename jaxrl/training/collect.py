@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl.core.control import scan, select
 from jaxrl.core.spaces import env_action
-from jaxrl.core.types import Actor, Outputs, Rollout, Settings, Weights
+from jaxrl.core.types import Actor, Forward, Outputs, Rollout, Settings, Weights
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.ops.rows import RowFormat
 from jaxrl.training.job import Job, env_params
@@ -78,13 +78,13 @@ def step_envs(
     env: JaxEnv,
     actor: Actor,
     whole_episodes: bool,
-    weights: Weights,
+    forward: Forward,
     walkers: Walker,
     carry: Array,
     draws: Draw,
     settings: Settings,
 ) -> tuple[Walker, Array, tuple[Rollout, Info]]:
-    outputs, after = actor.forward(weights, walkers.obs, walkers.first, carry)
+    outputs, after = forward(walkers.obs, walkers.first, carry)
     step = jax.vmap(functools.partial(step_env, env, actor, whole_episodes), (0, 0, 0, None))
     moved, record = step(walkers, outputs, draws, settings)
     return moved, select(walkers.quota > 0, after, carry), record
@@ -130,12 +130,12 @@ def _loop(
 ) -> tuple[Walker, Array, tuple[Rollout, Info]]:
     env, whole_episodes = job.env, job.episodes_per_env is not None
     assert isinstance(env, JaxEnv)
-    shapes = job.rollout_shapes
+    shapes, forward = job.rollout_shapes, job.agent.actor.bind(weights)
     row_format = RowFormat.of((shapes, dict.fromkeys(job.info_keys, shapes.reward)), 2)
 
     def step(loop: tuple[Walker, Array], inputs: tuple[Array, Draw]) -> tuple[Any, Any]:
         walkers, carry, (record, info) = step_envs(
-            env, job.agent.actor, whole_episodes, weights, *loop, inputs[1], settings
+            env, job.agent.actor, whole_episodes, forward, *loop, inputs[1], settings
         )
         return (walkers, carry), row_format.pack((record._replace(carry=loop[1]), info))
 

@@ -76,7 +76,7 @@ def evaluate(
     settings: Settings,
 ) -> Scores:
     quota = quotas(episodes, MOST_ENVS)
-    count = len(quota)
+    count, forward = len(quota), actor.bind(weights)
     reset_key, key = jax.random.split(key)
     walkers = Walker(
         *reset_envs(env, reset_key, count, settings), jnp.ones(count, bool), jnp.asarray(quota)
@@ -87,7 +87,7 @@ def evaluate(
         keys = jax.random.split(jax.random.fold_in(key, time), (3, count))
         draws = Draw(None if greedy else actor.noise(keys[0, 0], (count,)), keys[1], keys[2])
         walkers, carry, (seen, _) = step_envs(
-            env, actor, True, weights, walkers, carry, draws, settings
+            env, actor, True, forward, walkers, carry, draws, settings
         )
         return time + 1, walkers, carry, scores.step(seen.reward, seen.done, seen.valid)
 

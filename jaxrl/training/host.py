@@ -135,7 +135,7 @@ class HostProgram(Program):
                     if ahead
                     else actor.noise(jax.random.fold_in(noise, time), first.shape)
                 )
-            outputs, after = actor.forward(weights, obs, first, carry)
+            outputs, after = actor.bind(weights)(obs, first, carry)
             return actor.choose(outputs, obs, noise, self.job.named(values)), select(
                 active, after, carry
             )

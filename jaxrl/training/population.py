@@ -1,4 +1,4 @@
-"""Running a function of one member for many: over devices, in blocks, and vmapped."""
+"""Running a function of one member for many: over devices, and on each vmapped or in turn."""
 
 from __future__ import annotations
 
@@ -31,24 +31,21 @@ class Population:
     """Where members live. Arrays have `padded` rows; the spare ones never train."""
 
     mesh: Mesh
-    block: int  # members that are vmapped together
-    blocks: int  # that each device trains in turn
+    each: int  # members on one device
+    together: bool  # they are vmapped; otherwise they take turns, chunk by chunk
 
     @classmethod
-    def plan(
-        cls, members: int, devices: Sequence[Any], shards: int, largest_block: int
-    ) -> Population:
+    def plan(cls, members: int, devices: Sequence[Any], shards: int, together: bool) -> Population:
         rows = len(devices) // shards
         each = -(-members // rows)
         # Every process must hold a part; within one, devices that only padding would fill stay idle.
         rows = rows if jax.process_count() > 1 else -(-members // each)
-        blocks = -(-each // largest_block)
         grid = np.array(devices[: rows * shards]).reshape(rows, shards)
-        return cls(Mesh(grid, (MEMBER_AXIS, ENV_AXIS)), -(-each // blocks), blocks)
+        return cls(Mesh(grid, (MEMBER_AXIS, ENV_AXIS)), each, together or each == 1)
 
     @property
     def padded(self) -> int:
-        return self.mesh.shape[MEMBER_AXIS] * self.block * self.blocks
+        return self.mesh.shape[MEMBER_AXIS] * self.each
 
     def shardings(self, specs: Any) -> Any:
         return jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
@@ -96,7 +93,7 @@ class Population:
         self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, vmapped: bool = True
     ) -> Callable[..., Any]:
         """`function` for every member; one at a time unless `vmapped`."""
-        size = self.block if vmapped and self.block > 1 else None
+        size = self.each if vmapped and self.together and self.each > 1 else None
 
         def local(*args: Any) -> Any:
             return lax.map(lambda member: function(*member), args, batch_size=size)
@@ -106,24 +103,17 @@ class Population:
     def update(self, function: Callable[..., State], state: State, *args: Any) -> State:
         """`function(state, *args)` for every member, in place."""
 
-        for_block = functools.partial(for_each, function)
-
         def local(state: State, *args: Any) -> State:
-            def step(index: Any, state: State) -> State:
-                start = index * self.block
-                block = jax.tree.map(
-                    lambda x: lax.dynamic_slice_in_dim(x, start, self.block), (state, *args)
+            def turn(index: Any, state: State) -> State:
+                own = jax.tree.map(
+                    lambda x: lax.dynamic_index_in_dim(x, index, 0, False), (state, *args)
                 )
-                write = functools.partial(
-                    lax.dynamic_update_slice_in_dim, start_index=start, axis=0
-                )
-                return jax.tree.map(write, state, for_block(*block))
+                write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+                return jax.tree.map(write, state, function(*own))
 
-            return (
-                for_block(state, *args)
-                if self.blocks == 1
-                else lax.fori_loop(0, self.blocks, step, state)
-            )
+            if self.together:
+                return for_each(function, state, *args)
+            return lax.fori_loop(0, self.each, turn, state)
 
         return self._sharded(local, (STATE_SPECS, *[BY_MEMBER] * len(args)), STATE_SPECS)(
             state, *args

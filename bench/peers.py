@@ -1,0 +1,104 @@
+"""What jaxrl is timed against: rejax, and for the recurrent workloads a plain scanned Flax cell."""
+
+import time
+
+import flax.linen as nn
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gymnax.wrappers.compat import LegacyStepAPIWrapper
+
+from jaxrl.config.values import Schedule
+
+
+class LegacyEnv(LegacyStepAPIWrapper):
+    def __deepcopy__(self, memo):
+        return self
+
+
+def rejax_algorithm(config):
+    import rejax
+
+    env, params = gymnax.make(config.env.id)
+    agent, steps = config.agent, config.stop.env_steps
+    common = {
+        "env": LegacyEnv(env),
+        "env_params": params,
+        "total_timesteps": steps,
+        "eval_freq": steps,
+        "skip_initial_evaluation": True,
+        "num_envs": config.collect.num_envs,
+        "gamma": agent.gamma,
+        "learning_rate": agent.learning_rate,
+        "agent_kwargs": {"activation": config.network.activation},
+    }
+    if agent.name == "dqn":
+        return rejax.DQN.create(
+            **common,
+            buffer_size=agent.replay_capacity,
+            fill_buffer=agent.warmup_env_steps,
+            batch_size=agent.batch_size,
+            target_update_freq=agent.target_every_env_steps,
+            polyak=0.0,
+            ddqn=False,
+            exploration_fraction=0.5,
+        )
+    assert isinstance(agent.learning_rate, Schedule)
+    updates = steps // config.steps_per_iteration * agent.epochs * agent.num_minibatches
+    rate = optax.linear_schedule(agent.learning_rate.knots[0][1], 0.0, updates)
+    return rejax.PPO.create(
+        **{**common, "learning_rate": rate},
+        num_steps=config.collect.steps_per_env,
+        num_minibatches=agent.num_minibatches,
+        num_epochs=agent.epochs,
+        max_grad_norm=agent.max_grad_norm,
+    )
+
+
+def run_rejax(config):
+    """Members are vmapped, as rejax's README does it. Initialising and evaluating are not timed."""
+    algorithm = rejax_algorithm(config)
+    silent = algorithm.replace(eval_callback=lambda *_: ())
+    keys = jax.random.split(jax.random.PRNGKey(config.seed), config.num_seeds)
+    began = time.perf_counter()
+    state = jax.jit(lambda keys: jax.lax.map(silent.init_state, keys))(keys)
+
+    def train(state):
+        return silent.train(train_state=state)[0]
+
+    def train_one(state):
+        return jax.tree.map(lambda x: x[None], train(jax.tree.map(lambda x: x[0], state)))
+
+    compiled = jax.jit(jax.vmap(train) if len(keys) > 1 else train_one).lower(state).compile()
+    jax.block_until_ready(state)
+    ready = time.perf_counter()
+    state = jax.block_until_ready(compiled(state))
+    trained = time.perf_counter()
+    _, returns = jax.jit(jax.vmap(lambda s, k: algorithm.eval_callback(algorithm, s, k)))(
+        state, keys
+    )
+    return {
+        "compile_seconds": ready - began,
+        "train_seconds": trained - ready,
+        "closing_seconds": time.perf_counter() - trained,
+        "return": float(np.median(returns.mean(-1))),
+    }
+
+
+class PlainCore(nn.Module):
+    """Autodiff through a scanned `nn.GRUCell`, as the common trainers do it."""
+
+    kind: str
+    size: int
+    loops: object
+
+    @nn.compact
+    def __call__(self, x, first, carry):
+        def step(cell, carry, inputs):
+            return cell(jnp.where(inputs[1][:, None], 0.0, carry), inputs[0])
+
+        scanned = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+        _, carries = scanned(nn.GRUCell(self.size), carry, (x, first))
+        return carries, carries

@@ -1,0 +1,46 @@
+"""The values of a rollout's steps and of their true successors, for the on-policy agents."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.agents.actor import NetworkActor
+from jaxrl.core.control import scan
+from jaxrl.core.types import Outputs, Rollout, Weights
+
+
+class Values(NamedTuple):
+    outputs: Outputs
+    value: Array
+    next_value: Array  # meaningless after a termination
+
+
+def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> Values:
+    """One batched pass, not one per step while acting.
+
+    A successor is the next step's observation, except at a time limit and at the rollout's end.
+    Those few are valued apart, one per env at a time, with their own episode's carry.
+    """
+    forward, (steps, envs) = actor.bind(weights), rollout.valid.shape
+    outputs, carries = forward(rollout.obs, rollout.first, rollout.carry)
+    value = actor.value(outputs, rollout.obs)
+
+    def value_one_each(loop: tuple[Array, Array], _: object) -> tuple[tuple[Array, Array], None]:
+        next_value, pending = loop
+        time = pending.argmax(0)
+        obs, carry = jax.tree.map(lambda x: x[time, jnp.arange(envs)], (rollout.next_obs, carries))
+        found = actor.value(forward(obs, jnp.zeros(envs, bool), carry)[0], obs)
+        here = pending & (jnp.arange(steps)[:, None] == time)
+        return (jnp.where(here, found, next_value), pending & ~here), None
+
+    last = ~jnp.pad(rollout.valid[1:], ((0, 1), (0, 0)))
+    start = (
+        jnp.roll(value, -1, 0),
+        rollout.valid & ~rollout.terminated & (rollout.truncated | last),
+    )
+    (next_value, _), _ = scan(value_one_each, start, None, steps, lambda loop, _: loop[1].any())
+    return Values(outputs, value, next_value)

@@ -1,0 +1,1 @@
+"""Learning curves and tables from run folders. Nothing here imports JAX."""

@@ -1,0 +1,73 @@
+"""The seeds of one setting of one run, as curves on a common axis."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxrl.config.values import by_setting
+from jaxrl.report.statistics import Estimate, interquartile_mean, summarize
+
+AXES = {"env_steps": "env_steps", "iterations": "iteration", "seconds": "seconds"}
+HEADER = ("setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by")
+_POINTS = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    name: str
+    members: Sequence[Mapping[str, Any]]  # of summary.json
+    rows: pd.DataFrame  # theirs in metrics.csv
+
+    def has(self, metric: str) -> bool:
+        return metric in self.rows and bool(self.rows[metric].notna().any())
+
+    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate]:
+        """Each seed is interpolated between its rows, and left out before and after them."""
+        rows = self.rows.loc[np.isfinite(self.rows[metric]), ["member", AXES[axis], metric]]
+        grid = np.unique(rows[AXES[axis]].to_numpy(float))
+        if len(grid) > _POINTS:
+            grid = np.linspace(grid[0], grid[-1], _POINTS)
+        seeds = [each.to_numpy(float).T for _, each in rows.groupby("member")]
+        values = [np.interp(grid, x, y, left=np.nan, right=np.nan) for _, x, y in seeds]
+        return grid, interquartile_mean(np.array(values).reshape(len(seeds), len(grid)))
+
+    def final_return(self) -> float:
+        last = self.rows.groupby("member")["train_return"].last().dropna()
+        return float(last.mean()) if len(last) else -np.inf
+
+    def table_row(self) -> list[str]:
+        last = self.rows.groupby("member").last()  # of each column, the last value that is there
+        reasons = collections.Counter(member["stopped_by"] or "running" for member in self.members)
+        # The summary is as old as the last checkpoint, and the log may be further.
+        train = [
+            m["train_return"] if m["stopped_by"] else last["train_return"].get(m["member"])
+            for m in self.members
+        ]
+        steps = [max(m["env_steps"], last["env_steps"].get(m["member"], 0)) for m in self.members]
+        return [
+            self.name,
+            f"{len(self.members):,}",
+            summarize([member["eval_return"] for member in self.members]),
+            summarize(train),
+            f"{min(steps):,}" + (f" to {max(steps):,}" if max(steps) > min(steps) else ""),
+            ", ".join(f"{name} ({n})" if len(reasons) > 1 else name for name, n in reasons.items()),
+        ]
+
+
+def split_run(
+    name: str, members: Sequence[Mapping[str, Any]], metrics: pd.DataFrame
+) -> list[Series]:
+    return [
+        Series(
+            f"{name} {setting}".strip(),
+            some,
+            metrics[metrics["member"].isin([m["member"] for m in some])],
+        )
+        for setting, some in by_setting(members).items()
+    ]

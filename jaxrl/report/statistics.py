@@ -1,0 +1,52 @@
+"""The interquartile mean and its bootstrap interval (Agarwal et al. 2021)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+_RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    """NaN where there is no value; the bounds also where there is only one."""
+
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def _weighted(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The mean of the middle half of sorted values that occur `counts` times, `[..., n]`."""
+    size, ends = len(ordered), counts.cumsum(-1)
+    cut = size // 4  # as scipy.stats.trim_mean cuts
+    inside = ends.clip(cut, size - cut) - (ends - counts).clip(cut, size - cut)
+    return inside @ ordered / (size - 2 * cut)
+
+
+def interquartile_mean(values: np.ndarray) -> Estimate:
+    """Over the seeds of `[seeds, points]`, with a 95% percentile interval. NaNs are left out."""
+    result = np.full((3, values.shape[1]), np.nan)
+    resamples: dict[int, np.ndarray] = {}
+    for point, column in enumerate(values.T):
+        ordered = np.sort(column[np.isfinite(column)])
+        if size := len(ordered):
+            result[0, point] = _weighted(ordered, np.ones(size))
+        if size > 1:
+            # As counts per value, so that thousands of seeds need no sorting per resample.
+            if size not in resamples:
+                draws = np.random.default_rng(0).multinomial(
+                    size, np.full(size, 1 / size), _RESAMPLES
+                )
+                resamples = {size: draws.astype(np.int32)}
+            result[1:, point] = np.percentile(_weighted(ordered, resamples[size]), [2.5, 97.5])
+    return Estimate(*result)
+
+
+def summarize(values: list[float | None]) -> str:
+    """One figure per seed, as `mean [low, high]`."""
+    mean, low, high = (x[0] for x in interquartile_mean(np.array(values, float)[:, None]))
+    if np.isnan(mean):
+        return "-"
+    return f"{mean:.4g}" + ("" if np.isnan(low) else f" [{low:.4g}, {high:.4g}]")

@@ -1,0 +1,172 @@
+"""The rounds of a search. Each trains the survivors of the last on a larger budget, and new trials."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+import time
+from typing import Any
+
+from jaxrl.build import runtime
+from jaxrl.build.groups import make_groups
+from jaxrl.build.programs import Batch, Builder
+from jaxrl.config.loading import load_config, resolved_yaml
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import Member, layer_of, point_at
+from jaxrl.config.validation import located
+from jaxrl.errors import ConfigError
+from jaxrl.running import resuming, training
+from jaxrl.running.display import Display
+from jaxrl.storage import files
+from jaxrl.storage.folder import RunFolder
+from jaxrl.tuning.space import Space
+from jaxrl.tuning.study import Study, Trial
+
+
+@dataclasses.dataclass
+class Result:
+    summary: dict[str, Any]  # as in result.json; empty if the search was interrupted
+    signal: int = 0
+
+
+class Search:
+    def __init__(self, space: Space, study: Study) -> None:
+        self.space, self.study, self.builder = space, study, Builder()
+        self.display = Display(warnings=False)
+        self.programs: set[Any] = set()
+
+    def run(self) -> int:
+        """Returns the signal that interrupted it, or 0."""
+        trials, size = self.study.unfinished(), self.space.tune.trials_per_round
+        while trials := trials + self.study.ask(size - len(trials)):
+            members = self._members(trials)
+            trials = [trial for trial in trials if trial.handle.number in members]
+            if not trials:
+                continue
+            batches = self._batches([member for own in members.values() for member in own])
+            weights = [resuming.first_weights(batch, self.display.warn) for batch in batches]
+            outcome = training.train_batches(
+                self.space.config, batches, None, self.display, weights=weights
+            )
+            if outcome.signal:
+                return outcome.signal
+            results = {entry["member"]: entry for entry in outcome.summary["members"]}
+            scored = [
+                t
+                for t in trials
+                if self._record(t, [results[m.number] for m in members[t.handle.number]])
+            ]
+            trials = [trial for trial in scored if self.study.judge(trial)]
+            counts = ", ".join(f"{count} {name}" for name, count in self.study.counts().items())
+            self.display.say(
+                f"{counts}, {len(trials)} going on, of {self.space.tune.trials} trials"
+            )
+        return 0
+
+    def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:
+        """By trial. One whose values are impossible together fails here."""
+        result, seeds = {}, self.space.tune.seeds
+        for slot, trial in enumerate(trials):
+            # One row per member is enough, and lets chunks be long.
+            changes = {
+                **self.space.settings(trial.handle.params),
+                **self.space.budget(trial.rung),
+                "log.every_iterations": 2**30,
+            }
+            try:
+                config = point_at(layer_of(self.space.config), changes).config
+            except ConfigError as error:
+                self.study.fail(trial, str(error))
+                continue
+            result[trial.handle.number] = [
+                Member(slot * seeds + i, config.seed + i, {}, config) for i in range(seeds)
+            ]
+        return result
+
+    def _batches(self, members: list[Member]) -> list[Batch]:
+        """Every round has the same room and structure, so that traced keys never compile again."""
+        tune, batches = self.space.tune, []
+        for group in make_groups(members, self.builder.envs):
+            if {"agent.epochs", "agent.target_kl"} & set(tune.space):
+                group = dataclasses.replace(
+                    group, structure=dataclasses.replace(group.structure, fixed_epochs=None)
+                )
+            room = self.builder.batch_size(group, tune.trials_per_round * tune.seeds)
+            parts = (group.members[i : i + room] for i in range(0, len(group.members), room))
+            batches += [
+                self.builder.batch(dataclasses.replace(group, members=part), room) for part in parts
+            ]
+        self.programs |= {batch.program for batch in batches}
+        return batches
+
+    def _record(self, trial: Trial, entries: list[dict[str, Any]]) -> bool:
+        key = "eval_return" if self.space.config.evaluate.episodes else "train_return"
+        returns = [entry[key] for entry in entries]
+        if any(entry["stopped_by"] == "diverged" for entry in entries):
+            self.study.fail(trial, "diverged")
+        elif None in returns or not math.isfinite(sum(returns)):
+            self.study.fail(trial, "no episode ended")
+        else:
+            self.study.report(trial, statistics.mean(returns))
+            return True
+        return False
+
+
+def tune(config: Config, folder: RunFolder) -> Result:
+    with located(config):
+        space = Space(config)
+        runtime.start(config.runtime)
+        if (
+            not (folder.path / "tune.json").exists()
+            and folder.path.exists()
+            and any(folder.path.glob("[!.]*"))
+        ):
+            raise ConfigError(
+                f"{folder.path} is not empty and holds no study. Choose another --out."
+            )
+        with folder.locked():
+            study, began = Study(space, folder), time.perf_counter()
+            search = Search(space, study)
+            if signal := search.run():
+                return Result({}, signal)
+            spent = {
+                "search_seconds": time.perf_counter() - began,
+                "compiles": len(search.programs),
+            }
+            return _confirm(space, study, folder, spent)
+
+
+def _confirm(space: Space, study: Study, folder: RunFolder, spent: dict[str, Any]) -> Result:
+    """The best trial's score is biased upward by its selection, so new seeds measure it again."""
+    if not study.counts()["complete"]:
+        reasons = sorted(
+            {
+                trial.user_attrs["failure"]
+                for trial in study.trials()
+                if "failure" in trial.user_attrs
+            }
+        )
+        raise ConfigError(
+            f"tune.space: no trial was completed ({'; '.join(reasons[:3]) or 'others are still running'}). Narrow the space."
+        )
+    best = study.study.best_trial
+    settings = space.settings(best.params)
+    winner = load_config(space.config, {**settings, "tune": None})
+    files.replace(folder.path / "best.yaml", resolved_yaml(winner).encode())
+    fresh = {"seed": winner.seed + space.tune.seeds, "num_seeds": space.tune.final_seeds}
+    final = RunFolder(folder.path / f"trial-{best.number}-on-{space.tune.final_seeds}-seeds")
+    outcome = training.run(winner, fresh, final, resume=True)
+    if outcome.signal:
+        return Result({}, outcome.signal)
+    summary = {
+        "trials": study.counts(),
+        **spent,
+        "best_trial": best.number,
+        "settings": settings,
+        "search_return": best.value,
+        "run": final.path.name,
+        "members": outcome.summary["members"],
+    }
+    files.write_json(folder.path / "result.json", summary)
+    return Result(summary)

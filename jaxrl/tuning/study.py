@@ -1,0 +1,116 @@
+"""One worker's view of an Optuna study: its trials, their rungs, and which of them go on."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+import zlib
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from jaxrl.errors import ConfigError
+from jaxrl.storage import files
+from jaxrl.storage.folder import RunFolder
+from jaxrl.tuning.space import Space
+
+
+@dataclasses.dataclass
+class Trial:
+    handle: optuna.Trial
+    rung: int  # the next one to train
+
+
+class Study:
+    """A trial belongs to the folder of the worker that asked for it, which resumes it after a kill."""
+
+    def __init__(self, space: Space, folder: RunFolder) -> None:
+        self.space, self.tune, marker = space, space.tune, folder.path / "tune.json"
+        if not marker.exists():
+            files.write_json(marker, {"worker": uuid.uuid4().hex})
+        self.worker = files.read_json(marker)["worker"]
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        url = self.tune.storage or f"sqlite:///{folder.path / 'study.db'}"
+        try:
+            self.study = optuna.create_study(
+                storage=url, study_name=self.tune.study, direction="maximize", load_if_exists=True
+            )
+        except Exception as error:
+            raise ConfigError(
+                f"tune.storage: could not open the study: {str(error).splitlines()[0]}. Check the URL and its driver."
+            ) from None
+        self._check_identity()
+
+    def _check_identity(self) -> None:
+        ours = self.space.identity()
+        theirs = self.study.user_attrs.get("config", ours)
+        if changed := [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]:
+            raise ConfigError(
+                f"The study was started with other values of {', '.join(changed)}. Undo that, or choose another --out or tune.study."
+            )
+        self.study.set_user_attr("config", ours)
+
+    def trials(self, *states: TrialState) -> list[optuna.trial.FrozenTrial]:
+        return self.study.get_trials(deepcopy=False, states=states or None)
+
+    def unfinished(self) -> list[Trial]:
+        """Those that a kill left behind."""
+        own = [
+            t for t in self.trials(TrialState.RUNNING) if t.user_attrs.get("worker") == self.worker
+        ]
+        trials = [
+            Trial(optuna.Trial(self.study, t._trial_id), len(t.intermediate_values)) for t in own
+        ]
+        return [
+            trial
+            for trial, t in zip(trials, own, strict=True)
+            if not t.intermediate_values or self.judge(trial)
+        ]
+
+    def ask(self, count: int) -> list[Trial]:
+        known = len(self.trials())
+        # Workers of a shared study must not draw the same points.
+        seed = zlib.crc32(
+            f"{self.space.config.seed} {known} {self.worker if self.tune.storage else ''}".encode()
+        )
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        trials = []
+        while len(trials) < count and len(self.trials()) < self.tune.trials:
+            handle = self.study.ask(self.space.distributions)
+            handle.set_user_attr("worker", self.worker)
+            trials.append(Trial(handle, 0))
+        return trials
+
+    def fail(self, trial: Trial, reason: str) -> None:
+        trial.handle.set_user_attr("failure", reason)
+        self.study.tell(trial.handle, state=TrialState.FAIL)
+
+    def report(self, trial: Trial, score: float) -> None:
+        trial.handle.report(score, trial.rung)
+        trial.rung += 1
+
+    def judge(self, trial: Trial) -> bool:
+        """Whether a trial goes on: it must be among the best of all that have had its last rung."""
+        rung = trial.rung - 1
+        scores = {
+            t.number: t.intermediate_values[rung]
+            for t in self.trials()
+            if rung in t.intermediate_values
+        }
+        if trial.rung == self.tune.rungs:
+            self.study.tell(trial.handle, scores[trial.handle.number])
+            return False
+        ranking = sorted(scores, key=lambda number: (-scores[number], number))
+        if trial.handle.number in ranking[: -(-len(ranking) // self.tune.reduction)]:
+            return True
+        self.study.tell(trial.handle, state=TrialState.PRUNED)
+        return False
+
+    def counts(self) -> dict[str, Any]:
+        states = {
+            "complete": TrialState.COMPLETE,
+            "pruned": TrialState.PRUNED,
+            "failed": TrialState.FAIL,
+        }
+        return {name: len(self.trials(state)) for name, state in states.items()}
