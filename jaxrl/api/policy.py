@@ -98,6 +98,10 @@ def exported(policy: Policy) -> bytes:
     )
     carry = jax.ShapeDtypeStruct((batch, actor.carry_size), jnp.float32)
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))
-    return bytes(
-        jax.export.export(act, platforms=("cpu", "cuda", "rocm", "tpu"))(obs, carry).serialize()
-    )
+    limit = jax.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file holds this machine's paths
+    try:
+        program = jax.export.export(act, platforms=("cpu", "cuda", "rocm", "tpu"))(obs, carry)
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
+    return bytes(program.serialize())

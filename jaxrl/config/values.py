@@ -127,7 +127,7 @@ def to_schedule(data: Mapping[Any, Any], limits: Limits) -> Schedule:
         raise ValueError(f"a schedule maps 1 to {MAX_KNOTS} positions to values, like {example}")
     position = Limits(0, 1) if unit == "fraction" else Limits(0, MAX_COUNT, whole=True)
     try:
-        positions = [position(at) for at in points]
+        positions = [int(at) if at % 1 == 0 else at for at in map(position, points)]
     except ValueError as error:
         raise ValueError(f"a position in {unit}: {error}") from None
     if len(set(positions)) < len(positions):

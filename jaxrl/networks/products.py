@@ -20,6 +20,7 @@ def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
     return _narrow(x, weights) if weights.shape[1] <= _FEW_ROWS else x @ weights
 
 
+@jax.jit
 def _row_by_row(x: Array, weights: Array) -> Array:
     """A library call costs more than a few rows do, and keeps XLA from inlining a step loop."""
     if len(weights) <= _FEW_INPUTS:

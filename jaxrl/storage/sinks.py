@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -92,7 +93,8 @@ class Sinks:
                 self._drop(name, error)
 
     def _drop(self, name: str, error: Exception) -> None:
-        self.open.pop(name, None)
+        with contextlib.suppress(Exception):
+            self.open.pop(name).close()
         self.warn(
             f"log.{name} failed and is off for the rest of this run: {error}. Training and metrics.csv go on."
         )

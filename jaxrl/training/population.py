@@ -93,10 +93,11 @@ class Population:
         self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, vmapped: bool = True
     ) -> Callable[..., Any]:
         """`function` for every member; one at a time unless `vmapped`."""
-        size = self.each if vmapped and self.together and self.each > 1 else None
 
         def local(*args: Any) -> Any:
-            return lax.map(lambda member: function(*member), args, batch_size=size)
+            if vmapped and self.together:
+                return for_each(function, *args)
+            return lax.map(lambda member: function(*member), args)
 
         return self._sharded(local, in_specs, out_specs)
 

@@ -1,0 +1,44 @@
+# Each target makes the virtual environment that it needs. PYTHON=python3.12 chooses the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= ppo_cartpole
+
+.PHONY: run test lint test-suites bench docs
+
+run: $(VENV)/installed
+	$(VENV)/bin/jaxrl train $(CONFIG) $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# The suites bring many packages and pins of their own, so they get their own environment.
+test-suites: $(VENV)-suites/installed
+	$(VENV)-suites/bin/pytest -q -m suites $(ARGS)
+
+bench: $(VENV)/installed-bench
+	$(VENV)/bin/python bench/speed.py $(ARGS)
+
+docs: $(VENV)/installed
+	$(VENV)/bin/python docs/reference.py
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+.PRECIOUS: %/bin/python
+
+$(VENV)/installed: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(VENV)-suites/installed: pyproject.toml | $(VENV)-suites/bin/python
+	$(VENV)-suites/bin/python -m pip install -q -e ".[dev,brax,craftax,jumanji,navix]"
+	touch $@

@@ -1,0 +1,125 @@
+"""How time and memory grow with the length of a run, the population and the envs.
+
+python bench/scaling.py [length|size|overhead]
+"""
+
+import argparse
+import json
+import time
+
+import common
+
+USUAL = {"stop.env_steps": None, "stop.iterations": 50, "evaluate.episodes": 0}
+
+
+def measure(overrides):
+    from jaxrl.build.programs import Builder
+    from jaxrl.config.sweeps import members
+    from jaxrl.training.program import Bound
+
+    run, summary = common.train("ppo_cartpole", USUAL | overrides)
+    peak = common.peak_memory()
+    (batch,) = Builder().batches(members(run.config))
+    program, hyper = batch.program, batch.program.population.place(batch.group.hyper())
+    until = hyper.limits.iterations
+    device = (
+        program.jitted_advance()
+        .lower(program.shapes(hyper), hyper, Bound(until, until > 0))
+        .compile()
+        .memory_analysis()
+    )
+    return {
+        **summary,
+        "host": peak,
+        "device": device.argument_size_in_bytes + device.temp_size_in_bytes,
+    }
+
+
+def compare(cases):
+    rows = []
+    for name, overrides in cases.items():
+        found = common.in_new_process(__file__, json.dumps(overrides))
+        rows.append(
+            [
+                name,
+                f"{found['compile_seconds']:.1f}",
+                f"{found['train_seconds']:.2f}",
+                f"{found['device']:,}",
+                f"{found['host'] / 1e6:.0f}",
+            ]
+        )
+    common.print_table(["run", "compile s", "train s", "device bytes", "peak MB"], rows)
+
+
+def overhead():
+    """The share of a run that is spent outside the compiled call, closing save included."""
+    import jax
+
+    from jaxrl.running import driver, training
+    from jaxrl.training.program import Program
+
+    spent = {}
+
+    def timed(owner, name):
+        function = getattr(owner, name)
+
+        def call(*args, **options):
+            began = time.perf_counter()
+            result = jax.block_until_ready(function(*args, **options))
+            spent[name] = spent.get(name, 0) + time.perf_counter() - began
+            return result
+
+        setattr(owner, name, call)
+
+    for owner, name in (
+        (Program, "advance"),
+        (Program, "warm_up"),
+        (driver.Driver, "start"),
+        (training, "train_batches"),
+    ):
+        timed(owner, name)
+    common.train("ppo_cartpole", {"num_seeds": 40, "evaluate.episodes": 0})
+    whole, training_only = (
+        spent["train_batches"] - spent["start"],
+        spent["advance"] - spent["warm_up"],
+    )
+    print(
+        f"{whole:.1f} s, of which {whole - training_only:.2f} s ({1 - training_only / whole:.1%}) logging and saving"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", nargs="?", choices=["length", "size", "overhead"])
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return print(json.dumps(measure(json.loads(args.worker))))
+    print(f"{common.hardware()}; {common.versions('jax')}")
+    if args.what in (None, "length"):
+        compare(
+            {
+                f"{n:,} iterations": {"stop.iterations": n, "runtime.compile_cache": False}
+                for n in (10, 1000, 10_000)
+            }
+        )
+    if args.what in (None, "size"):
+        sizes = [(32, 4), (320, 4), (32, 40)]
+        compare(
+            {
+                f"{p} members x {n} envs": {
+                    "num_seeds": p,
+                    "collect.num_envs": n,
+                    "stop.iterations": 20,
+                }
+                for p, n in sizes
+            }
+        )
+    if args.what in (None, "overhead"):
+        overhead()
+
+
+if __name__ == "__main__":
+    main()

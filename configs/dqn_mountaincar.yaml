@@ -1,0 +1,2 @@
+extends: dqn_acrobot
+env: {id: MountainCar-v0}

@@ -1,0 +1,11 @@
+env: {id: MountainCarContinuous-v0}
+agent:
+  name: ppo
+  learning_rate: {unit: fraction, linear: {0: 1e-3, 1: 0}}
+  gamma: 0.999
+  entropy_coef: 0
+  num_minibatches: 8
+  normalize_observations: true
+  normalize_rewards: true
+collect: {num_envs: 16, steps_per_env: 128}
+stop: {env_steps: 300_000}

@@ -1,0 +1,78 @@
+"""Writes the tables of config.md from the schema. A test fails when they differ."""
+
+from pathlib import Path
+
+from jaxrl.config.agents import AGENTS
+from jaxrl.config.hints import subsection
+from jaxrl.config.loading import to_yaml
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import to_data
+
+PAGE = Path(__file__).with_name("config.md")
+MARK = "<!-- `make docs` writes the rest of this page from the schema. -->\n"
+
+
+def default(field):
+    if field.is_required():
+        return "required"
+    value = to_data(field.get_default(call_default_factory=True))
+    return "`" + to_yaml({"unit": value}).strip()[len("{unit: ") : -1] + "`"
+
+
+def meaning(section, name):
+    fields = (getattr(base, "model_fields", {}).get(name) for base in section.__mro__)
+    return " ".join(next((f.description for f in fields if f and f.description), "").split())
+
+
+def rows(section, prefix):
+    for name, field in section.model_fields.items():
+        if text := meaning(section, name):
+            shown = "" if subsection(field.annotation) and field.default else default(field)
+            yield f"| `{prefix}{name}` | {shown} | {text} |"
+        if prefix and (inner := subsection(field.annotation)):
+            yield from rows(inner, f"{prefix}{name}.")
+
+
+def agent_rows():
+    for name in dict.fromkeys(name for agent in AGENTS.values() for name in agent.model_fields):
+        owners = {key: agent for key, agent in AGENTS.items() if name in agent.model_fields}
+        by_default = {}
+        for key, agent in owners.items():
+            by_default.setdefault(default(agent.model_fields[name]), []).append(key)
+        shown = "<br>".join(
+            value if len(by_default) == 1 else f"{', '.join(keys)}: {value}"
+            for value, keys in by_default.items()
+        )
+        first = next(iter(owners.values()))
+        agents = "all" if len(owners) == len(AGENTS) else ", ".join(owners)
+        yield f"| `agent.{name}`{' †' * (name in first.traced())} | {agents} | {shown} | {meaning(first, name)} |"
+
+
+def tables():
+    header = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
+    lines = ["", "## Top level", "", *header, *rows(Config, "")]
+    for name, field in Config.model_fields.items():
+        if name == "agent":
+            lines += [
+                "",
+                "## agent",
+                "",
+                "† marks a traced key: it takes a schedule, and sweeping it costs no compile.",
+                "",
+            ]
+            lines += [
+                "| Key | Agents | Default | Meaning |",
+                "| --- | --- | --- | --- |",
+                *agent_rows(),
+            ]
+        elif section := subsection(field.annotation):
+            lines += ["", f"## {name}", "", *header, *rows(section, f"{name}.")]
+    return "\n".join(lines) + "\n"
+
+
+def page():
+    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + tables()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from scipy import stats
+
+from jaxrl.report.series import Series
+from jaxrl.report.statistics import interquartile_mean
+
+
+@pytest.mark.parametrize("seeds", [2, 7, 40])
+def test_the_interquartile_mean_and_its_interval_agree_with_scipy(seeds):
+    values = np.random.default_rng(seeds).exponential(size=seeds)
+    mean, low, high = interquartile_mean(np.append(values, np.nan)[:, None])
+    assert mean == pytest.approx(stats.trim_mean(values, 0.25))
+    theirs = stats.bootstrap(
+        [values], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    )
+    np.testing.assert_allclose(
+        [low[0], high[0]], theirs.confidence_interval, atol=0.1 * (high - low)[0]
+    )
+
+
+def test_a_member_that_stopped_leaves_its_curve():
+    rows = pd.DataFrame(
+        {
+            "member": [0, 1, 0, 1, 0],
+            "env_steps": [1, 1, 2, 2, 3],
+            "train_return": [1, 3, np.nan, 7, 5],
+        }
+    )
+    x, (mean, low, _) = Series("a", [], rows).curve("train_return", "env_steps")
+    assert (x.tolist(), mean.tolist()) == ([1, 2, 3], [2, 5, 5])
+    assert np.isnan(low).tolist() == [False, False, True]
+
+
+def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
+    folder.mkdir(parents=True)
+    count, steps = len(settings) * seeds, 10 * np.arange(1, rows + 1)
+    ended = {
+        "stopped_by": stopped_by,
+        "env_steps": 10 * rows if stopped_by else 0,
+        "eval_return": stopped_by and 7,
+        "train_return": stopped_by and 6,
+    }
+    members = [{"member": i, "settings": settings[i // seeds], **ended} for i in range(count)]
+    (folder / "summary.json").write_text(json.dumps({"format": 1, "members": members}))
+    (folder / "run.json").write_text('{"format": 1}')
+    (folder / "config.yaml").write_text("note: </pre><script>alert(1)</script>")
+    log = pd.DataFrame(
+        {"member": np.tile(np.arange(count), rows), "env_steps": steps.repeat(count)}
+    )
+    log = log.assign(
+        iteration=log.env_steps // 10,
+        seconds=log.env_steps + log.member / count,
+        train_return=log.env_steps * 1.0,
+        entropy=0.5,
+    )
+    (folder / "metrics.csv").write_text(log.to_csv(index=False) + ("" if stopped_by else "0,9"))
+    return folder
+
+
+def test_a_page_is_self_contained_and_keeps_users_text_as_text(cli, tmp_path):
+    one = make_run(
+        tmp_path / "a/run", [{"env.kwargs.x": "<script>$_{$"}, {"env.kwargs.x": 2}], 3, 5
+    )
+    going, empty = (
+        make_run(tmp_path / "b/run", [{}], 1, 4, None),
+        make_run(tmp_path / "c", [{}], 2, 0, None),
+    )
+    status, out, _ = cli("report", one, going, empty, "--x", "iterations")
+    assert status == 0
+    assert [line.split() for line in out.splitlines()[3:5]] == [
+        ["b/run", "1", "-", "40", "40", "running"],
+        ["c", "2", "-", "-", "0", "running"],
+    ]
+    page = (one / "report.html").read_text()
+    assert (
+        "<script" not in page and "a/run env.kwargs.x=&lt;script&gt;" in page and "7 [7, 7]" in page
+    )
+    assert "http" not in page.partition("base64,")[0] and page.count("src=") == 1
+    assert cli("report", empty, "--out", tmp_path / "empty.svg").status == 0
+    assert cli("report", one, "--out", tmp_path / "a.pdf").status == 2
+
+
+@pytest.mark.parametrize(("settings", "seeds"), [(1, 2048), (25, 1)])
+def test_large_runs(cli, tmp_path, settings, seeds):
+    run = make_run(tmp_path / "run", [{"seed": i} for i in range(settings)], seeds, 30)
+    _, out, err = cli("report", run, "--x", "seconds", "--out", tmp_path / "a.png")
+    assert len(out.splitlines()) == settings + 3 and ("20 best of 25" in err) == (settings > 20)
+    assert (31, 119, 180) in {
+        color for _, color in Image.open(tmp_path / "a.png").convert("RGB").getcolors(10**6)
+    }

@@ -1,0 +1,97 @@
+import json
+
+import optuna
+import pytest
+
+import jaxrl
+from jaxrl.config.loading import load_config
+from jaxrl.running import training
+from jaxrl.training import iteration
+from tests.probes import config_for
+from tests.running.helpers import write_config
+
+# The return is 3 times the reward, so the best trial is known. A bad observation diverges.
+SPACE = {
+    "env.params.reward": {"low": 0, "high": 1},
+    "env.params.bad_obs_at": [-1, -2, -3, 1],
+    "agent.epochs": {"low": 1, "high": 3},
+    "agent.learning_rate": {"low": 1e-4, "high": 1e-2, "log": True},
+}
+TUNE = {
+    "space": SPACE,
+    "trials": 10,
+    "trials_per_round": 4,
+    "seeds": 2,
+    "rungs": 2,
+    "final_seeds": 3,
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    rate = {"unit": "fraction", "linear": {0: 1, 1: 0}}
+    return write_config(
+        tmp_path / "a.yaml",
+        config_for("ppo", {"tune": TUNE, "agent.learning_rate": rate, "runtime.devices": 1}),
+    )
+
+
+def trials_of(url):
+    return optuna.load_study(study_name="jaxrl", storage=url).trials
+
+
+def test_a_search_prunes_fails_confirms_and_compiles_once(cli, path, tmp_path, monkeypatch):
+    traces, advance, out = [], iteration.advance, tmp_path / "study"
+    monkeypatch.setattr(iteration, "advance", lambda *args: traces.append(1) or advance(*args))
+    assert cli("tune", path, "--out", out).status == 0
+    assert len(traces) == 2  # the search, and the winner on fresh seeds
+    trials = trials_of(f"sqlite:///{out}/study.db")
+    assert len(trials) == 10 and {t.state.name for t in trials} == {"COMPLETE", "PRUNED", "FAIL"}
+    assert all(
+        (t.state.name == "FAIL") == (t.params["env.params.bad_obs_at"] == "1") for t in trials
+    )
+    best = max(
+        (t.params for t in trials if t.state.name != "FAIL"), key=lambda p: p["env.params.reward"]
+    )
+    winner = load_config(out / "best.yaml")
+    assert (winner.env.params["reward"], winner.agent.epochs) == (
+        best["env.params.reward"],
+        best["agent.epochs"],
+    )
+    assert winner.agent.learning_rate.knots == ((0, best["agent.learning_rate"]), (1, 0))
+    result = json.loads((out / "result.json").read_text())
+    assert [m["seed"] for m in jaxrl.load(out / result["run"]).summary] == [2, 3, 4]
+    assert result["members"][0]["train_return"] == pytest.approx(3 * best["env.params.reward"])
+    assert "other values of agent.gamma" in cli("tune", path, "agent.gamma=0.5", "--out", out).err
+
+
+def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp_path, monkeypatch):
+    url, rounds, train = f"sqlite:///{tmp_path}/shared.db", [], training.train_batches
+
+    def die_in_the_second_round(*args, **options):
+        rounds.append(1)
+        if len(rounds) == 2:
+            raise SystemExit(137)
+        return train(*args, **options)
+
+    monkeypatch.setattr(training, "train_batches", die_in_the_second_round)
+    assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 137
+    left = [t.number for t in trials_of(url) if t.state.name == "RUNNING"]
+    assert len(left) == 4
+    cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "two")
+    assert [t.number for t in trials_of(url) if t.state.name == "RUNNING"] == left
+    assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 0
+    assert [t.state.is_finished() for t in trials_of(url)] == [True] * 10
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tune=null", "nothing to search"),
+        ("tune.space.agent.gamma={low: 0.5, high: 2}", "from 0 to 1"),
+        ("sweep.seed=[1, 2]", "Remove sweep"),
+    ],
+)
+def test_a_bad_search_is_refused(cli, path, tmp_path, override, message):
+    status, _, err = cli("tune", path, override, "--out", tmp_path / "study")
+    assert status == 2 and message in err and not (tmp_path / "study").exists()

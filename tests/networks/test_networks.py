@@ -1,0 +1,115 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl import ConfigError
+from jaxrl.build.plan import parameter_shapes
+from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.networks.cores import Core, Loops
+from jaxrl.networks.products import product
+from jaxrl.networks.torsos import Convolution
+from tests.probes import Torso, agent_for
+
+
+def flax_step(kind, params, carry, x):
+    """Flax's own cell, with our weights."""
+    gates = "rzn" if kind == "gru" else "ifgo"
+    kernels, biases = (
+        jnp.split(params["input"][name], len(gates), -1) for name in ("kernel", "bias")
+    )
+    theirs = {}
+    for gate, kernel, bias, recurrent in zip(
+        gates, kernels, biases, params["recurrent"], strict=True
+    ):
+        theirs["i" + gate], theirs["h" + gate] = {"kernel": kernel}, {"kernel": recurrent}
+        theirs[("i" if kind == "gru" else "h") + gate]["bias"] = bias
+    if kind == "gru":
+        theirs["hn"]["bias"] = jnp.zeros(4)
+        return nn.GRUCell(4).apply({"params": theirs}, carry, x)[0]
+    (c, h), _ = nn.LSTMCell(4).apply({"params": theirs}, (carry[:, 4:], carry[:, :4]), x)
+    return jnp.concatenate([h, c], -1)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_core_and_its_gradients_equal_a_plain_flax_cell(kind):
+    random, core = np.random.default_rng(0), Core(kind, 4, Loops())
+    x, first = np.float32(random.normal(size=(6, 5, 3))), random.random((6, 5)) < 0.3
+    carry = np.float32(random.normal(size=(5, 4 if kind == "gru" else 8)))
+    params = jax.jit(core.init)(jax.random.key(0), x, first, carry)["params"]
+
+    def ours(params, x, carry):
+        return jnp.sin(core.apply({"params": params}, x, first, carry)[1]).sum()
+
+    def plain(params, x, carry):
+        def step(carry, inputs):
+            carry = flax_step(kind, params, jnp.where(inputs[1][:, None], 0, carry), inputs[0])
+            return carry, carry
+
+        return jnp.sin(jax.lax.scan(step, carry, (x, first))[1]).sum()
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1, 2)))(params, x, carry) for f in (ours, plain)
+    )
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=5e-3, atol=1e-4), found, expected
+    )
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (4, 2)])
+def test_a_convolution_equals_flax(size, stride):
+    image = np.float32(np.random.default_rng(0).normal(size=(2, 9, 8, 3)))
+    ours, variables = Convolution(5, size, stride, nn.initializers.normal(1)).init_with_output(
+        jax.random.key(0), image
+    )
+    params = {
+        **variables["params"],
+        "kernel": variables["params"]["kernel"].reshape(size, size, 3, 5),
+    }
+    theirs = nn.Conv(5, (size, size), stride, "VALID").apply({"params": params}, image)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 2), (4, 20, 5), (9, 20, 5)])
+def test_every_form_of_the_product(shape):
+    random = np.random.default_rng(0)
+    x, weights = (
+        np.float32(random.normal(size=shape[:2])),
+        np.float32(random.normal(size=shape[1:])),
+    )
+    np.testing.assert_allclose(
+        product(jnp.asarray(x), jnp.asarray(weights)), x @ weights, atol=1e-5
+    )
+
+
+def shapes(changes, observation=None):
+    spec = observation and EnvSpec(observation, Discrete((2,), (0,)))
+    return parameter_shapes(agent_for("ppo", changes, spec)[0].actor.shapes)
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (4, 84, 84)])
+def test_a_large_image_gets_the_atari_network(shape):
+    found = shapes({"network.torso": "cnn"}, Box(shape, "uint8", pixels=True))
+    assert found["shared/torso/conv_0_0/kernel"] == [8 * 8 * 4, 32]
+    assert found["shared/hidden_0/kernel"] == [3136, 8]
+
+
+@pytest.mark.parametrize("torso", ["tests.probes:Torso", Torso, Torso()])
+def test_the_users_module_gets_its_kwargs_in_each_tower(torso):
+    found = shapes({"network.torso": torso, "network.kwargs.width": 7})
+    assert found["actor/torso/Dense_0/kernel"] == found["critic/torso/Dense_0/kernel"] == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"torso": "cnn"}, "needs an image"),
+        ({"torso": Torso, "kwargs": {"wide": 1}}, "network.kwargs: .*wide"),
+        ({"torso": nn.BatchNorm, "kwargs": {"use_running_average": False}}, "batch_stats"),
+        ({"torso": "tests.probes:Torsos"}, r"Did you mean Torso\?"),
+    ],
+)
+def test_a_network_that_cannot_work_says_why(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        shapes({"network": changes})
