@@ -1,6 +1,7 @@
 """What the bench scripts share."""
 
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
@@ -52,5 +53,5 @@ def train(config, overrides=None):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -48,7 +48,8 @@ def wait(process, condition):
     while not condition():
         if process.poll() is not None:
             raise SystemExit(
-                f"The run ended ({process.returncode}) before it was killed:\n{process.stderr.read()}"
+                f"The run ended ({process.returncode}) before it was "
+                f"killed:\n{process.stderr.read()}"
             )
         time.sleep(0.002)
 
@@ -102,7 +103,8 @@ def main():
         ]
     print(f"{args.kills} kills, {saves} of them during a save; resumed from iterations {points}")
     print(
-        f"all {len(theirs)} state arrays equal: {same_state}; all {len(logs[1])} log rows equal: {logs[0].equals(logs[1])}"
+        f"all {len(theirs)} state arrays equal: {same_state}; all {len(logs[1])} log rows equal: "
+        f"{logs[0].equals(logs[1])}"
     )
     sys.exit(not (same_state and logs[0].equals(logs[1])))
 

@@ -84,7 +84,8 @@ def overhead():
         spent["advance"] - spent["warm_up"],
     )
     print(
-        f"{whole:.1f} s, of which {whole - training_only:.2f} s ({1 - training_only / whole:.1%}) logging and saving"
+        f"{whole:.1f} s, of which {whole - training_only:.2f} s ({1 - training_only / whole:.1%}) "
+        "logging and saving"
     )
 
 

@@ -101,7 +101,8 @@ def main():
         device = common.in_new_process(__file__, "device")
         print(f"Device {device}; {common.hardware()}; {common.versions('jax', 'gymnax', 'rejax')}")
         print(
-            "Pairs are jaxrl / peer. The return is the median over members; rejax samples its actions.\n"
+            "Pairs are jaxrl / peer. The return is the median over members; rejax samples its "
+            "actions.\n"
         )
         header = [
             "workload",
@@ -114,9 +115,8 @@ def main():
             "peak MB",
             "return",
         ]
-        common.print_table(header, [])
-        for name in args.workloads or WORKLOADS:
-            print("| " + " | ".join(compare(name, args, device != "cpu")) + " |", flush=True)
+        names = args.workloads or WORKLOADS
+        common.print_table(header, (compare(name, args, device != "cpu") for name in names))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,10 @@ def agent_rows():
         )
         first = next(iter(owners.values()))
         agents = "all" if len(owners) == len(AGENTS) else ", ".join(owners)
-        yield f"| `agent.{name}`{' †' * (name in first.traced())} | {agents} | {shown} | {meaning(first, name)} |"
+        yield (
+            f"| `agent.{name}`{' †' * (name in first.traced())} | {agents} | {shown} | "
+            f"{meaning(first, name)} |"
+        )
 
 
 def tables():

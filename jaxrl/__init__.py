@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.version import VERSION
 
 if TYPE_CHECKING:
     from jaxrl.api.policy import Policy
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Config", "ConfigError", "JaxrlError", "Policy", "Run", "Trainer", "load", "train"]
 
 # Imported on first use, so that `jaxrl --help` and config errors do not wait for JAX.

@@ -72,7 +72,7 @@ class PPO:
         learner = learner._replace(weights=weights)
         learner, report = self.epochs.run(key, learner, rollout, lesson, settings, record)
         report.metrics["explained_variance"] = self.explained_variance(samples, rollout.valid)
-        # Only now: collection and all epochs have seen the same statistics, so the ratio began at 1.
+        # Only now, so that collection and all epochs saw the same statistics.
         weights = self.actor.observe(learner.weights, rollout, self.shards)
         return learner._replace(weights=weights), memory, report
 

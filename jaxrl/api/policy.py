@@ -57,12 +57,14 @@ class Policy:
         if any(x.shape != (*batch, *part.shape) for part, x in pairs):
             shapes = ", ".join(str(list(x.shape)) for _, x in pairs)
             raise ConfigError(
-                f"The policy takes observations like {expected}, one or a batch; got the shape {shapes}."
+                f"The policy takes observations like {expected}, one or a batch; got the shape "
+                f"{shapes}."
             )
         shape = (*batch, self._actor.carry_size)
         if carry is not None and np.shape(carry) != shape:
             raise ConfigError(
-                f"The carry has the shape {np.shape(carry)}, and these observations need {shape}. Pass the last call's, or None."
+                f"The carry has the shape {np.shape(carry)}, and these observations need {shape}. "
+                "Pass the last call's, or None."
             )
         return obs, jnp.zeros(shape) if carry is None else carry
 
@@ -99,7 +101,9 @@ def exported(policy: Policy) -> bytes:
     carry = jax.ShapeDtypeStruct((batch, actor.carry_size), jnp.float32)
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))
     limit = jax.config.jax_traceback_in_locations_limit
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file holds this machine's paths
+    jax.config.update(
+        "jax_traceback_in_locations_limit", 0
+    )  # or the file holds this machine's paths
     try:
         program = jax.export.export(act, platforms=("cpu", "cuda", "rocm", "tpu"))(obs, carry)
     finally:

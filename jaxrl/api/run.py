@@ -93,7 +93,7 @@ def train(
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder, also while it is being written. No env is imported, and nothing unpickled."""
+    """Open a run folder, also while it is written. This imports no env and unpickles nothing."""
     folder = RunFolder.existing(path)
     return Run(
         files.read_json(folder.summary), open_policies(folder, Display().warn), folder.metrics

@@ -50,7 +50,7 @@ class Trace:
 
 
 class Trainer:
-    """A config's population as pure functions. Python envs are the exception: they keep their state.
+    """A config's population as pure functions, except that Python envs keep their own state.
 
     A state is a pytree whose leaves have a row per member; with several compile groups, a list of
     those.

@@ -96,7 +96,8 @@ def _check_own_torso(actor: NetworkActor) -> None:
         ) from error
     if others := sorted(set(variables) - {"params"}):
         raise ConfigError(
-            f"network.torso: the module keeps {others[0]}, but only params are trained. Use LayerNorm in place of BatchNorm."
+            f"network.torso: the module keeps {others[0]}, but only params are trained. Use "
+            "LayerNorm in place of BatchNorm."
         )
 
 

@@ -32,13 +32,15 @@ def explain(plan: Plan, *, short: bool = False) -> str:
     turns = f" in {len(groups)} groups, trained in turn" if len(groups) > 1 else ""
     lines = [
         f"{counted(plan['members'], 'member')}{turns}; {counted(plan['compiles'], 'compile')}; "
-        f"{plan['devices']} x {plan['device_kind']}; about {size_text(plan['memory_bytes'])} of memory."
+        f"{plan['devices']} x {plan['device_kind']}; about {size_text(plan['memory_bytes'])} of "
+        "memory."
     ]
     shown = groups[: 3 if short else len(groups)]
     for group in shown:
         lines += [] if short else [""]
         lines.append(
-            f"{group['agent'].upper()} on {group['env']}, {counted(len(group['members']), 'member')}:"
+            f"{group['agent'].upper()} on {group['env']}, "
+            f"{counted(len(group['members']), 'member')}:"
         )
         details = (
             _essentials(group, 2)
@@ -52,7 +54,8 @@ def explain(plan: Plan, *, short: bool = False) -> str:
     lines += [f"Warning: {text}" for text in warnings[:_MOST_LISTED]]
     if len(warnings) > _MOST_LISTED:
         lines.append(
-            f"... and {len(warnings) - _MOST_LISTED} more warnings; `jaxrl explain --json` lists them."
+            f"... and {len(warnings) - _MOST_LISTED} more warnings; `jaxrl explain --json` lists "
+            "them."
         )
     return "\n".join(lines)
 
@@ -61,10 +64,17 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
     step, points = group["iteration"], group["settings"]
     envs = counted(step["num_envs"], "env")
     if step["env_steps"]:
-        yield f"One iteration collects {envs} x {counted(step['steps_per_env'], 'step')} = {counted(step['env_steps'], 'env step')}."
+        yield (
+            f"One iteration collects {envs} x {counted(step['steps_per_env'], 'step')} = "
+            f"{counted(step['env_steps'], 'env step')}."
+        )
     else:
         each = step["episodes_per_env"]
-        yield f"One iteration collects {envs} x {counted(each, 'whole episode')} = {counted(each * step['num_envs'], 'episode')}, of up to {group['time_limit']:,} steps each."
+        yield (
+            f"One iteration collects {envs} x {counted(each, 'whole episode')} = "
+            f"{counted(each * step['num_envs'], 'episode')}, of up to {group['time_limit']:,} "
+            "steps each."
+        )
     yield from _replay(step) if group["agent"] == "dqn" else _epochs(step, points)
     texts = [_totals(point) for point in points]
     if len(set(texts)) == 1:
@@ -85,25 +95,37 @@ def _epochs(step: Plan, points: list[Plan]) -> Iterator[str]:
     if sizes is not None:
         runs = [f"{len(list(same))} x {size:,}" for size, same in itertools.groupby(sizes)]
         total = f": {counted(epochs * len(sizes), 'gradient step')}" if constant else ""
-        yield f"It then trains {passes}, each of {counted(len(sizes), 'minibatch')} ({' + '.join(runs)} {unit}, {order}){total}."
+        yield (
+            f"It then trains {passes}, each of {counted(len(sizes), 'minibatch')} "
+            f"({' + '.join(runs)} {unit}, {order}){total}."
+        )
     elif step["minibatch_windows"]:
-        yield f"It then trains {passes}, in minibatches of {step['minibatch_windows']:,} {unit} ({order}), and a last one with the remainder."
+        yield (
+            f"It then trains {passes}, in minibatches of {step['minibatch_windows']:,} {unit} "
+            f"({order}), and a last one with the remainder."
+        )
     else:
-        yield f"It then trains {passes}, each of {counted(step['num_minibatches'], 'minibatch')} with equal shares of the {unit} ({order})."
+        yield (
+            f"It then trains {passes}, each of {counted(step['num_minibatches'], 'minibatch')} "
+            f"with equal shares of the {unit} ({order})."
+        )
 
 
 def _replay(step: Plan) -> Iterator[str]:
     length, tau = step["sequence_length"], step["target_tau"]
     batch = counted(step["batch_windows"], "sample" if length == 1 else f"{length}-step window")
     yield (
-        f"After a warm-up of {counted(step['warmup_env_steps'], 'env step')}, it makes one gradient step per "
-        f"{counted(step['env_steps_per_update'], 'env step')} ({step['gradient_steps']:.4g} per iteration), on {batch} "
+        f"After a warm-up of {counted(step['warmup_env_steps'], 'env step')}, it makes one "
+        "gradient step per "
+        f"{counted(step['env_steps_per_update'], 'env step')} ({step['gradient_steps']:.4g} per "
+        f"iteration), on {batch} "
         f"from the last {step['replay_capacity']:,} steps."
     )
     how = "a scheduled share" if isinstance(tau, dict) else "a copy" if tau == 1 else f"{tau:g}"
     options = ", ".join(step["options"]) or "no double, dueling or prioritized"
     yield (
-        f"The target network takes {how} of the online one every {counted(step['target_every_env_steps'], 'env step')}; "
+        f"The target network takes {how} of the online one every "
+        f"{counted(step['target_every_env_steps'], 'env step')}; "
         f"{step['n_step']}-step targets, {step['loss']} loss, {options}."
     )
 
@@ -132,7 +154,10 @@ def _details(group: Plan) -> Iterator[str]:
     )
     yield from (f"Schedule of {name}: {text}." for name, text in list(schedules)[:_MOST_LISTED])
     if pbt := group["pbt"]:
-        yield f"Every {counted(pbt['every_iterations'], 'iteration')} the weakest {pbt['fraction']:.0%} copy the strongest; pbt.space sets {', '.join(pbt['space'])}."
+        yield (
+            f"Every {counted(pbt['every_iterations'], 'iteration')} the weakest "
+            f"{pbt['fraction']:.0%} copy the strongest; pbt.space sets {', '.join(pbt['space'])}."
+        )
     yield f"Network, {group['parameters']:,} parameters, {group['activation']}:"
     layers: dict[str, list[list[int]]] = {}
     for name, shape in group["layers"].items():

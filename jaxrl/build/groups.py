@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -89,12 +88,18 @@ class Envs:
 
     def get(self, config: EnvConfig) -> Env:
         alike = self._built.setdefault(repr([*config.params, *_without(config, ["params"])]), [])
-        for first, env in alike:
-            same = functools.partial(_same_param, first, config, env)
-            if all(map(same, config.params)):
+        for index, (first, env) in enumerate(alike):
+            if all(_same_param(first, config, env, name) for name in config.params):
+                if _fractions(config) - _fractions(first):
+                    make_env(config)  # refuses a fraction where the env declares a whole number
+                    alike[index] = (config, env)
                 return env
         alike.append((config, make_env(config)))
         return alike[-1][1]
+
+
+def _fractions(config: EnvConfig) -> set[str]:
+    return {name for name, x in config.params.items() if isinstance(x, float) and x % 1}
 
 
 def _same_param(first: EnvConfig, other: EnvConfig, env: Env, name: str) -> bool:

@@ -82,7 +82,10 @@ def _iteration(config: Config) -> dict[str, Any]:
     agent, steps, length = config.agent, config.steps_per_iteration, window(config)
     common = {**to_data(config.collect), "env_steps": steps, "sequence_length": length}
     if isinstance(agent, DQNConfig):
-        keys = "env_steps_per_update warmup_env_steps target_every_env_steps replay_capacity loss n_step"
+        keys = (
+            "env_steps_per_update warmup_env_steps target_every_env_steps replay_capacity loss "
+            "n_step"
+        )
         return common | {
             **{key: getattr(agent, key) for key in keys.split()},
             "target_tau": to_data(agent.target_tau),

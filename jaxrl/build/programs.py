@@ -132,7 +132,8 @@ class Builder:
         if group.config.pbt is not None and not 2 <= count <= most:
             raise ConfigError(
                 f"pbt: selection needs 2 or more members in one batch. There are {count} with this "
-                f"structure, and at most {most} in a batch. Change num_seeds or runtime.members_per_batch."
+                f"structure, and at most {most} in a batch. Change num_seeds or "
+                "runtime.members_per_batch."
             )
         return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
 
@@ -143,17 +144,20 @@ def devices_for(group: Group) -> list[Any]:
         if runtime.env_shards > 1 or jax.process_count() > 1:
             key = "env_shards" if runtime.env_shards > 1 else "distributed"
             raise ConfigError(
-                f"runtime.{key}: Python envs train on one device. Remove this key; env.workers steps them in parallel."
+                f"runtime.{key}: Python envs train on one device. Remove this key; env.workers "
+                "steps them in parallel."
             )
         return devices[:1]
     if jax.process_count() > 1 and (runtime.devices or len(devices) % runtime.env_shards):
         raise ConfigError(
-            "runtime.devices: a distributed run uses every device. Remove this key, and let runtime.env_shards divide their number."
+            "runtime.devices: a distributed run uses every device. Remove this key, and let "
+            "runtime.env_shards divide their number."
         )
     devices = devices[: runtime.devices]
     if len(devices) < runtime.env_shards:
         raise ConfigError(
-            f"runtime.env_shards: this needs {runtime.env_shards} devices, and there are {len(devices)}. Lower it."
+            f"runtime.env_shards: this needs {runtime.env_shards} devices, and there are "
+            f"{len(devices)}. Lower it."
         )
     return devices
 
@@ -204,8 +208,10 @@ def _too_large(group: Group, needs: Footprint, population: Population) -> Config
     )
     who = "one member needs" if population.padded == 1 else f"{population.padded} members need"
     return ConfigError(
-        f"{keys[0]}: {who} about {size_text(_bytes(needs, population))} of memory ({size_text(size)} each for {what}), "
-        f"and {size_text(usable_bytes(jax.local_devices()[0]))} can be used. Lower {' or '.join(keys)}."
+        f"{keys[0]}: {who} about {size_text(_bytes(needs, population))} of memory "
+        f"({size_text(size)} each for {what}), "
+        f"and {size_text(usable_bytes(jax.local_devices()[0]))} can be used. Lower "
+        f"{' or '.join(keys)}."
     )
 
 
@@ -221,6 +227,7 @@ def _check_counts(group: Group) -> None:
             samples = steps * max(values_of(config.settings["epochs"] or 1))
         if samples >= 2**31:
             raise ConfigError(
-                f"collect.num_envs: one iteration could train on {samples:,.0f} samples, and the limit is 2^31. "
+                f"collect.num_envs: one iteration could train on {samples:,.0f} samples, and the "
+                "limit is 2^31. "
                 "Lower collect.num_envs, the rollout's length or env.max_episode_steps."
             )

@@ -30,7 +30,8 @@ def warnings_for(config: Config) -> Iterator[str]:
         if run is not None and end > run:
             yield (
                 f"Exploration lasts {end:,} {epsilon.unit}, but the run ends after {run:,}, so "
-                f"epsilon never reaches {epsilon.knots[-1][1]:g}. End agent.epsilon's schedule sooner."
+                f"epsilon never reaches {epsilon.knots[-1][1]:g}. End agent.epsilon's schedule "
+                "sooner."
             )
     rate = agent.learning_rate
     if isinstance(rate, Schedule) and rate.knots[-1][1] == 0:
@@ -42,7 +43,10 @@ def warnings_for(config: Config) -> Iterator[str]:
                 if rate.unit == "fraction"
                 else "Move agent.learning_rate's last knot"
             )
-            yield f"The learning rate is 0 from {end:,} of {run:,} {unit} on, and nothing is learnt after that. {fix}."
+            yield (
+                f"The learning rate is 0 from {end:,} of {run:,} {unit} on, and nothing is learnt "
+                f"after that. {fix}."
+            )
 
 
 def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
@@ -53,14 +57,23 @@ def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
         )
     tau = max(values_of(agent.target_tau))
     lag = agent.target_every_env_steps / tau
-    lag_text = f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps {agent.target_every_env_steps:,} / target_tau {tau:g})"
-    lag_fix = f"{'Set agent.target_tau to 1, or lower' if tau < 1 else 'Lower'} agent.target_every_env_steps."
+    lag_text = (
+        f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps "
+        f"{agent.target_every_env_steps:,} / target_tau {tau:g})"
+    )
+    lag_fix = (
+        f"{'Set agent.target_tau to 1, or lower' if tau < 1 else 'Lower'} "
+        "agent.target_every_env_steps."
+    )
     if counts.env_steps is None or counts.gradient_steps is None:
         # The run's length is not known, so only what is large for any run is reported.
         if tau < 1 and lag > 20_000:
             yield f"{lag_text}, so values spread back very slowly. {lag_fix}"
         if agent.env_steps_per_update > _SPARSE_UPDATES:
-            yield f"Only one gradient step is made per {agent.env_steps_per_update:g} env steps. Lower agent.env_steps_per_update."
+            yield (
+                f"Only one gradient step is made per {agent.env_steps_per_update:g} env steps. "
+                "Lower agent.env_steps_per_update."
+            )
         return
     learning = counts.env_steps - agent.warmup_env_steps
     if learning <= 0:
@@ -70,9 +83,13 @@ def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
         )
         return
     if lag > _LARGE_LAG * learning:
-        yield f"{lag_text}, which is {lag / counts.env_steps:.0%} of the run, so values cannot spread back far. {lag_fix}"
+        yield (
+            f"{lag_text}, which is {lag / counts.env_steps:.0%} of the run, so values cannot "
+            f"spread back far. {lag_fix}"
+        )
     if counts.gradient_steps < _FEW_DQN_UPDATES:
         yield (
             f"The run makes only {counts.gradient_steps:,} gradient steps, one per "
-            f"{agent.env_steps_per_update:g} env steps. Lower agent.env_steps_per_update, or raise the budget."
+            f"{agent.env_steps_per_update:g} env steps. Lower agent.env_steps_per_update, or "
+            "raise the budget."
         )

@@ -1,6 +1,7 @@
 """`jaxrl train` and `jaxrl resume`."""
 
 import itertools
+import shlex
 import time
 from pathlib import Path
 from typing import Annotated
@@ -60,9 +61,13 @@ def _run(config: str, overrides: list[str] | None, folder: RunFolder, resume: bo
     members = outcome.summary["members"]
     if jax.process_index() == 0:
         print(closing_table(outcome.summary))
-        print(
-            f"{'Interrupted and saved. Continue with: jaxrl resume' if outcome.signal else 'Run folder:'} {folder.path}"
-        )
+        if outcome.signal:
+            print(
+                "Interrupted and saved. Continue with: jaxrl resume "
+                f"{shlex.quote(str(folder.path))}"
+            )
+        else:
+            print(f"Run folder: {folder.path}")
     if outcome.signal:
         raise typer.Exit(128 + outcome.signal)
     if any(member["stopped_by"] == "diverged" for member in members):

@@ -1,6 +1,7 @@
 """`jaxrl tune`."""
 
 import importlib.util
+import shlex
 
 import typer
 
@@ -26,7 +27,9 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
 
     result = search.tune(loaded, folder)
     if result.signal:
-        print(f"Interrupted. Continue with the same command and --out {folder.path}")
+        print(
+            f"Interrupted. Continue with the same command and --out {shlex.quote(str(folder.path))}"
+        )
         raise typer.Exit(128 + result.signal)
     summary, members = result.summary, result.summary["members"]
     returns = spread(
@@ -38,6 +41,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
     print("Trials: " + ", ".join(f"{count} {name}" for name, count in summary["trials"].items()))
     print(f"Best: trial {summary['best_trial']}, {label(summary['settings'])}")
     print(
-        f"Return in the search: {summary['search_return']:.5g}; median on {len(members)} fresh seeds: {returns}"
+        f"Return in the search: {summary['search_return']:.5g}; median on {len(members)} fresh "
+        f"seeds: {returns}"
     )
-    print(f"Train it with: jaxrl train {folder.path / 'best.yaml'}")
+    print(f"Train it with: jaxrl train {shlex.quote(str(folder.path / 'best.yaml'))}")

@@ -1,4 +1,4 @@
-"""Layers of plain config data (a preset, a file, overrides) and how a later one changes an earlier."""
+"""Layers of plain config data (a preset, a file, overrides), and how they stack."""
 
 from __future__ import annotations
 

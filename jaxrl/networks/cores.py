@@ -139,7 +139,7 @@ class Core(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, first: Array, carry: Array) -> tuple[Array, Array]:
-        """`x` is `[L, B, I]`, `carry` `[B, C]`. Returns the output and the carry after each step."""
+        """`x` is `[L, B, I]`, `carry` `[B, C]`. Returns each step's output and carry."""
         cell, states, biases = KINDS[self.kind]
         gates = len(biases)
         projection = nn.Dense(

@@ -14,8 +14,8 @@ from jax import Array
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
-from jaxrl.networks.products import product
 from jaxrl.networks.cores import KINDS, Core, Loops
+from jaxrl.networks.products import product
 
 _GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
 

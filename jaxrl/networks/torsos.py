@@ -100,7 +100,8 @@ class CNN(nn.Module):
         for i, (channels, size, stride) in enumerate(_filters(self.config, min(x.shape[1:3]))):
             if size > min(x.shape[1:3]):
                 raise ConfigError(
-                    f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an image of "
+                    f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an "
+                    "image of "
                     f"{x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, or torso mlp."
                 )
             x = Convolution(channels, size, stride, self.kernel_init, name=f"conv_{entry}_{i}")(x)

@@ -15,7 +15,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
 img { width: 100%; }
 .scroll, pre { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { text-align: left; padding: .35rem .8rem; border-bottom: 1px solid #d8dee4; white-space: nowrap; }
+th, td { text-align: left; padding: .35rem .8rem; border-bottom: 1px solid #d8dee4;
+         white-space: nowrap; }
 td:first-child { white-space: normal; min-width: 10rem; }
 pre { background: #f6f8fa; padding: 1rem; }
 summary { cursor: pointer; }
@@ -27,7 +28,8 @@ def _row(tag: str, cells: Sequence[str]) -> str:
 
 
 def page(svg: bytes, rows: Sequence[Sequence[str]], configs: Mapping[str, str], note: str) -> bytes:
-    title = escape(", ".join(configs))
+    title, picture = escape(", ".join(configs)), base64.b64encode(svg).decode()
+    cells = _row("th", HEADER) + "".join(_row("td", row) for row in rows)
     details = (
         f"<details><summary>{escape(name)}</summary><pre>{escape(text)}</pre></details>"
         for name, text in configs.items()
@@ -38,9 +40,9 @@ def page(svg: bytes, rows: Sequence[Sequence[str]], configs: Mapping[str, str], 
 <title>{title}</title><style>{_STYLE}</style></head><body>
 <h1>{title}</h1>
 <p>{METHOD} A member that has stopped leaves its curve. {escape(note)}</p>
-<img alt="Learning curves and diagnostics" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">
+<img alt="Learning curves and diagnostics" src="data:image/svg+xml;base64,{picture}">
 <h2>Results</h2>
-<div class="scroll"><table>{_row("th", HEADER)}{"".join(_row("td", row) for row in rows)}</table></div>
+<div class="scroll"><table>{cells}</table></div>
 <h2>Configs</h2>
 {"".join(details)}
 </body></html>

@@ -24,7 +24,8 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
     observations = np.fmax.reduce(reading.metrics["observation_size"])
     if observations > _FAR and not agent.normalize_observations:
         yield (
-            f"Observations reach about {observations:.3g}, far from unit scale. Set agent.normalize_observations to true.",
+            f"Observations reach about {observations:.3g}, far from unit scale. Set "
+            "agent.normalize_observations to true.",
             "observations",
         )
     rewards = np.fmax.reduce(reading.metrics["reward_size"]) * agent.reward_scale
@@ -32,7 +33,8 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
     if (rewards > _FAR or rewards < 0.1 / _FAR) and not getattr(agent, "normalize_rewards", False):
         other = ", or agent.normalize_rewards to true" if agent.name == "ppo" else ""
         yield (
-            f"Rewards are about {rewards:.3g} in size, far from unit scale. Set agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}.",
+            f"Rewards are about {rewards:.3g} in size, far from unit scale. Set "
+            f"agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}.",
             "rewards",
         )
 

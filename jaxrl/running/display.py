@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -35,11 +37,15 @@ class Display:
         self.progress, self.warnings = progress, warnings
         self._warned: set[str] = set()
         self._bar: Progress | None = None
+        self._cell: Any = None
         self._title, self._last_line = "", 0.0
 
     def _print(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or a full log file must not end training
-            self.console.print(text, soft_wrap=True)
+            if self.console.is_jupyter:
+                print(text, file=sys.stderr)
+            else:
+                self.console.print(text, soft_wrap=True)
 
     def say(self, text: str) -> None:
         if self.progress:
@@ -54,7 +60,11 @@ class Display:
     @contextlib.contextmanager
     def task(self, title: str) -> Iterator[None]:
         self._title, self._last_line = title, time.monotonic()
-        if not (self.progress and (self.console.is_terminal or self.console.is_jupyter)):
+        if self.progress and self.console.is_jupyter:
+            from IPython.display import display  # rich's own live bar would need ipywidgets
+
+            self._cell = display({"text/plain": f"{title} compiling"}, raw=True, display_id=True)
+        if not (self.progress and self.console.is_terminal) or self._cell:
             yield
             return
         columns = (
@@ -85,6 +95,12 @@ class Display:
         if self._bar is not None:
             total = None if done is None else 1.0
             self._bar.update(self._bar.task_ids[0], total=total, completed=done, description=text)
-        elif last or time.monotonic() - self._last_line >= _LINE_SECONDS:
+            return
+        text = text if done is None else f"{done:4.0%}  {text}"
+        if last or time.monotonic() - self._last_line >= (0.25 if self._cell else _LINE_SECONDS):
             self._last_line = time.monotonic()
-            self.say(f"{self._title} {'' if done is None else f'{done:4.0%}  '}{text}")
+            if self._cell:
+                bar = ("━" * round(20 * (done or 0))).ljust(20, "·")
+                self._cell.update({"text/plain": f"{self._title} {bar} {text}"}, raw=True)
+            else:
+                self.say(f"{self._title} {text}")

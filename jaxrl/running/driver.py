@@ -99,7 +99,8 @@ class Driver:
         envs = saved.unpack_envs(arrays) if self.record["envs_saved"] else None
         if not self.record["envs_saved"]:
             self.around.display.warn(
-                "These Python envs could not be saved, so their episodes start again. Make the env picklable to resume exactly."
+                "These Python envs could not be saved, so their episodes start again. Make the "
+                "env picklable to resume exactly."
             )
         return self.program.restore_envs(trees.data_as_keys(placed, like), self.hyper, envs)
 
@@ -224,7 +225,8 @@ class Driver:
             and result.longest.max() >= EVALUATION_LIMIT
         ):
             self.around.display.warn(
-                f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time limit. Set env.max_episode_steps."
+                f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
+                "limit. Set env.max_episode_steps."
             )
 
     def _work(self) -> tuple[int, float]:

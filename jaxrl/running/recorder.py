@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-import jaxrl
 from jaxrl.build.programs import Batch
 from jaxrl.config.schema import Config
 from jaxrl.running import rows
@@ -19,6 +18,7 @@ from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.sinks import Sinks
 from jaxrl.storage.table import Rows, Table
+from jaxrl.version import VERSION
 
 _MOST_PENDING = 8
 
@@ -95,7 +95,7 @@ class Recorder:
         return {
             "members": members,
             "versions": {
-                "jaxrl": jaxrl.__version__,
+                "jaxrl": VERSION,
                 "python": platform.python_version(),
                 **versions,
             },

@@ -54,7 +54,8 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     new = validate_with_sweep(layer)
     if swept and any(getattr(new.stop, key) != getattr(old.stop, key) for key in _BUDGETS):
         raise ConfigError(
-            f"stop.{swept[0]}: this run sweeps its budget, so that cannot change. Start a new run with init_from."
+            f"stop.{swept[0]}: this run sweeps its budget, so that cannot change. Start a new run "
+            "with init_from."
         )
     return _checked(folder, old, new)
 
@@ -65,7 +66,8 @@ def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
     fixed = [key for key in keys if not key.startswith(_MAY_CHANGE) or key == "runtime.env_shards"]
     if not fixed and list(old.sweep) != list(new.sweep):
         raise ConfigError(
-            f"sweep: its order numbers the members, and in {folder.path} it is {', '.join(old.sweep)}. Keep that."
+            f"sweep: its order numbers the members, and in {folder.path} it is "
+            f"{', '.join(old.sweep)}. Keep that."
         )
     if fixed:
         changes = "".join(
@@ -85,7 +87,8 @@ def check_budgets(batch: Batch, entries: Sequence[dict[str, Any]]) -> None:
             overshoot = key == "env_steps" and member.config.collect.episodes_per_env
             if limit and limit < entry[key] and not overshoot:
                 raise ConfigError(
-                    f"stop.{key}: member {member.number} has already done {entry[key]:,}. Set at least that."
+                    f"stop.{key}: member {member.number} has already done {entry[key]:,}. Set at "
+                    "least that."
                 )
 
 

@@ -90,8 +90,10 @@ class SavedPolicy(NamedTuple):
         if saved != wanted:
             name = next(k for k in (*saved, *wanted) if saved.get(k) != wanted.get(k))
             raise ConfigError(
-                f"network: the saved weights have {saved.get(name, 'nothing')} for {name}, and this network has "
-                f"{wanted.get(name, 'nothing')}. Use the network and the spaces that they were trained with."
+                f"network: the saved weights have {saved.get(name, 'nothing')} for {name}, and "
+                "this network has "
+                f"{wanted.get(name, 'nothing')}. Use the network and the spaces that they were "
+                "trained with."
             )
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), actor.weight_shapes
@@ -148,6 +150,7 @@ class Policies:
             )
         if best and arrays["ledger.best_iteration"][row] < 0:
             raise ConfigError(
-                f"Member {member} was never evaluated, so it has no best policy. Take its final one."
+                f"Member {member} was never evaluated, so it has no best policy. Take its final "
+                "one."
             )
         return SavedPolicy(arrays, row, self.layout[index], BEST if best else FINAL)

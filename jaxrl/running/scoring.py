@@ -32,7 +32,8 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
     change = override_layer(overrides)
     if others := sorted(set(change.data) - {"env"}):
         raise ConfigError(
-            f"{change.places[()]}: {others[0]}: only env keys can change here, like env.params.gravity=5."
+            f"{change.places[()]}: {others[0]}: only env keys can change here, like "
+            "env.params.gravity=5."
         )
     configs: dict[int, Any] = {}
     for member in (policies.members[number] for number in numbers):
@@ -70,7 +71,8 @@ def check_spaces(group: Group, policy: SavedPolicy) -> None:
     if now != then:
         spaces = [jax.tree.map(str, (spec.observation, spec.action)) for spec in (then, now)]
         raise ConfigError(
-            f"env: the policy was trained on the spaces {spaces[0]}, and this env has {spaces[1]}. Use an env with the same."
+            f"env: the policy was trained on the spaces {spaces[0]}, and this env has "
+            f"{spaces[1]}. Use an env with the same."
         )
 
 

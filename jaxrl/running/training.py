@@ -64,8 +64,8 @@ def run(
         layout = files.read_json(resumed.layout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         batches = Builder().batches(members(config), starts)
-        if folder and primary and folder.path.exists():
-            stack.enter_context(folder.locked())
+        if resumed and primary:
+            stack.enter_context(resumed.locked())
         checkpoints = _checkpoints(resumed, batches, layout, display)
         weights = [
             None if c else resuming.first_weights(b, display.warn)
@@ -79,7 +79,7 @@ def run(
             multihost_utils.sync_global_devices("all have read the folder")
             stack.enter_context(_peers_may_die())
         if folder and primary:
-            if not folder.path.exists():
+            if not resumed:  # only now, so that bad input leaves no folder behind
                 stack.enter_context(folder.locked())
             _write_start(folder, config, batches, resumed is not None)
         return train_batches(config, batches, folder, display, callbacks, checkpoints, weights)
@@ -92,7 +92,8 @@ def _checkpoints(
         return [None] * len(batches)
     if layout != saved.layout_of(batches):
         raise ConfigError(
-            f"The env's spaces or the network differ from those in {folder.layout}. Restore the code "
+            f"The env's spaces or the network differ from those in {folder.layout}. Restore the "
+            "code "
             "that the run was started with, or start a new run."
         )
     found = []
@@ -126,7 +127,8 @@ def _peers_may_die() -> Any:
         ):
             raise
         raise JaxrlError(
-            f"Lost another process of this run ({str(error).splitlines()[0][:200]}). Start them all again with --resume."
+            f"Lost another process of this run ({str(error).splitlines()[0][:200]}). Start them "
+            "all again with --resume."
         ) from None
 
 

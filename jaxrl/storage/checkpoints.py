@@ -1,4 +1,4 @@
-"""One group's checkpoints: Orbax arrays and a manifest, in a folder that appears only when whole."""
+"""One group's checkpoints: Orbax arrays and a manifest, in a folder that appears whole."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ class Checkpoints:
                 if manifest.get("checksums") == _checksums(path):
                     if self.damaged:
                         warn(
-                            f"The checkpoint {self.damaged[0]} is damaged. Using the earlier {path.name}."
+                            f"The checkpoint {self.damaged[0]} is damaged. Using the earlier "
+                            f"{path.name}."
                         )
                     return Checkpoint(path, manifest)
             except files.NewerFormat:

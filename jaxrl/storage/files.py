@@ -81,6 +81,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Could not read {path}: {cause}. Restore it from a copy.") from None
     if newer:
         raise NewerFormat(
-            f"{path} has format {data['format']}, and this jaxrl reads up to {FORMAT}. Upgrade jaxrl."
+            f"{path} has format {data['format']}, and this jaxrl reads up to {FORMAT}. Upgrade "
+            "jaxrl."
         )
     return data

@@ -40,7 +40,8 @@ class RunFolder:
         """A start that was killed between its first two files leaves only the layout."""
         if self.holds_run and not resume:
             raise ConfigError(
-                f"{self.path} already holds a run. Add --resume to continue it, or choose another --out."
+                f"{self.path} already holds a run. Add --resume to continue it, or choose another "
+                "--out."
             )
         if os.path.exists(self.path) and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Choose a folder for --out.")

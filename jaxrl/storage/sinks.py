@@ -87,7 +87,8 @@ class Sinks:
                 self.open[name] = SINKS[name](config, folder)
             except ImportError:
                 warn(
-                    f"log.{name} is ignored, because its package is missing. Install jaxrl's {name} extra."
+                    f"log.{name} is ignored, because its package is missing. Install jaxrl's "
+                    f"{name} extra."
                 )
             except Exception as error:
                 self._drop(name, error)
@@ -96,7 +97,8 @@ class Sinks:
         with contextlib.suppress(Exception):
             self.open.pop(name).close()
         self.warn(
-            f"log.{name} failed and is off for the rest of this run: {error}. Training and metrics.csv go on."
+            f"log.{name} failed and is off for the rest of this run: {error}. Training and "
+            "metrics.csv go on."
         )
 
     def _series(self, rows: Rows) -> Iterator[tuple[str, int, dict[str, float]]]:

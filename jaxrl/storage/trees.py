@@ -52,7 +52,8 @@ def from_named(prefix: str, arrays: Mapping[str, np.ndarray], like: Any, members
         if found is None or (found.shape, found.dtype) != (shape, wanted.dtype):
             has = "nothing" if found is None else f"{found.dtype}{list(found.shape)}"
             raise ConfigError(
-                f"The checkpoint has {has} for {name}, and the run needs {wanted.dtype}{list(shape)}. "
+                f"The checkpoint has {has} for {name}, and the run needs "
+                f"{wanted.dtype}{list(shape)}. "
                 "The env's or the network's code has changed since: restore it, or start a new run."
             )
         return found

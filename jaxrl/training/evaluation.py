@@ -1,4 +1,4 @@
-"""Evaluation. Each env plays a fixed quota of episodes, since the first to finish are the short ones."""
+"""Evaluation, with a fixed quota for each env: the first episodes to finish are the short ones."""
 
 from __future__ import annotations
 

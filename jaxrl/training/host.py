@@ -290,7 +290,8 @@ class HostProgram(Program):
         saved = self.pool.save()
         if saved is None:
             raise ConfigError(
-                "inspect steps the envs and puts them back, but these cannot be saved. Make the env picklable."
+                "inspect steps the envs and puts them back, but these cannot be saved. Make the "
+                "env picklable."
             )
         start = self._jit("look ahead", self._begin)(state, hyper, state.iteration + 1)
         try:

@@ -38,7 +38,7 @@ class Population:
     def plan(cls, members: int, devices: Sequence[Any], shards: int, together: bool) -> Population:
         rows = len(devices) // shards
         each = -(-members // rows)
-        # Every process must hold a part; within one, devices that only padding would fill stay idle.
+        # Every process must hold a part. A lone one leaves out devices that would get only padding.
         rows = rows if jax.process_count() > 1 else -(-members // each)
         grid = np.array(devices[: rows * shards]).reshape(rows, shards)
         return cls(Mesh(grid, (MEMBER_AXIS, ENV_AXIS)), each, together or each == 1)

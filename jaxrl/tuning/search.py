@@ -1,4 +1,4 @@
-"""The rounds of a search. Each trains the survivors of the last on a larger budget, and new trials."""
+"""The rounds of a search. Each trains new trials, and the last round's survivors for longer."""
 
 from __future__ import annotations
 
@@ -148,7 +148,8 @@ def _confirm(space: Space, study: Study, folder: RunFolder, spent: dict[str, Any
             }
         )
         raise ConfigError(
-            f"tune.space: no trial was completed ({'; '.join(reasons[:3]) or 'others are still running'}). Narrow the space."
+            "tune.space: no trial was completed "
+            f"({'; '.join(reasons[:3]) or 'others are still running'}). Narrow the space."
         )
     best = study.study.best_trial
     settings = space.settings(best.params)

@@ -19,12 +19,14 @@ class Space:
     def __init__(self, config: Config) -> None:
         if config.tune is None:
             raise ConfigError(
-                "tune: there is nothing to search. Add tune.space, like {agent.learning_rate: {low: 1e-4, high: 1e-2, log: true}}."
+                "tune: there is nothing to search. Add tune.space, like {agent.learning_rate: "
+                "{low: 1e-4, high: 1e-2, log: true}}."
             )
         for key in ("sweep", "pbt"):
             if getattr(config, key):
                 raise ConfigError(
-                    f"{key}: tune chooses each trial's settings itself. Remove {key}, or move its keys to tune.space."
+                    f"{key}: tune chooses each trial's settings itself. Remove {key}, or move its "
+                    "keys to tune.space."
                 )
         if config.runtime.distributed:
             raise ConfigError(

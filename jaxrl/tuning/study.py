@@ -23,7 +23,7 @@ class Trial:
 
 
 class Study:
-    """A trial belongs to the folder of the worker that asked for it, which resumes it after a kill."""
+    """A trial belongs to the folder of the worker that asked for it, and resumes there."""
 
     def __init__(self, space: Space, folder: RunFolder) -> None:
         self.space, self.tune, marker = space, space.tune, folder.path / "tune.json"
@@ -38,7 +38,8 @@ class Study:
             )
         except Exception as error:
             raise ConfigError(
-                f"tune.storage: could not open the study: {str(error).splitlines()[0]}. Check the URL and its driver."
+                f"tune.storage: could not open the study: {str(error).splitlines()[0]}. Check the "
+                "URL and its driver."
             ) from None
         self._check_identity()
 
@@ -47,7 +48,8 @@ class Study:
         theirs = self.study.user_attrs.get("config", ours)
         if changed := [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]:
             raise ConfigError(
-                f"The study was started with other values of {', '.join(changed)}. Undo that, or choose another --out or tune.study."
+                f"The study was started with other values of {', '.join(changed)}. Undo that, or "
+                "choose another --out or tune.study."
             )
         self.study.set_user_attr("config", ours)
 
@@ -75,7 +77,7 @@ class Study:
             f"{self.space.config.seed} {known} {self.worker if self.tune.storage else ''}".encode()
         )
         self.study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-        trials = []
+        trials: list[Trial] = []
         while len(trials) < count and len(self.trials()) < self.tune.trials:
             handle = self.study.ask(self.space.distributions)
             handle.set_user_attr("worker", self.worker)

@@ -171,3 +171,9 @@ def test_every_traced_key_changes_the_weights(name):
     assert len({flat_weights(run, member).tobytes() for member in range(len(points))}) == len(
         points
     )
+
+
+def test_a_fraction_for_a_whole_parameter_is_refused_anywhere_in_a_sweep():
+    config = config_for("ppo", {"sweep": {"env.params.terminate_at": [2, 2.5]}})
+    with pytest.raises(jaxrl.ConfigError, match="whole number"):
+        make_groups(members(config), Envs())

@@ -36,7 +36,10 @@ def python(script, *arguments, cwd=ROOT):
     ],
 )
 def test_help_and_bad_input_do_not_import_jax(arguments, status):
-    script = "import sys, jaxrl.cli\ntry: jaxrl.cli.main()\nexcept SystemExit as e: print(e.code, 'jax' in sys.modules)"
+    script = (
+        "import sys, jaxrl.cli\ntry: jaxrl.cli.main()\nexcept SystemExit as e: print(e.code, "
+        "'jax' in sys.modules)"
+    )
     assert python(script, *arguments.split()).splitlines()[-1] == f"{status} False"
 
 
@@ -214,7 +217,10 @@ def test_a_built_wheel_has_the_presets(tmp_path):
         capture_output=True,
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    script = "from jaxrl.config import loading; print(*loading.presets().values(), sep='\\n'); loading.load_config('ppo_cartpole')"
+    script = (
+        "from jaxrl.config import loading; print(*loading.presets().values(), sep='\\n'); "
+        "loading.load_config('ppo_cartpole')"
+    )
     assert python(script, cwd=tmp_path / "site").splitlines() == [
         str(tmp_path / "site/jaxrl/presets" / path.name)
         for path in sorted(ROOT.glob("configs/*.yaml"))

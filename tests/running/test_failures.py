@@ -1,6 +1,6 @@
 import resource
-import time
 import socket
+import time
 
 import jax
 import psutil
@@ -64,7 +64,10 @@ def test_too_much_memory_is_refused_or_split(monkeypatch):
     monkeypatch.setattr(programs, "usable_bytes", lambda device: 10**9)
     with pytest.raises(
         ConfigError,
-        match=r"agent.replay_capacity: one member needs about .* GB .*\(40 GB each for replay\), and 1 GB",
+        match=(
+            r"agent.replay_capacity: one member needs about .* GB .*\(40 GB each for replay\), "
+            r"and 1 GB"
+        ),
     ):
         jaxrl.train(config_for("dqn", {"agent.replay_capacity": 10**9}))
     config = config_for(

@@ -1,0 +1,82 @@
+"""The presets beside published scores, on seeds that were not used to choose their settings.
+
+python bench/scores.py [PRESET ...] [--seeds 8]
+"""
+
+import argparse
+import statistics
+
+import common
+from scipy import stats
+
+from jaxrl.report.statistics import summarize
+
+FIRST_SEED = 1000
+CONTROL = " without a core"
+# preset: the mark for the interquartile mean of the greedy return, and what others published.
+ROWS = {
+    "ppo_cartpole": (495, "Zoo 500; CleanRL 490"),
+    "dqn_cartpole": (495, "Zoo 500; CleanRL 489"),
+    "pqn_cartpole": (495, "CleanRL 495"),
+    "ppo_acrobot": (-80, "Zoo -73.5; CleanRL -86"),
+    "dqn_acrobot": (-80, "Zoo -76.6; CleanRL -92"),
+    "ppo_mountaincar": (-110, "Zoo -110"),
+    "dqn_mountaincar": (-110, "Zoo -101"),
+    "ppo_pendulum": (-170, "Zoo -172; gymnax-blines -201"),
+    "ppo_mountaincar_continuous": (88, "Zoo 88"),
+    "ppo_cartpole_memory": (475, "Zoo 500"),
+    "ppo_memorychain": (0.95, "best possible 1"),
+    "dqn_memorychain": (0.95, "best possible 1"),
+    "pqn_memorychain": (0.95, "best possible 1"),
+}
+CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
+
+
+def row(preset, seeds, control):
+    changes = {"seed": FIRST_SEED, "num_seeds": seeds} | (
+        {"network.core": "none"} if control else {}
+    )
+    run, summary = common.train(preset, changes)
+    returns, (mark, published) = [member["eval_return"] for member in run.summary], ROWS[preset]
+    short = mark - stats.trim_mean(returns, 0.25)
+    verdict = (
+        ["", "control"]
+        if control
+        else [published, f"{mark}: " + ("met" if short <= 0 else f"missed by {short:.3g}")]
+    )
+    steps, seconds = f"{run.summary[0]['env_steps']:,}", f"{summary['train_seconds']:.0f}"
+    return [
+        f"`{preset}`" + CONTROL * control,
+        summarize(returns),
+        f"{statistics.median(returns):.4g}",
+        *verdict,
+        steps,
+        seconds,
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("presets", nargs="*", metavar="PRESET", help=", ".join(ROWS))
+    parser.add_argument("--seeds", type=int, default=8)
+    args = parser.parse_args()
+    if unknown := set(args.presets) - set(ROWS):
+        parser.error(f"no row for {min(unknown)}")
+    print(f"{common.hardware()}; {common.versions('jax', 'gymnax')}")
+    cases = [
+        (name, control)
+        for name in args.presets or ROWS
+        for control in (False, True)[: 1 + (name in CONTROLLED)]
+    ]
+    header = [
+        "preset",
+        "return [95% interval]",
+        "median",
+        "published",
+        "mark",
+        "env steps",
+        "seconds",
+    ]
+    common.print_table(header, (row(name, args.seeds, control) for name, control in cases))
