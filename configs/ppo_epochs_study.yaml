@@ -2,7 +2,7 @@
 env: {id: Pendulum-v1}
 agent:
   name: ppo
-  learning_rate: 1e-4
+  learning_rate: 5e-4
   gamma: 0.95
   entropy_coef: 0
   num_minibatches: 2

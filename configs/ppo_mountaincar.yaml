@@ -1,9 +1,8 @@
 env: {id: MountainCar-v0}
 agent:
   name: ppo
-  learning_rate: {unit: fraction, linear: {0: 1e-3, 1: 0}}
+  learning_rate: {unit: fraction, linear: {0: 3e-3, 1: 0}}
   gae_lambda: 0.98
-  entropy_coef: 0
   num_minibatches: 2
   normalize_observations: true
   normalize_rewards: true
