@@ -16,6 +16,8 @@ from jaxrl.errors import JaxrlError
 def start(runtime: RuntimeConfig) -> None:
     _use_cache(runtime.compile_cache)
     inline_small_loops()
+    # Every result is waited for at once, and handing a tiny step to a thread costs more than it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen:
         cores = (

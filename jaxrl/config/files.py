@@ -39,6 +39,9 @@ def read_file(path: Path) -> Document:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may have {MAX_BYTES:,} bytes. Move data out of it.")
     text = re.sub(r"\r+\n?", "\n", _decode(raw)).translate(_PLAIN).rstrip("\x1a\0")
+    text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # from a chat
+    if not text.strip():
+        return Document(None, {})
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
     try:
         return parse(text, str(path))

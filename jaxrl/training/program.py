@@ -77,6 +77,13 @@ class Program:
             self._compiled[name] = jax.jit(function, **options)
         return self._compiled[name]
 
+    def _jit_update(self, name: str, function: Callable[..., Any], donate: bool) -> Any:
+        """For a function from a state to a state and something per member."""
+        shardings = (self.shardings, self.population.shardings(BY_MEMBER))
+        return self._jit(
+            (name, donate), function, out_shardings=shardings, donate_argnums=(0,) * donate
+        )
+
     def init_function(self, hyper: Hyper, weights: Weights | None, obs: Any = None) -> State:
         # Not vmapped: batched orthogonal initialisers deadlock the CPU back end of JAX 0.10.
         def member(hyper: Hyper, obs: Any) -> State:
@@ -84,13 +91,14 @@ class Program:
 
         return self.population.map(member, BY_MEMBER, STATE_SPECS, vmapped=False)(hyper, obs)
 
+    def _jitted_init(self) -> Any:
+        return self._jit("init", self.init_function, out_shardings=self.shardings)
+
     def init(self, hyper: Hyper, weights: Weights | None = None) -> State:
-        return self._jit("init", self.init_function, out_shardings=self.shardings)(hyper, weights)
+        return self._jitted_init()(hyper, weights)
 
     def shapes(self, hyper: Hyper) -> State:
-        return self._jit("init", self.init_function, out_shardings=self.shardings).eval_shape(
-            hyper, None
-        )
+        return self._jitted_init().eval_shape(hyper, None)
 
     def close_chunk(self, state: State, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
         job = self.job
@@ -122,14 +130,7 @@ class Program:
         )
 
     def jitted_advance(self, donate: bool = True) -> Any:
-        shardings = (self.shardings, self.population.shardings(BY_MEMBER))
-        donated = (0,) if donate else ()
-        return self._jit(
-            ("advance", donate),
-            self.advance_function,
-            out_shardings=shardings,
-            donate_argnums=donated,
-        )
+        return self._jit_update("advance", self.advance_function, donate)
 
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True

@@ -83,6 +83,11 @@ def test_as_people_type_it(read, old, new):
     check(read(YAML.replace(old, new)))
 
 
+@pytest.mark.parametrize("suffix", TEXTS)
+def test_in_a_markdown_fence(read, suffix):
+    check(read(f"```{suffix}\n{TEXTS[suffix]}\n```\n", suffix))
+
+
 def test_json_with_comments_and_a_trailing_comma(read):
     config = read(
         JSON.replace("5e5}", "5e5,} // the budget").replace("CartPole-v1", "a//b,}"), "json"
@@ -106,7 +111,7 @@ def test_an_error_names_file_line_key_and_fix(read, suffix, line):
         ("toml", TOML + "env_steps = 1\n", r":9: .*env_steps = 1"),
         ("json", JSON.replace("5e5", '5e5, "env_steps": 1'), r":6: env_steps: set twice"),
         ("yaml", YAML.replace("  id", "\tid"), r":3: .*spaces, not tabs"),
-        ("yaml", "", "an empty file"),
+        ("json", "", "an empty file"),
         ("yaml", "a: !!python/object/apply:os.getcwd []", "is not read"),
         ("yaml", "a: &a [*a]", "contain themselves"),
         ("yaml", "[" * 100_000, "nested more than 32"),

@@ -1,2 +1,0 @@
-extends: dqn_acrobot
-env: {id: MountainCar-v0}
