@@ -2,8 +2,8 @@
 
     python bench/faults.py [--kills 30] [KEY=VALUE ...]
 
-Every second kill waits for a save to be under way. The others come at a random moment, from the
-creation of the run's files to well into training.
+A third of the kills come at a random moment of start-up. The others wait for a new checkpoint, and
+then come at a random moment of training, or of the next save.
 """
 
 import argparse
@@ -21,9 +21,9 @@ from jaxrl.storage.table import read_metrics
 
 SETTINGS = [
     "dqn_cartpole",
-    "stop.env_steps=600_000",
-    "log.every_iterations=200",
-    "checkpoint.every_iterations=1500",
+    "stop.env_steps=2_000_000",
+    "log.every_iterations=500",
+    "checkpoint.every_iterations=4100",
     "evaluate.episodes=0",
     "runtime.devices=1",
 ]
@@ -54,9 +54,10 @@ def wait(process, condition):
         time.sleep(0.002)
 
 
-def kill_once(out, overrides, during_save):
+def kill_once(out, overrides, moment):
     """Returns whether a save was under way."""
-    began, partial = time.time(), out / "checkpoints/group-0/partial"
+    began, saves = time.time(), out / "checkpoints/group-0"
+    earlier = set(saves.glob("[0-9]*"))
 
     def touched(path):
         try:
@@ -65,9 +66,13 @@ def kill_once(out, overrides, during_save):
             return False
 
     with launch(out, overrides) as process:
-        wait(process, lambda: touched(partial if during_save else out / "config.yaml"))
-        time.sleep(random.uniform(0, 0.25 if during_save else 4))
-        saving = touched(partial)
+        wait(process, lambda: touched(out / "config.yaml"))
+        if moment != "start":
+            wait(process, lambda: set(saves.glob("[0-9]*")) - earlier)
+        if moment == "save":
+            wait(process, lambda: touched(saves / "partial"))
+        time.sleep(random.uniform(0, {"start": 1.5, "training": 0.5, "save": 0.15}[moment]))
+        saving = touched(saves / "partial")
         process.kill()
         assert "damaged" not in process.stderr.read()
     return saving
@@ -90,7 +95,7 @@ def main():
         whole, broken, saves, points = Path(folder, "whole"), Path(folder, "broken"), 0, []
         assert launch(whole, args.overrides).wait() == 0
         for kill in range(args.kills):
-            saves += kill_once(broken, args.overrides, kill % 2 == 1)
+            saves += kill_once(broken, args.overrides, ("start", "training", "save")[kill % 3])
             state = state_of(broken)
             points.append(int(state["state.iteration"][0]) if state else 0)
         assert launch(broken, args.overrides).wait() == 0

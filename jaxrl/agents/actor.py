@@ -49,7 +49,7 @@ class NetworkActor:
         return jax.eval_shape(lambda: self.init_variables(jax.random.key(0)))["params"]
 
     def init_variables(self, key: Array) -> Any:
-        features = self._encoded(self.spec.zeros(1, 1), {})
+        features = self.encoded(self.spec.zeros(1, 1), {})
         return self.network.init(
             key, features, jnp.ones((1, 1), bool), jnp.zeros((1, self.carry_size))
         )
@@ -92,7 +92,7 @@ class NetworkActor:
             return obs
         return {name: part for name, part in obs.items() if name != ACTION_MASK}
 
-    def _encoded(self, obs: Any, moments: dict[str, Moments]) -> Any:
+    def encoded(self, obs: Any, moments: dict[str, Moments]) -> Any:
         encoded = jax.tree.map(_encode, self._visible(self.spec.observation), self._visible(obs))
         leaves, tree = jax.tree.flatten(encoded)
         for name, running in moments.items():
@@ -100,11 +100,11 @@ class NetworkActor:
         return jax.tree.unflatten(tree, leaves)
 
     def features(self, weights: Weights, obs: Any) -> Any:
-        return self._encoded(obs, weights.observations)
+        return self.encoded(obs, weights.observations)
 
     def observe(self, weights: Weights, rollout: Rollout, shards: Shards) -> Weights:
         """Add a rollout to the observation statistics."""
-        leaves = jax.tree.leaves(self._encoded(rollout.obs, {}))
+        leaves = jax.tree.leaves(self.encoded(rollout.obs, {}))
         moments = {
             name: normalization.update_moments(running, leaves[int(name)], rollout.valid, shards)
             for name, running in weights.observations.items()

@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
+import numpy as np
 import optax
 
 from jaxrl.agents import dqn, ppo, pqn
@@ -18,6 +20,7 @@ from jaxrl.agents.epochs import Epochs
 from jaxrl.config.agents import DQNConfig, OnPolicyConfig, PPOConfig, PQNConfig
 from jaxrl.config.names import resolve, user_traceback
 from jaxrl.config.schema import Config, window
+from jaxrl.config.values import suggestion
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.core.types import Agent
@@ -53,6 +56,10 @@ def _own_torso(config: Config) -> Callable[..., nn.Module] | None:
     frozen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in kwargs.items()
     }
+    fields = [name for name in getattr(target, "__dataclass_fields__", kwargs) if name != "parent"]
+    for key in kwargs.keys() - fields:
+        hint = suggestion(key, fields) or f" It has {', '.join(fields)}."
+        raise ConfigError(f"network.kwargs.{key}: the module has no such field.{hint}")
     try:
         module = target.clone(**frozen) if isinstance(target, nn.Module) else target(**frozen)
     except TypeError as error:
@@ -87,17 +94,28 @@ def make_actor(config: Config, spec: EnvSpec, loops: Loops | None = None) -> Net
 
 
 def _check_own_torso(actor: NetworkActor) -> None:
+    def run() -> Any:
+        variables = actor.init_variables(jax.random.key(0))
+        features = actor.encoded(actor.spec.zeros(1, 7), {})
+        inputs = (features, np.ones((1, 7), bool), np.zeros((7, actor.carry_size), np.float32))
+        actor.network.apply(variables, *inputs, mutable=True)
+        return variables
+
     try:
-        variables = jax.eval_shape(lambda: actor.init_variables(jax.random.key(0)))
+        others = sorted(set(jax.eval_shape(run)) - {"params"})
+    except ConfigError:
+        raise
+    except flax.errors.InvalidRngError:
+        raise ConfigError(
+            "network.torso: the module draws random numbers. Remove its dropout."
+        ) from None
     except Exception as error:
+        message = "network.torso: the module failed on a batch of observations [B, ...]:"
+        raise ConfigError(f"{message}\n{user_traceback(error)}") from error
+    if others:
         raise ConfigError(
-            "network.torso: the module failed on a batch of observations [B, ...]:\n"
-            + user_traceback(error)
-        ) from error
-    if others := sorted(set(variables) - {"params"}):
-        raise ConfigError(
-            f"network.torso: the module keeps {others[0]}, but only params are trained. Use "
-            "LayerNorm in place of BatchNorm."
+            f"network.torso: the module keeps {others[0]}, but only params are trained. "
+            "Use LayerNorm in place of BatchNorm."
         )
 
 

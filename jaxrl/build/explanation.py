@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxrl.build.memory import size_text
+from jaxrl.config.sections import TuneConfig
 from jaxrl.config.values import label
 
 _MOST_LISTED = 12
@@ -88,7 +89,10 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
 
 def _epochs(step: Plan, points: list[Plan]) -> Iterator[str]:
     length, sizes, epochs = step["sequence_length"], step["minibatches"], points[0]["epochs"]
-    unit = "samples" if length == 1 else f"windows of up to {length} consecutive steps"
+    plural = "" if step["minibatch_windows"] == 1 else "s"
+    unit = (
+        f"sample{plural}" if length == 1 else f"window{plural} of up to {length} consecutive steps"
+    )
     constant = isinstance(epochs, int) and all(point["epochs"] == epochs for point in points)
     passes = counted(epochs, "epoch") if constant else "its scheduled or swept number of epochs"
     order = "shuffled" if step["shuffle"] else "in collection order"
@@ -186,3 +190,14 @@ def _depth(layer: str) -> tuple[str, int, str]:
         4,
     )
     return tower, stage, name if "_" in name else f"{name}~"
+
+
+def describe_search(tune: TuneConfig) -> str:
+    shares = [tune.reduction**rung for rung in reversed(range(tune.rungs))]
+    budgets = ", then ".join(f"1/{share}" if share > 1 else "all" for share in shares)
+    cost = tune.trials * tune.seeds * tune.rungs / shares[0] + tune.final_seeds
+    return (
+        f"The search trains {counted(tune.trials, 'trial')} of {counted(tune.seeds, 'seed')}, "
+        f"{tune.trials_per_round} at a time, on {budgets} of the budget. With the winner's fresh "
+        f"seeds that is about {cost:,.0f} members' budgets."
+    )

@@ -12,7 +12,7 @@ from jaxrl.config.values import Schedule, values_of
 _FEW_UPDATES = 100
 _FEW_DQN_UPDATES = 5000
 _SPARSE_UPDATES = 16  # env steps per gradient step
-_LARGE_LAG = 0.1  # of the env steps in which the agent learns
+_LARGE_LAG = 0.02  # of the steps after warm-up; a value spreads back about one step per lag
 
 
 def warnings_for(config: Config) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 
 import jaxrl
 from jaxrl.cli import evaluate, explain, export, listing, render, report, train, tune
-from jaxrl.errors import JaxrlError
+from jaxrl.errors import ConfigError, JaxrlError
 
 app = typer.Typer(
     add_completion=False,
@@ -45,7 +46,12 @@ def _options(
 
 
 def main(args: list[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
     try:
+        if dotted := next(
+            filter(None, (re.match(r"--(\w+\.[\w.]+)", word) for word in args)), None
+        ):
+            raise ConfigError(f"{dotted[0]} is not an option. Write {dotted[1]}=VALUE.")
         app(args, prog_name="jaxrl")
     except JaxrlError as error:
         print(f"Error: {error}", file=sys.stderr)

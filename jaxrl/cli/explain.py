@@ -20,3 +20,5 @@ def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson
     with located(loaded):
         plan = make_plan(Builder().batches(members(loaded)))
     print(json_text(plan).rstrip() if as_json else explanation.explain(plan))
+    if loaded.tune and not as_json:
+        print(f"\nThat is `jaxrl train`. `jaxrl tune`: {explanation.describe_search(loaded.tune)}")

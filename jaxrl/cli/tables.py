@@ -64,7 +64,8 @@ def closing_table(summary: Entry) -> str:
     )
     rate = f" ({steps / seconds:,.0f} per second)" if seconds else ""
     lines.append(
-        f"{steps:,} env steps in {seconds:.1f} s{rate}, after {summary['compile_seconds']:.1f} s "
+        f"In all, {steps:,} env steps in {seconds:.1f} s{rate}, after "
+        f"{summary['compile_seconds']:.1f} s "
         "of compiling."
     )
     return "\n".join(lines)

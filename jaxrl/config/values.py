@@ -49,6 +49,10 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 
 
 def to_number(value: Any) -> float:
+    if isinstance(value, list):
+        raise ValueError(
+            f"expected one number, got {shown(value)}. To try each, put the key under sweep"
+        )
     try:
         if isinstance(value, bool | bytes):
             raise TypeError
@@ -167,6 +171,8 @@ def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValida
     """A list, of which a lone item is the short form."""
 
     def read_all(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str) and "," in value:  # 64,64 without its brackets
+            value = value.strip("()").split(",")
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(map(read, items))
 

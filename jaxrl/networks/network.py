@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
+from jaxrl.errors import ConfigError
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, Loops
 from jaxrl.networks.products import product
@@ -45,6 +46,11 @@ class Tower(nn.Module):
         x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), features)
         if self.make_torso is not None:
             x = self.make_torso(self)(x)
+            if any(part.shape[:1] != (steps,) for part in jax.tree.leaves(x)):
+                raise ConfigError(
+                    f"network.torso: the module returned {jax.tree.map(jnp.shape, x)} for a batch "
+                    f"of {steps}. Keep the batch as the first axis."
+                )
         elif config.torso == "cnn":
             init = _initializers(self.orthogonal, math.sqrt(2), 1)["kernel_init"]
             x = torsos.CNN(config, init, name="torso")(x)

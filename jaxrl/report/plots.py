@@ -88,7 +88,8 @@ def overview(series: Sequence[Series], axis: str, file_format: str) -> bytes:
     def present(metrics: Sequence[str]) -> list[tuple[str, str]]:
         return [(metric, axis) for metric in metrics if any(each.has(metric) for each in series)]
 
-    small = present(DIAGNOSTICS)
+    info = dict.fromkeys(name for each in series for name in each.rows if name.startswith("info_"))
+    small = present([*DIAGNOSTICS, *list(info)[:8]])
     rows = [
         present(RETURNS) or [(RETURNS[0], axis)],
         *(small[i : i + 4] for i in range(0, len(small), 4)),

@@ -74,13 +74,25 @@ class Display:
             TextColumn("{task.description}"),
         )
         with Progress(
-            *columns, console=self.console, refresh_per_second=4, redirect_stdout=False
+            *columns,
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
         ) as self._bar:
             self._bar.add_task("compiling", total=None)
             try:
                 yield
             finally:
                 self._bar = None
+
+    def closing(self) -> None:
+        if self._bar is not None:
+            task = self._bar.tasks[0]
+            self._bar.update(
+                task.id,
+                description=f"{task.description.partition('  0:00:00')[0]}  evaluating and saving",
+            )
 
     def update(
         self,

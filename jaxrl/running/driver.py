@@ -249,6 +249,7 @@ class Driver:
         """The closing evaluation and checkpoint. Returns the arrays of the policies."""
         began, finished = time.perf_counter(), not self.running.any()
         if not self.around.interruption.signal:
+            self.around.display.closing()
             self._evaluate(self.ledger.evaluated != self.reading.iteration)
         self.record["closing_seconds"] += time.perf_counter() - began
         self.save(finished=finished and not self.around.interruption.signal, last=True)

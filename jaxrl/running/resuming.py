@@ -62,7 +62,7 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
 
 def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
     before, after = flatten(resolved_data(old)), flatten(resolved_data(new))
-    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    keys = [key for key in {**before, **after} if before.get(key, {}) != after.get(key, {})]
     fixed = [key for key in keys if not key.startswith(_MAY_CHANGE) or key == "runtime.env_shards"]
     if not fixed and list(old.sweep) != list(new.sweep):
         raise ConfigError(
@@ -73,9 +73,14 @@ def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
         changes = "".join(
             f"\n  {key}: {shown(before.get(key))} -> {shown(after.get(key))}" for key in fixed
         )
+        other = (
+            "start a new run from its weights with init_from"
+            if folder.has_checkpoint
+            else "delete the folder, which has no checkpoint"
+        )
         raise ConfigError(
-            f"The run in {folder.path} cannot go on with these changes:{changes}\n"
-            "Undo them, or start a new run from its weights with init_from."
+            f"The run in {folder.path} cannot go on with these changes:{changes}\nUndo them, or "
+            f"{other}."
         )
     return new
 

@@ -24,6 +24,9 @@ class RunFolder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> RunFolder:
         folder = cls(path)
+        if (folder.path / "tune.json").is_file():
+            winner = next((str(run) for run in Path(path).glob("trial-*")), "none yet")
+            raise ConfigError(f"{path} holds a study, not a run. Give its winner's run: {winner}.")
         if not folder.holds_run:
             cause = "holds no jaxrl run" if folder.path.exists() else "does not exist"
             raise ConfigError(f"{path} {cause}. Give the folder that `jaxrl train` wrote.")
@@ -33,11 +36,20 @@ class RunFolder:
     def holds_run(self) -> bool:
         return os.path.isfile(self.layout) and os.path.isfile(self.config)
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return any(self.path.glob("checkpoints/*/[0-9]*"))
+
     def checkpoints(self, batch: int) -> Path:
         return self.path / "checkpoints" / f"group-{batch}"
 
     def require_unused(self, resume: bool) -> None:
         """A start that was killed between its first two files leaves only the layout."""
+        if self.holds_run and not resume and not self.has_checkpoint:
+            raise ConfigError(
+                f"{self.path} already holds a run, with no checkpoint so far. If that run has "
+                "ended, delete the folder; or choose another --out."
+            )
         if self.holds_run and not resume:
             raise ConfigError(
                 f"{self.path} already holds a run. Add --resume to continue it, or choose another "

@@ -15,7 +15,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.training import host_collect, iteration
 from jaxrl.training.collect import Turn
 from jaxrl.training.evaluation import Evaluation, Scores, quotas
-from jaxrl.training.host_collect import Act, Place, Walk, by_member
+from jaxrl.training.host_collect import Act, Parcel, Place, Walk, by_member
 from jaxrl.training.job import Job
 from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
 from jaxrl.training.program import Bound, Program, Status
@@ -32,6 +32,8 @@ class HostProgram(Program):
         super().__init__(job, population, evaluation_env)
         self._pools: dict[tuple[str, int], EnvPool] = {}
         self._members = population.padded
+        everywhere = population.shardings(jax.P())
+        self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
 
     def _pool(self, use: str, env: Env, count: int) -> EnvPool:
         assert isinstance(env, HostEnv)
@@ -53,7 +55,7 @@ class HostProgram(Program):
 
     def _act(self, weights: Weights, values: Array, noise: Array | None) -> Act:
         act = self._jit("act", functools.partial(host_collect.act, self.job))
-        return functools.partial(act, weights, values, noise)
+        return lambda obs, time, memory: act(weights, values, noise, obs, self._time(time), memory)
 
     def _begin(self, state: State, hyper: Hyper, until: Array) -> Start:
         job = self.job
@@ -64,17 +66,17 @@ class HostProgram(Program):
 
         return for_each(member, state._replace(memory=None), hyper, until)
 
-    def _collect(self, walk: Walk, state: State, start: Start) -> Any:
+    def _collect(self, walk: Walk, state: State, start: Start) -> Parcel:
         turn, noise = start
         act = self._act(state.learner.weights, turn.values, noise)
-        return walk.collect(act, np.asarray(turn.quota).ravel())
+        return Parcel.of(walk.collect(act, np.asarray(turn.quota).ravel()))
 
-    def _finish(self, record: int, state: State, turn: Turn, walked: Any) -> Any:
+    def _finish(self, record: int, state: State, turn: Turn, walked: Parcel) -> Any:
         finish = functools.partial(iteration.finish, self.job, record=record)
-        return for_each(finish, state, turn, host_collect.as_collected(state.envs, *walked))
+        return for_each(finish, state, turn, host_collect.as_collected(state.envs, *walked.open()))
 
     def _finish_and_begin(
-        self, state: State, turn: Turn, walked: Any, hyper: Hyper, until: Array
+        self, state: State, turn: Turn, walked: Parcel, hyper: Hyper, until: Array
     ) -> tuple[State, Start]:
         """One call where two would do, since DQN makes one for every few steps."""
         state, _ = self._finish(0, state, turn, walked)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -80,7 +82,7 @@ class Walk:
 
     def step(self, act: Act, time: int, active: np.ndarray) -> Step:
         obs, first, carry = before = self.place
-        chosen, carry = act(obs, np.int32(time), None if carry is None else (first, active, carry))
+        chosen, carry = act(obs, time, None if carry is None else (first, active, carry))
         action = np.asarray(chosen)
         taken = env_action(self.job.env.spec.action, action, self._bounds)
         obs, outcome = self.pool.step(taken, active)
@@ -109,6 +111,30 @@ class Walk:
             return array
 
         return jax.tree.map(stacked, *steps), self.place
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """Many NumPy arrays as one, since each transfer to a device costs more than a small step."""
+
+    data: Any
+    tree: Any = dataclasses.field(metadata={"static": True})
+    leaves: Any = dataclasses.field(metadata={"static": True})  # each one's shape and dtype
+
+    @classmethod
+    def of(cls, arrays: Any) -> Parcel:
+        leaves, tree = jax.tree.flatten(arrays)
+        data = np.frombuffer(b"".join([x.tobytes() for x in leaves]), np.uint8)
+        return cls(data, tree, tuple((x.shape, x.dtype) for x in leaves))
+
+    def open(self) -> Any:
+        arrays, start = [], 0
+        for shape, dtype in self.leaves:
+            end = start + math.prod(shape) * dtype.itemsize
+            arrays.append(self.data[start:end].view(dtype).reshape(shape))
+            start = end
+        return jax.tree.unflatten(self.tree, arrays)
 
 
 def as_collected(envs: Envs, steps: Step, end: Place) -> tuple[Envs, Rollout, Info]:

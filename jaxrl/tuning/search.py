@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from jaxrl.build import runtime
+from jaxrl.build.explanation import describe_search
 from jaxrl.build.groups import make_groups
 from jaxrl.build.programs import Batch, Builder
 from jaxrl.config.loading import load_config, resolved_yaml
@@ -38,6 +39,7 @@ class Search:
 
     def run(self) -> int:
         """Returns the signal that interrupted it, or 0."""
+        self.display.say(describe_search(self.space.tune))
         trials, size = self.study.unfinished(), self.space.tune.trials_per_round
         while trials := trials + self.study.ask(size - len(trials)):
             members = self._members(trials)
@@ -58,10 +60,7 @@ class Search:
                 if self._record(t, [results[m.number] for m in members[t.handle.number]])
             ]
             trials = [trial for trial in scored if self.study.judge(trial)]
-            counts = ", ".join(f"{count} {name}" for name, count in self.study.counts().items())
-            self.display.say(
-                f"{counts}, {len(trials)} going on, of {self.space.tune.trials} trials"
-            )
+            self.display.say(self.study.progress(len(trials)))
         return 0
 
     def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import uuid
 import zlib
 from typing import Any
@@ -108,6 +109,17 @@ class Study:
             return True
         self.study.tell(trial.handle, state=TrialState.PRUNED)
         return False
+
+    def progress(self, going: int) -> str:
+        counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
+        rung, best = max(
+            (item for t in self.trials() for item in t.intermediate_values.items()),
+            default=(0, math.nan),
+        )
+        return (
+            f"Of {self.tune.trials} trials: {counts}, {going} going on. Best return on rung "
+            f"{rung + 1} of {self.tune.rungs}: {best:.5g}"
+        )
 
     def counts(self) -> dict[str, Any]:
         states = {

@@ -33,6 +33,7 @@ def python(script, *arguments, cwd=ROOT):
         ("list presets", 0),
         ("train ppo_cartpole agent.gamma=2", 2),
         ("eval nowhere", 2),
+        ("train ppo_cartpole --agent.gamma 1", 2),
     ],
 )
 def test_help_and_bad_input_do_not_import_jax(arguments, status):

@@ -23,6 +23,7 @@ def load(*overrides, agent="ppo"):
     ("overrides", "message"),
     [
         ("agent.gamma=1.5", "agent.gamma: expected a number from 0 to 1, got 1.5"),
+        ("agent.gamma=[0.9,0.8]", "under sweep"),
         ("agent.gamma=true", "expected a number, got true"),
         ("agent.learning_rate=.nan", "finite"),
         ("agent.epochs=2.5", "whole number"),
@@ -60,6 +61,10 @@ def test_a_huge_sweep_is_refused_before_it_is_expanded():
             f"sweep.agent.epochs={values}",
             f"sweep.collect.num_envs={values}",
         )
+
+
+def test_a_list_without_brackets():
+    assert load("network.hidden=64,128").network.hidden == (64, 128)
 
 
 def test_hints_name_keys_that_exist():

@@ -105,7 +105,12 @@ def test_the_users_module_gets_its_kwargs_in_each_tower(torso):
     ("changes", "message"),
     [
         ({"torso": "cnn"}, "needs an image"),
-        ({"torso": Torso, "kwargs": {"wide": 1}}, "network.kwargs: .*wide"),
+        ({"torso": Torso, "kwargs": {"wide": 1}}, r"network.kwargs.wide: .*width\?"),
+        (
+            {"torso": nn.Dropout, "kwargs": {"rate": 0.1, "deterministic": False}},
+            "Remove its dropout",
+        ),
+        ({"torso": nn.Sequential([jnp.ravel])}, "Keep the batch"),
         ({"torso": nn.BatchNorm, "kwargs": {"use_running_average": False}}, "batch_stats"),
         ({"torso": "tests.probes:Torsos"}, r"Did you mean Torso\?"),
     ],
