@@ -160,9 +160,9 @@ class Driver:
             self.around.display.warn(text)
         if cadence.is_multiple(until, evaluation):
             self._evaluate(running & (self.reading.iteration == until))
-        # A member that has stopped waits for the others' next row, so that the order never varies.
-        others_log = (flush & self.running).any() or not self.running.any()
-        self._log((flush & self.running) | (~self.running & others_log), flush)
+        # A member that has stopped waits for the others' next row, so the order never varies.
+        flushed = flush & (self.reading.stop_code == 0)
+        self._log(flushed | (~self.running & (flushed.any() or not self.running.any())), flushed)
         return until
 
     def _advance(self, until: np.ndarray, flush: np.ndarray, select: bool = False) -> None:
