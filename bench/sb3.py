@@ -15,13 +15,18 @@ import numpy as np
 PPO = {
     "env.id": "gymnasium:CartPole-v1",
     "agent": {"name": "ppo", "learning_rate": 2.5e-4, "clip_value": False},
-    "stop.env_steps": 51_200,
+    "stop.env_steps": 20_480,
 }
 DQN = {
     "env.id": "gymnasium:CartPole-v1",
     "agent": {"name": "dqn", "loss": "huber", "max_grad_norm": 10, "warmup_env_steps": 1000},
-    "collect.steps_per_env": 10,
-    "stop.env_steps": 50_000,
+    "stop.env_steps": 20_000,
+}
+# One gradient step per 10 env steps: with the speed workloads' settings, and with CleanRL's.
+CASES = {
+    "ppo, 4 envs": PPO,
+    "dqn, 10 envs": {**DQN, "collect.num_envs": 10, "network.hidden": [64, 64]},
+    "dqn, 1 env": {**DQN, "collect.steps_per_env": 10},
 }
 
 
@@ -52,7 +57,7 @@ def peer_for(config):
             "buffer_size": agent.replay_capacity,
             "learning_starts": agent.warmup_env_steps,
             "batch_size": agent.batch_size,
-            "train_freq": int(agent.env_steps_per_update),
+            "train_freq": config.collect.steps_per_env,
             "target_update_interval": agent.target_every_env_steps,
             "exploration_fraction": 0.5,
         }
@@ -164,7 +169,7 @@ def parity(name):
 def speed(side, name):
     from jaxrl.config.loading import load_config
 
-    config = load_config({"ppo": PPO, "dqn": DQN}[name])
+    config = load_config(CASES[name])
     if side == "jaxrl":
         run, summary = common.train(config, {"evaluate.episodes": 0})
         seconds, final = summary["train_seconds"], run.summary[0]["train_return"]
@@ -201,7 +206,7 @@ def main():
         )
     if args.what != "parity":
         rows = []
-        for name in ("ppo", "dqn"):
+        for name in CASES:
             runs = [
                 [common.in_new_process(__file__, side, name) for side in ("jaxrl", "sb3")]
                 for _ in range(args.repeats)

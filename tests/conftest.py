@@ -21,7 +21,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure():
     from jaxrl.build import runtime
 
-    runtime.inline_small_loops()  # as in a process that jaxrl starts, so that the bits are equal
+    runtime.set_cpu_flags()  # as in a process that jaxrl starts, so that the bits are equal
     gc.set_threshold(100_000)
 
 

@@ -12,10 +12,15 @@ import psutil
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
 
+_CPU_FLAGS = (
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=300000 "
+    "--xla_cpu_copy_insertion_use_region_analysis=true"
+)
+
 
 def start(runtime: RuntimeConfig) -> None:
     _use_cache(runtime.compile_cache)
-    inline_small_loops()
+    set_cpu_flags()
     # Every result is waited for at once, and handing a tiny step to a thread costs more than it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
@@ -31,15 +36,14 @@ def start(runtime: RuntimeConfig) -> None:
         _join(runtime.distributed)
 
 
-def inline_small_loops() -> None:
-    """Let XLA's CPU back end compile a whole step loop as one kernel, not one per operation.
+def set_cpu_flags() -> None:
+    """Let XLA's CPU back end compile a whole step loop as one kernel, and copy less.
 
-    XLA reads this once, so it has no effect in a process that has already used JAX.
+    XLA reads these once, so they have no effect in a process that has already used JAX.
     """
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_backend_extra_options" not in flags:
-        option = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=300000"
-        os.environ["XLA_FLAGS"] = f"{flags} {option}".strip()
+        os.environ["XLA_FLAGS"] = f"{_CPU_FLAGS} {flags}".strip()
 
 
 def _use_cache(wanted: bool) -> None:

@@ -86,33 +86,30 @@ class Display:
             finally:
                 self._bar = None
 
+    def wants_update(self) -> bool:
+        live = self._bar is not None or self._cell is not None
+        return time.monotonic() - self._last_line >= (0.2 if live else _LINE_SECONDS)
+
     def closing(self) -> None:
         if self._bar is not None:
             task = self._bar.tasks[0]
             self._bar.update(
                 task.id,
-                description=f"{task.description.partition('  0:00:00')[0]}  evaluating and saving",
+                description=f"{task.description}  evaluating and saving",
             )
 
     def update(
-        self,
-        done: float | None,
-        rate: float,
-        mean_return: float,
-        seconds_left: float | None,
-        last: bool,
+        self, done: float | None, rate: float, mean_return: float, seconds_left: float | None
     ) -> None:
+        self._last_line = time.monotonic()
         parts = [_rate(rate), f"return {'-' if math.isnan(mean_return) else f'{mean_return:.4g}'}"]
-        text = "  ".join(parts + ([] if seconds_left is None else [f"{_clock(seconds_left)} left"]))
+        text = "  ".join(parts + ([f"{_clock(seconds_left)} left"] if seconds_left else []))
+        share = "" if done is None else f"{done:4.0%}  "
         if self._bar is not None:
             total = None if done is None else 1.0
             self._bar.update(self._bar.task_ids[0], total=total, completed=done, description=text)
-            return
-        text = text if done is None else f"{done:4.0%}  {text}"
-        if last or time.monotonic() - self._last_line >= (0.25 if self._cell else _LINE_SECONDS):
-            self._last_line = time.monotonic()
-            if self._cell:
-                bar = ("━" * round(20 * (done or 0))).ljust(20, "·")
-                self._cell.update({"text/plain": f"{self._title} {bar} {text}"}, raw=True)
-            else:
-                self.say(f"{self._title} {text}")
+        elif self._cell is not None:
+            bar = ("━" * round(20 * (done or 0))).ljust(20, "·")
+            self._cell.update({"text/plain": f"{self._title} {bar} {share}{text}"}, raw=True)
+        else:
+            self.say(f"{self._title} {share}{text}")

@@ -121,7 +121,8 @@ class Driver:
         around.interruption.agree(0)
         while self.running.any() and not around.interruption:
             until = self._chunk()
-            self._show(*start)
+            if around.display.wants_update() or not self.running.any():
+                self._show(*start)
             waited = self.record["train_seconds"] - saved_at >= (every.every_seconds or np.inf)
             if (
                 waited or cadence.is_multiple(until, every.every_iterations)
@@ -166,8 +167,9 @@ class Driver:
         return until
 
     def _advance(self, until: np.ndarray, flush: np.ndarray, select: bool = False) -> None:
-        spare = (0, self.program.population.padded - len(until))
-        bound = Bound(np.pad(until, spare).astype(np.int32), np.pad(flush, spare), np.bool_(select))
+        padded = np.zeros((2, self.program.population.padded), np.int32)
+        padded[:, : len(until)] = until, flush
+        bound = Bound(padded[0], padded[1] > 0, np.bool_(select))
         self._take(*self.program.advance(self.state, self.hyper, bound))
 
     def _count_time(self, before: Reading, running: np.ndarray) -> None:
@@ -242,8 +244,8 @@ class Driver:
         (steps, done), seconds = self._work(), self.record["train_seconds"] - seconds_before
         left = seconds * (1 - done) / (done - done_before) if done > done_before else None
         returns = self.reading.recent_return[np.isfinite(self.reading.recent_return)]
-        mean, last = returns.mean() if returns.size else np.nan, not self.running.any()
-        self.around.display.update(done or None, (steps - steps_before) / seconds, mean, left, last)
+        mean = returns.mean() if returns.size else np.nan
+        self.around.display.update(done or None, (steps - steps_before) / seconds, mean, left)
 
     def finish(self) -> dict[str, np.ndarray]:
         """The closing evaluation and checkpoint. Returns the arrays of the policies."""

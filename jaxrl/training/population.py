@@ -136,4 +136,4 @@ def fetch(tree: Any, members: int) -> Any:
     """Whole NumPy copies, without the padding, on every process."""
     if jax.process_count() > 1:
         tree = multihost_utils.process_allgather(tree, tiled=True)
-    return jax.tree.map(lambda x: np.array(x[:members]), jax.device_get(tree))
+    return jax.tree.map(lambda x: np.asarray(x)[:members].copy(), tree)
