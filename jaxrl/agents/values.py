@@ -12,6 +12,8 @@ from jaxrl.agents.actor import NetworkActor
 from jaxrl.core.control import scan
 from jaxrl.core.types import Outputs, Rollout, Weights
 
+_FULL_BATCH = 64  # envs that keep a CPU busy; more rows at once only fall out of its cache
+
 
 class Values(NamedTuple):
     outputs: Outputs
@@ -26,7 +28,11 @@ def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> V
     Those few are valued apart, one per env at a time, with their own episode's carry.
     """
     forward, (steps, envs) = actor.bind(weights), rollout.valid.shape
-    outputs, carries = forward(rollout.obs, rollout.first, rollout.carry)
+    inputs = (rollout.obs, rollout.first, rollout.carry)
+    if jax.default_backend() == "cpu" and envs >= _FULL_BATCH:
+        outputs, carries = jax.lax.map(lambda step: forward(*step), inputs)
+    else:
+        outputs, carries = forward(*inputs)
     value = actor.value(outputs, rollout.obs)
 
     def value_one_each(loop: tuple[Array, Array], _: object) -> tuple[tuple[Array, Array], None]:

@@ -27,11 +27,13 @@ def activation(config: NetworkConfig) -> Callable[[Array], Array]:
     return getattr(nn, config.activation)
 
 
-def _channels_last(image: Array) -> Array:
+def _batch_last(image: Array) -> Array:
+    """`[C, H, W, B]`. With so few channels last, a CPU takes almost twice as long."""
     if image.ndim == 3:
-        return image[..., None]
+        image = image[..., None]
     _, a, b, c = image.shape
-    return image.transpose(0, 2, 3, 1) if a < min(b, c) and (b == c or a <= 4) else image
+    channels_first = a < min(b, c) and (b == c or a <= 4)
+    return image.transpose((1, 2, 3, 0) if channels_first else (3, 1, 2, 0))
 
 
 def _filters(config: NetworkConfig, side: int) -> list[tuple[int, int, int]]:
@@ -50,7 +52,7 @@ def _patches(image: Array, size: int, stride: int) -> Array:
     rows, columns = (n - size + 1 for n in image.shape[1:3])
     shifts = [(i, j) for i in range(size) for j in range(size)]
     return jnp.concatenate(
-        [image[:, i : i + rows : stride, j : j + columns : stride] for i, j in shifts], -1
+        [image[:, i : i + rows : stride, j : j + columns : stride] for i, j in shifts]
     )
 
 
@@ -62,14 +64,14 @@ class Convolution(nn.Module):
 
     @nn.compact
     def __call__(self, image: Array) -> Array:
-        inputs = image.shape[-1]
+        inputs = len(image)
         kernel = self.param("kernel", self.kernel_init, (self.size**2 * inputs, self.channels))
-        bias = self.param("bias", nn.initializers.zeros, (self.channels,))
+        bias = self.param("bias", nn.initializers.zeros, (self.channels,))[:, None, None, None]
         if self.size <= 3:
             # As a matrix product, which unlike a convolution stays fast when vmapped over members.
-            return _patches(image, self.size, self.stride) @ kernel + bias
+            return jnp.tensordot(kernel.T, _patches(image, self.size, self.stride), 1) + bias
         kernel = kernel.reshape(self.size, self.size, inputs, self.channels)
-        layout = ("NHWC", "HWIO", "NHWC")
+        layout = ("CHWN", "HWIO", "CHWN")
         strides = (self.stride, self.stride)
         return (
             jax.lax.conv_general_dilated(image, kernel, strides, "VALID", None, None, layout) + bias
@@ -96,7 +98,7 @@ class CNN(nn.Module):
 
     @nn.nowrap
     def convolve(self, x: Array, entry: int) -> Array:
-        x = _channels_last(x)
+        x = _batch_last(x)
         for i, (channels, size, stride) in enumerate(_filters(self.config, min(x.shape[1:3]))):
             if size > min(x.shape[1:3]):
                 raise ConfigError(
@@ -106,6 +108,6 @@ class CNN(nn.Module):
                 )
             x = Convolution(channels, size, stride, self.kernel_init, name=f"conv_{entry}_{i}")(x)
             if self.config.layer_norm:
-                x = nn.LayerNorm(name=f"conv_{entry}_{i}_norm")(x)
+                x = nn.LayerNorm(reduction_axes=0, feature_axes=0, name=f"conv_{entry}_{i}_norm")(x)
             x = activation(self.config)(x)
-        return x
+        return x.reshape(-1, x.shape[-1]).T

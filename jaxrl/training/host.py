@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +16,21 @@ from jaxrl.errors import ConfigError
 from jaxrl.training import host_collect, iteration
 from jaxrl.training.collect import Turn
 from jaxrl.training.evaluation import Evaluation, Scores, quotas
-from jaxrl.training.host_collect import Act, Parcel, Place, Walk, by_member
+from jaxrl.training.host_collect import Act, Place, Walk, by_member
 from jaxrl.training.job import Job
+from jaxrl.training.parcels import Bundle, ByteFormat
 from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
 from jaxrl.training.program import Bound, Program, Status
-from jaxrl.training.state import Hyper, Purpose, State, keys_for
+from jaxrl.training.state import KEYS, Hyper, Purpose, State, keys_for
 
 _EVALUATION_ENVS = 8  # per member, unless training has more
-Start = tuple[Turn, Array]  # an iteration's turn, and the noise of all its actions
+
+
+class Loop(NamedTuple):
+    """What passes from one iteration's call to the next."""
+
+    bundle: Any  # the state without its memory, the next turn, and the noise of all its actions
+    memory: Any
 
 
 class HostProgram(Program):
@@ -31,7 +39,9 @@ class HostProgram(Program):
     def __init__(self, job: Job, population: Population, evaluation_env: Env) -> None:
         super().__init__(job, population, evaluation_env)
         self._pools: dict[tuple[str, int], EnvPool] = {}
+        self._formats: tuple[ByteFormat, ByteFormat] | None = None  # of a step and of a place
         self._members = population.padded
+        self._loop_shardings = population.shardings((Loop(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
 
@@ -53,46 +63,77 @@ class HostProgram(Program):
         obs = self.job.env.spec.zeros(self._members, self.job.num_envs)
         return jax.eval_shape(self.init_function, hyper, None, obs)
 
-    def _act(self, weights: Weights, values: Array, noise: Array | None) -> Act:
-        act = self._jit("act", functools.partial(host_collect.act, self.job))
-        return lambda obs, time, memory: act(weights, values, noise, obs, self._time(time), memory)
+    def _timed(self, act: Callable[..., Any], *given: Any) -> Act:
+        return lambda obs, time, memory: act(*given, obs, self._time(time), memory)
 
-    def _begin(self, state: State, hyper: Hyper, until: Array) -> Start:
-        job = self.job
+    def _act(self, bundle: Bundle, *seen: Any) -> Any:
+        state, turn, noise = bundle.open()
+        return host_collect.act(self.job, state.learner.weights, turn.values, noise, *seen)
 
-        def member(state: State, hyper: Hyper, until: Array) -> Start:
+    def _next(self, state: State, hyper: Hyper, until: Array) -> tuple[State, Turn, Array]:
+        """What a loop's bundle holds."""
+        job, state = self.job, state._replace(memory=None)
+
+        def member(state: State, hyper: Hyper, until: Array) -> tuple[Turn, Array]:
             turn = iteration.begin(job, state, hyper, iteration.is_active(job, state, hyper, until))
-            return turn, job.agent.actor.noise(turn.keys[0], (job.steps, job.num_envs))
+            noise = job.agent.actor.noise(turn.keys[0], (job.steps, job.num_envs))
+            return turn._replace(keys=jax.random.key_data(turn.keys)), noise
 
-        return for_each(member, state._replace(memory=None), hyper, until)
+        return state, *for_each(member, state, hyper, until)
 
-    def _collect(self, walk: Walk, state: State, start: Start) -> Parcel:
-        turn, noise = start
-        act = self._act(state.learner.weights, turn.values, noise)
-        return Parcel.of(walk.collect(act, np.asarray(turn.quota).ravel()))
+    def _begin(self, state: State, hyper: Hyper, until: Any) -> tuple[Loop, Bundle, Array]:
+        """The loop, what its iterations only read, and the first one's quota."""
 
-    def _finish(self, record: int, state: State, turn: Turn, walked: Parcel) -> Any:
+        def begin(state: State, *given: Any) -> tuple[Bundle, Bundle, Array]:
+            held = self._next(state, *given)
+            return Bundle.of(held), Bundle.of(given), held[1].quota.ravel()
+
+        jitted = self._jit("begin", begin, out_shardings=self.population.shardings(BY_MEMBER))
+        bundle, given, quota = jitted(state._replace(memory=None), hyper, until)
+        return Loop(bundle, state.memory), given, quota
+
+    def _collect(self, walk: Walk, loop: Loop, quota: np.ndarray) -> np.ndarray:
+        """The rollout's steps and where they end, as bytes."""
+        steps = walk.collect(self._timed(self._jit("choose", self._act), loop.bundle), quota)
+        self._formats = self._formats or (ByteFormat.of(steps[0]), ByteFormat.of(walk.place))
+        step, place = self._formats
+        data = step.write(steps, self.job.steps) + place.write([walk.place], 1)
+        return np.frombuffer(data, np.uint8)
+
+    def _finish(self, record: int, loop: Loop, walked: Array) -> tuple[State, Any]:
+        assert self._formats is not None
+        (step, place), (state, turn, _) = self._formats, loop.bundle.open()
+        end = jax.tree.map(lambda x: x[0], place.read(walked[-place.size :]))
+        collected = host_collect.as_collected(state.envs, step.read(walked[: -place.size]), end)
+        turn = turn._replace(keys=jax.random.wrap_key_data(turn.keys, impl=KEYS))
         finish = functools.partial(iteration.finish, self.job, record=record)
-        return for_each(finish, state, turn, host_collect.as_collected(state.envs, *walked.open()))
+        return for_each(finish, state._replace(memory=loop.memory), turn, collected)
 
-    def _finish_and_begin(
-        self, state: State, turn: Turn, walked: Parcel, hyper: Hyper, until: Array
-    ) -> tuple[State, Start]:
-        """One call where two would do, since DQN makes one for every few steps."""
-        state, _ = self._finish(0, state, turn, walked)
-        return state, self._begin(state, hyper, until)
+    def _iterate(self, loop: Loop, given: Bundle, walked: Array) -> tuple[Loop, Array]:
+        """Learn and begin again in one call, since DQN makes one for every few steps."""
+        state, _ = self._finish(0, loop, walked)
+        held = self._next(state, *given.open())
+        return Loop(loop.bundle.holding(held), state.memory), held[1].quota.ravel()
+
+    def _close(self, bundle: Bundle, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
+        return self.close_chunk(bundle.open()[0], hyper, bound)
 
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
     ) -> tuple[State, Status]:
-        until, compile_only = self.population.place(bound.until), not bound.until.any()
-        begin = self._jit("begin", self._begin, out_shardings=self.population.shardings(BY_MEMBER))
-        step = self._jit_update("step", self._finish_and_begin, donate)
-        walk, start = Walk.at(self.job, self.pool, state.envs), begin(state, hyper, until)
-        while np.asarray(start[0].quota).any() or compile_only:
-            state, start = step(state, start[0], self._collect(walk, state, start), hyper, until)
+        iterate = self._jit(
+            ("iterate", donate),
+            self._iterate,
+            out_shardings=self._loop_shardings,
+            donate_argnums=(0,) * donate,
+        )
+        walk, compile_only = Walk.at(self.job, self.pool, state.envs), not bound.until.any()
+        loop, given, quota = self._begin(state, hyper, bound.until)
+        while np.count_nonzero(steps := np.asarray(quota)) or compile_only:
+            loop, quota = iterate(loop, given, self._collect(walk, loop, steps))
             compile_only = False
-        return self._jit_update("close", self.close_chunk, donate)(state, hyper, bound)
+        state, status = self._jit_update("close", self._close, False)(loop.bundle, hyper, bound)
+        return state._replace(memory=loop.memory), status
 
     def evaluate(
         self,
@@ -112,7 +153,8 @@ class HostProgram(Program):
         carry = np.zeros((rows, self.job.agent.actor.carry_size), np.float32)
         walk = Walk(self.job, pool, Place(obs, np.ones(rows, bool), carry if carry.size else None))
         keys = jax.vmap(lambda *both: keys_for(*both, Purpose.EVALUATION)[0])
-        act = self._act(weights, values, None if greedy else keys(seeds, iterations))
+        choose = self._jit("act", functools.partial(host_collect.act, self.job))
+        act = self._timed(choose, weights, values, None if greedy else keys(seeds, iterations))
         scores = Scores.blank((rows,))
         for step in walk.steps(act, np.tile(quota, self._members), whole_episodes=True):
             scores = scores.step(step.outcome.reward, walk.place.first, step.valid, np)
@@ -125,11 +167,11 @@ class HostProgram(Program):
                 "inspect steps the envs and puts them back, but these cannot be saved. "
                 "Make the env picklable."
             )
-        start = self._jit("look ahead", self._begin)(state, hyper, state.iteration + 1)
-        walked = self._collect(Walk.at(self.job, self.pool, state.envs), state, start)
+        loop, _, quota = self._begin(state, hyper, np.asarray(state.iteration) + 1)
+        walked = self._collect(Walk.at(self.job, self.pool, state.envs), loop, np.asarray(quota))
         self.pool.restore(saved)
         finish = self._jit(("inspect", epochs), functools.partial(self._finish, epochs))
-        return finish(state, start[0], walked)[1]
+        return finish(loop, walked)[1]
 
     def save_envs(self) -> list[bytes] | None:
         return self.pool.save()

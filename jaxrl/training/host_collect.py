@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -93,48 +91,14 @@ class Walk:
     def steps(self, act: Act, quota: np.ndarray, whole_episodes: bool) -> Iterator[Step]:
         """Until every env has met its quota."""
         time = 0
-        while (active := quota > 0).any():
+        while np.count_nonzero(active := quota > 0):
             yield self.step(act, time, active)
-            quota, time = (
-                quota - (active & self.place.first if whole_episodes else active),
-                time + 1,
-            )
+            quota = quota - (active & self.place.first if whole_episodes else active)
+            time += 1
 
-    def collect(self, act: Act, quota: np.ndarray) -> tuple[Step, Place]:
-        """The steps `[T, P * N, ...]`, with zeros after the last, and where they end."""
+    def collect(self, act: Act, quota: np.ndarray) -> list[Step]:
         steps = list(self.steps(act, quota, self.job.episodes_per_env is not None))
-        steps = steps or [self.step(act, 0, quota > 0)]  # no env moves, but all gets compiled
-
-        def stacked(*column: np.ndarray) -> np.ndarray:
-            array = np.zeros((self.job.steps, *column[0].shape), column[0].dtype)
-            array[: len(column)] = column
-            return array
-
-        return jax.tree.map(stacked, *steps), self.place
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Parcel:
-    """Many NumPy arrays as one, since each transfer to a device costs more than a small step."""
-
-    data: Any
-    tree: Any = dataclasses.field(metadata={"static": True})
-    leaves: Any = dataclasses.field(metadata={"static": True})  # each one's shape and dtype
-
-    @classmethod
-    def of(cls, arrays: Any) -> Parcel:
-        leaves, tree = jax.tree.flatten(arrays)
-        data = np.frombuffer(b"".join([x.tobytes() for x in leaves]), np.uint8)
-        return cls(data, tree, tuple((x.shape, x.dtype) for x in leaves))
-
-    def open(self) -> Any:
-        arrays, start = [], 0
-        for shape, dtype in self.leaves:
-            end = start + math.prod(shape) * dtype.itemsize
-            arrays.append(self.data[start:end].view(dtype).reshape(shape))
-            start = end
-        return jax.tree.unflatten(self.tree, arrays)
+        return steps or [self.step(act, 0, quota > 0)]  # no env moves, but all gets compiled
 
 
 def as_collected(envs: Envs, steps: Step, end: Place) -> tuple[Envs, Rollout, Info]:

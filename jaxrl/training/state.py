@@ -13,6 +13,7 @@ from jaxrl.core.schedules import Table
 from jaxrl.core.types import Learner
 
 RECENT_EPISODES = 100
+KEYS = "threefry2x32"  # whatever JAX's default is
 
 
 class Limits(NamedTuple):
@@ -98,5 +99,5 @@ class Purpose(enum.IntEnum):
 def keys_for(seed: Any, iteration: Any, *purposes: Purpose, shard: Any = 0) -> Array:
     """All randomness comes from here, so that none depends on logging, chunks or other members."""
     words = jnp.stack([jnp.uint32(seed), jnp.uint32(iteration)])
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    key = jax.random.wrap_key_data(words, impl=KEYS)
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.array(purposes) + 16 * shard)

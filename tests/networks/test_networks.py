@@ -61,14 +61,14 @@ def test_a_core_and_its_gradients_equal_a_plain_flax_cell(kind):
 def test_a_convolution_equals_flax(size, stride):
     image = np.float32(np.random.default_rng(0).normal(size=(2, 9, 8, 3)))
     ours, variables = Convolution(5, size, stride, nn.initializers.normal(1)).init_with_output(
-        jax.random.key(0), image
+        jax.random.key(0), image.transpose(3, 1, 2, 0)
     )
     params = {
         **variables["params"],
         "kernel": variables["params"]["kernel"].reshape(size, size, 3, 5),
     }
     theirs = nn.Conv(5, (size, size), stride, "VALID").apply({"params": params}, image)
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    np.testing.assert_allclose(ours.transpose(3, 1, 2, 0), theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 2), (4, 20, 5), (9, 20, 5)])
@@ -117,4 +117,4 @@ def test_the_users_module_gets_its_kwargs_in_each_tower(torso):
 )
 def test_a_network_that_cannot_work_says_why(changes, message):
     with pytest.raises(ConfigError, match=message):
-        shapes({"network": changes})
+        shapes({"network": changes}, Box((3,), "float32"))

@@ -1,0 +1,68 @@
+"""Many arrays as few. Each array in a call to the device costs more than a small env's step."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrl.ops.rows import RowFormat
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByteFormat:
+    """A tree of NumPy arrays as one run of bytes, which the host writes and the device reads."""
+
+    tree: Any
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    size: int
+
+    @classmethod
+    def of(cls, item: Any) -> ByteFormat:
+        leaves, tree = jax.tree.flatten(item)
+        return cls(tree, tuple((x.shape, x.dtype) for x in leaves), sum(x.nbytes for x in leaves))
+
+    def write(self, items: Sequence[Any], count: int) -> bytes:
+        """`count` items: these, then zeros."""
+        parts = [x.tobytes() for x in jax.tree.leaves(items)]
+        return b"".join([*parts, bytes((count - len(items)) * self.size)])
+
+    def read(self, data: Array) -> Any:
+        """The items along a new first axis."""
+        rows, arrays, start = data.reshape(-1, self.size), [], 0
+        for shape, dtype in self.leaves:
+            end = start + math.prod(shape) * dtype.itemsize
+            arrays.append(rows[:, start:end].view(dtype).reshape(len(rows), *shape))
+            start = end
+        return jax.tree.unflatten(self.tree, arrays)
+
+
+class _Layout:
+    """Compared by identity, so that a call does not compare shapes leaf by leaf."""
+
+    def __init__(self, tree: Any) -> None:
+        self.rows = RowFormat.of(tree, 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """A population's tree that stays on the device between calls, with its small leaves joined."""
+
+    tables: dict[str, Array]
+    layout: _Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> Bundle:
+        return cls({}, _Layout(tree)).holding(tree)
+
+    def holding(self, tree: Any) -> Bundle:
+        return Bundle(self.layout.rows.pack(tree), self.layout)
+
+    def open(self) -> Any:
+        return self.layout.rows.unpack(self.tables)
