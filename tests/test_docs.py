@@ -45,35 +45,50 @@ def test_every_logged_figure_is_defined():
     assert [name for name in names if f"`{re.sub(r'_[0-9]+$', '_A', name)}`" not in page] == []
 
 
+def train_briefly(source, missing=()):
+    """Two iterations of every member, with one seed where the seeds do not matter."""
+    config = load_config(source, dict(missing))
+    stop = {"env_steps": None, "iterations": 2}
+    small = {"stop": stop, "evaluate.episodes": 0, "num_seeds": 4 if config.pbt else 1}
+    run = jaxrl.train(config, small, progress=False)
+    assert {(m["iterations"], m["stopped_by"]) for m in run.summary} == {(2, "iterations")}
+
+
 @pytest.mark.parametrize("text", blocks("yaml"))
-def test_a_config_in_the_manual_is_valid(tmp_path, text):
+def test_a_config_in_the_manual_trains(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(ROOT)
     (tmp_path / "a.yaml").write_text(text)
+    (tmp_path / "my_wrappers.py").write_text("def ClipReward(env):\n    return env\n")
     given = load_layer(tmp_path / "a.yaml").data
-    missing = {"agent": {"name": "ppo"}, "stop": {"env_steps": 1000}, "env": {"id": "CartPole-v1"}}
-    assert members(
-        load_config(tmp_path / "a.yaml", {k: v for k, v in missing.items() if k not in given})
-    )
+    missing = {"agent": {"name": "ppo"}, "stop": {"env_steps": 1000}}
+    train_briefly(tmp_path / "a.yaml", {k: v for k, v in missing.items() if k not in given})
 
 
-@pytest.mark.parametrize(
-    "source",
-    [*presets(), *sorted(ROOT.glob("examples/*.yaml"))],
-    ids=lambda source: Path(source).stem,
-)
-def test_a_preset_or_example_builds(source):
-    config = load_config(source)
-    assert make_plan(Builder().batches(members(config)))["members"] == len(members(config))
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
+def test_an_example_trains(path):
+    train_briefly(path)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_builds_with_no_warning(name):
+    assert make_plan(Builder().batches(members(load_config(name))))["warnings"] == []
+
+
+@pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/environments.md"]))
+def test_an_excerpt_is_the_examples_own_code(text):
+    source = (ROOT / "examples/trading.py").read_text("utf-8").splitlines()
+    assert [line for line in text.splitlines() if line not in source and "# " not in line] == []
 
 
 @pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/python.md"]))
 def test_a_snippet_runs(tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "snippet.py").write_text(text.replace("20_000", "600"))
-    runpy.run_path(tmp_path / "snippet.py")
+    runpy.run_path("snippet.py")
 
 
 def test_the_example_of_sequences_prints_them_in_order(capsys):
-    runpy.run_path(ROOT / "examples/sequence_order.py")
+    runpy.run_path(str(ROOT / "examples/sequence_order.py"))
     lines = [line.partition(", ")[2] for line in capsys.readouterr().out.splitlines()]
     assert lines[1:7] == [
         f"env {n}: {w}" for n in (0, 1) for w in ("[0 1 2 3]", "[4 5 6 7]", "[8 9]")

@@ -44,10 +44,6 @@ def load_layer(source: Source, overrides: Overrides | None = None) -> Layer:
     return stack(layer, override_layer(overrides or {}))
 
 
-def name_for(source: Source) -> str:
-    return Path(source).stem if isinstance(source, str | os.PathLike) else "run"
-
-
 def _find(name: str, folder: Path, where: str) -> Path:
     path = folder / os.path.expanduser(name)
     if os.path.isfile(path / "config.yaml") and name.lower() not in presets():

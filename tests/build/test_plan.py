@@ -10,18 +10,11 @@ from jaxrl.build.groups import Envs, make_groups
 from jaxrl.build.jobs import make_job
 from jaxrl.build.warnings import warnings_for
 from jaxrl.config.agents import AGENTS
-from jaxrl.config.loading import load_config, presets
+from jaxrl.config.loading import load_config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.sweeps import members
 from jaxrl.training import iteration
 from tests.probes import Torso, config_for, flat_weights
-
-
-@pytest.mark.parametrize("preset", presets())
-def test_presets_raise_no_warning(preset):
-    assert [
-        text for member in members(load_config(preset)) for text in warnings_for(member.config)
-    ] == []
 
 
 @pytest.mark.parametrize(
