@@ -17,7 +17,8 @@ def hardware():
     if (info := Path("/proc/cpuinfo")).exists():
         names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
         cpu = names[0].partition(": ")[2] if names else cpu
-    return f"{os.cpu_count()} x {cpu}, Python {platform.python_version()}"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} x {cpu}, Python {platform.python_version()}"
 
 
 def versions(*packages):

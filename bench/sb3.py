@@ -15,12 +15,12 @@ import numpy as np
 PPO = {
     "env.id": "gymnasium:CartPole-v1",
     "agent": {"name": "ppo", "learning_rate": 2.5e-4, "clip_value": False},
-    "stop.env_steps": 20_480,
+    "stop.env_steps": 102_400,
 }
 DQN = {
     "env.id": "gymnasium:CartPole-v1",
     "agent": {"name": "dqn", "loss": "huber", "max_grad_norm": 10, "warmup_env_steps": 1000},
-    "stop.env_steps": 20_000,
+    "stop.env_steps": 100_000,
 }
 # One gradient step per 10 env steps: with the speed workloads' settings, and with CleanRL's.
 CASES = {

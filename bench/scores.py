@@ -1,6 +1,8 @@
 """The presets beside published scores, on seeds that were not used to choose their settings.
 
-python bench/scores.py [PRESET ...] [--seeds 8]
+python bench/scores.py [PRESET ...] [--seeds N]
+
+Each preset gets 8 seeds, except MinAtar's on a CPU, which get 3.
 """
 
 import argparse
@@ -19,7 +21,9 @@ ROWS = {
     "dqn_cartpole": (495, "Zoo 500; CleanRL 489"),
     "pqn_cartpole": (495, "CleanRL 495"),
     "ppo_acrobot": (-80, "Zoo -73.5; CleanRL -86"),
+    "dqn_acrobot": (-80, "Zoo -76.6; CleanRL -92"),
     "ppo_mountaincar": (-110, "Zoo -110"),
+    "dqn_mountaincar": (-110, "Zoo -101"),
     "ppo_pendulum": (-170, "Zoo -172; gymnax-blines -201"),
     "ppo_mountaincar_continuous": (88, "Zoo 88"),
     "ppo_cartpole_memory": (475, "Zoo 500"),
@@ -27,10 +31,30 @@ ROWS = {
     "dqn_memorychain": (0.95, "best possible 1"),
     "pqn_memorychain": (0.95, "best possible 1"),
 }
+MINATAR = {
+    "ppo_breakout": (45, "PureJaxRL about 40; gymnax-blines 23 to 43"),
+    "pqn_breakout": (45, "as above, for PPO"),
+    "dqn_breakout": (15, "as above, for PPO"),
+    "pqn_asterix": (65, "PQN about 71; gymnax-blines PPO 15"),
+    "ppo_spaceinvaders": (168, "PureJaxRL about 168; gymnax-blines 132"),
+    "pqn_freeway": (60, "gymnax-blines PPO 59"),
+}
+ROWS |= MINATAR
 CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
 
 
+def on_a_cpu():
+    import jax
+
+    from jaxrl.build import runtime
+    from jaxrl.config.sections import RuntimeConfig
+
+    runtime.start(RuntimeConfig())  # before JAX fixes its devices
+    return jax.default_backend() == "cpu"
+
+
 def row(preset, seeds, control):
+    seeds = seeds or (3 if preset in MINATAR and on_a_cpu() else 8)
     changes = {"seed": FIRST_SEED, "num_seeds": seeds} | (
         {"network.core": "none"} if control else {}
     )
@@ -48,7 +72,7 @@ def row(preset, seeds, control):
         summarize(returns),
         f"{statistics.median(returns):.4g}",
         *verdict,
-        steps,
+        f"{seeds} x {steps}",
         seconds,
     ]
 
@@ -58,7 +82,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("presets", nargs="*", metavar="PRESET", help=", ".join(ROWS))
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int)
     args = parser.parse_args()
     if unknown := set(args.presets) - set(ROWS):
         parser.error(f"no row for {min(unknown)}")
@@ -74,7 +98,7 @@ if __name__ == "__main__":
         "median",
         "published",
         "mark",
-        "env steps",
+        "seeds x env steps",
         "seconds",
     ]
     common.print_table(header, (row(name, args.seeds, control) for name, control in cases))
