@@ -33,8 +33,8 @@ ROWS = {
 }
 MINATAR = {
     "ppo_breakout": (45, "PureJaxRL about 40; gymnax-blines 23 to 43"),
-    "pqn_breakout": (45, "as above, for PPO"),
-    "dqn_breakout": (15, "as above, for PPO"),
+    "pqn_breakout": (45, "PPO about 40"),
+    "dqn_breakout": (15, "PPO about 40"),
     "pqn_asterix": (65, "PQN about 71; gymnax-blines PPO 15"),
     "ppo_spaceinvaders": (168, "PureJaxRL about 168; gymnax-blines 132"),
     "pqn_freeway": (60, "gymnax-blines PPO 59"),

@@ -7,4 +7,4 @@ agent:
   epochs: 2
 network: {hidden: [128, 128]}
 collect: {num_envs: 128, steps_per_env: 32}
-stop: {env_steps: 5_000_000}
+stop: {env_steps: 10_000_000}
