@@ -79,7 +79,8 @@ class HostProgram(Program):
             noise = job.agent.actor.noise(turn.keys[0], (job.steps, job.num_envs))
             return turn._replace(keys=jax.random.key_data(turn.keys)), noise
 
-        return state, *for_each(member, state, hyper, until)
+        turn, noise = for_each(member, state, hyper, until)
+        return state, turn, noise
 
     def _begin(self, state: State, hyper: Hyper, until: Any) -> tuple[Loop, Bundle, Array]:
         """The loop, what its iterations only read, and the first one's quota."""
