@@ -78,7 +78,7 @@ def overhead():
         (training, "train_batches"),
     ):
         timed(owner, name)
-    common.train("ppo_cartpole", {"num_seeds": 40, "evaluate.episodes": 0})
+    common.train("ppo_cartpole", {"num_seeds": 96, "evaluate.episodes": 0})
     whole, training_only = (
         spent["train_batches"] - spent["start"],
         spent["advance"] - spent["warm_up"],
