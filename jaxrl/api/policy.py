@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.agents.actor import NetworkActor
-from jaxrl.core.spaces import conform, env_action
+from jaxrl.core.spaces import Discrete, Space, conform, env_action
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 
@@ -31,12 +31,14 @@ class Policy:
 
     def __call__(
         self, obs: Any, carry: Array | None = None, key: Array | None = None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Any, Array]:
         """The action and the next carry. Pass no carry at an episode's start.
 
         The action is the greedy one, or with a `key` one drawn as in training.
         """
-        return self._act(self._weights, *self._inputs(obs, carry), key)
+        action, carry = self._act(self._weights, *self._inputs(obs, carry), key)
+        # As NumPy, since an env may use its action as a key or an index, or write to it.
+        return action if isinstance(action, jax.core.Tracer) else np.array(action)[()], carry
 
     def value(self, obs: Any, carry: Array | None = None) -> Array:
         """V, or max Q, in the env's reward units."""
@@ -47,7 +49,9 @@ class Policy:
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(obs))
         expected = str(jax.tree.map(str, space)).replace("'", "")
         try:
-            obs = conform(space, obs, jnp if traced else np)
+            obs = conform(space, obs, jnp) if traced else conform(space, obs, check=_check_values)
+        except ConfigError:
+            raise
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"The policy takes observations like {expected}; this one failed with {error!r}."
@@ -89,6 +93,22 @@ class Policy:
             ) * self._actor.reward_unit(weights)
 
         return jax.jit(value)
+
+
+def _check_values(space: Space, given: np.ndarray) -> None:
+    """Refuse what the network would misread in silence. Shapes are checked afterwards."""
+    with np.errstate(invalid="ignore"):
+        fits = (
+            np.isfinite(given) if space.dtype == "float32" else given.astype(space.dtype) == given
+        )
+    if isinstance(space, Discrete) and given.shape[given.ndim - len(space.shape) :] == space.shape:
+        low, size = (np.reshape(x, space.shape) for x in (space.starts, space.sizes))
+        fits = fits & (given >= low) & (given < low + size)
+    if not fits.all():
+        raise ConfigError(
+            f"The observation holds {given[~fits].flat[0]}, which is not a value of {space}. Pass "
+            "it as the env returns it: the policy does its own scaling."
+        )
 
 
 def exported(policy: Policy) -> bytes:

@@ -1,5 +1,6 @@
 """`jaxrl export`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,11 @@ def export(
 
     from jaxrl.api.policy import exported
     from jaxrl.api.run import load
+    from jaxrl.config.values import label
 
-    files.replace(out, exported(load(folder).policy(member, best=best)))
+    run = load(folder)
+    files.replace(out, exported(run.policy(member, best=best)))
+    if len(run.summary) > 1:
+        settings = label(run.summary[member]["settings"])
+        print(f"Member {member} of {len(run.summary)} {settings}".strip(), file=sys.stderr)
     print(out)

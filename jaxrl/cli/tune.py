@@ -2,6 +2,8 @@
 
 import importlib.util
 import shlex
+import signal
+import sys
 
 import typer
 
@@ -25,7 +27,16 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
     from jaxrl.config.values import label
     from jaxrl.tuning import search
 
-    result = search.tune(loaded, folder)
+    # Training listens for signals itself. Between its rounds the study is on disk, so just leave.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        result = search.tune(loaded, folder)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        result = search.Result(
+            {}, signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
+        )
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if result.signal:
         print(
             f"Interrupted. Continue with the same command and --out {shlex.quote(str(folder.path))}"

@@ -39,7 +39,9 @@ class Discrete:
     dtype: str = "int32"
 
     def __str__(self) -> str:
-        return f"MultiDiscrete({list(self.sizes)})" if self.shape else f"Discrete({self.sizes[0]})"
+        sizes, starts = (list(x) if self.shape else x[0] for x in (self.sizes, self.starts))
+        start = f", start={starts}" if any(self.starts) else ""
+        return f"{'Multi' if self.shape else ''}Discrete({sizes}{start})"
 
 
 Space = Box | Discrete
@@ -67,13 +69,21 @@ class EnvSpec:
         return cls(_from_json(data["observation"]), _from_json(data["action"]), data["masked"])
 
 
-def conform(space: SpaceTree, value: Any, xp: Any = np) -> Any:
-    """Give `value` the containers and dtypes of `space`. `xp` is numpy or jax.numpy."""
+def conform(space: SpaceTree, value: Any, xp: Any = np, check: Any = None) -> Any:
+    """Give `value` the containers and dtypes of `space`. `xp` is numpy or jax.numpy.
+
+    `check(space, array)` sees each leaf before it is cast.
+    """
     if isinstance(space, dict):
-        return {name: conform(part, value[name], xp) for name, part in space.items()}
+        return {name: conform(part, value[name], xp, check) for name, part in space.items()}
     if isinstance(space, tuple):
-        return tuple(conform(part, item, xp) for part, item in zip(space, value, strict=True))
-    return xp.asarray(value).astype(space.dtype)
+        return tuple(
+            conform(part, item, xp, check) for part, item in zip(space, value, strict=True)
+        )
+    array = xp.asarray(value)
+    if check is not None:
+        check(space, array)
+    return array.astype(space.dtype)
 
 
 def env_action(space: Space, action: Any, bounds: tuple[Any, Any] | None) -> Any:

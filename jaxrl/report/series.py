@@ -29,7 +29,10 @@ class Series:
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate]:
         """Each seed is interpolated between its rows, and left out before and after them."""
-        rows = self.rows.loc[np.isfinite(self.rows[metric]), ["member", AXES[axis], metric]]
+        rows = self.rows[np.isfinite(self.rows[metric])]
+        if metric == "train_return" and "episodes" in rows:
+            rows = _with_short_ends_pooled(rows)
+        rows = rows[["member", AXES[axis], metric]]
         grid = np.unique(rows[AXES[axis]].to_numpy(float))
         if len(grid) > _POINTS:
             grid = np.linspace(grid[0], grid[-1], _POINTS)
@@ -58,6 +61,16 @@ class Series:
             f"{min(steps):,}" + (f" to {max(steps):,}" if max(steps) > min(steps) else ""),
             ", ".join(f"{name} ({n})" if len(reasons) > 1 else name for name, n in reasons.items()),
         ]
+
+
+def _with_short_ends_pooled(rows: pd.DataFrame) -> pd.DataFrame:
+    """A last row may hold only a few episodes. Then it takes in those of the row before."""
+    member = rows["member"]
+    count = rows["episodes"].groupby(member).diff()
+    count_before, mean_before = (x.groupby(member).shift() for x in (count, rows["train_return"]))
+    short = ~member.duplicated(keep="last") & (2 * count < count_before)
+    pooled = (rows["train_return"] * count + mean_before * count_before) / (count + count_before)
+    return rows.assign(train_return=rows["train_return"].mask(short, pooled))
 
 
 def split_run(

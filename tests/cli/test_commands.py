@@ -192,8 +192,20 @@ def test_a_policy_takes_one_observation_or_a_batch(trained):
     assert (drawn.min(), drawn.max()) == (-1, 1)
     with pytest.raises(jaxrl.ConfigError, match=r"Box\(\[2\], float32\).*got the shape \[3\]"):
         policy([1, 2, 3])
+    with pytest.raises(jaxrl.ConfigError, match="holds nan"):
+        policy([1, np.nan])
     with pytest.raises(jaxrl.ConfigError, match="from 0 to 1"):
         trained[1].policy(2)
+
+
+def test_a_policy_speaks_the_envs_types_and_refuses_values_outside_the_space():
+    run = jaxrl.train(config_for("dqn", {"env.id": "gymnasium:FrozenLake-v1"}))
+    action, _ = run.policy()(15)
+    assert isinstance(action, np.integer) and action in range(4)
+    assert jax.jit(lambda obs: run.policy()(obs)[0])(15) == action
+    for value in (16, -1, 0.5, np.nan):
+        with pytest.raises(jaxrl.ConfigError, match=rf"holds {value}.* of Discrete\(16\)"):
+            run.policy()([0, value])
 
 
 def test_render(cli, trained, tmp_path):

@@ -36,6 +36,13 @@ def test_a_member_that_stopped_leaves_its_curve():
     assert np.isnan(low).tolist() == [False, False, True]
 
 
+def test_a_last_row_of_a_few_episodes_is_pooled_with_the_one_before():
+    rows = pd.DataFrame(
+        {"member": 0, "env_steps": [1, 2, 3], "episodes": [9, 18, 19], "train_return": [5, 10, 0.0]}
+    )
+    assert Series("a", [], rows).curve("train_return", "env_steps")[1].mean.tolist() == [5, 10, 9]
+
+
 def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
     folder.mkdir(parents=True)
     count, steps = len(settings) * seeds, 10 * np.arange(1, rows + 1)
