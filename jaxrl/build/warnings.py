@@ -84,8 +84,8 @@ def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
         return
     if lag > _LARGE_LAG * learning:
         yield (
-            f"{lag_text}, which is {lag / counts.env_steps:.0%} of the run, so values cannot "
-            f"spread back far. {lag_fix}"
+            f"{lag_text}, which is {lag / learning:.0%} of the run after warm-up, so values "
+            f"cannot spread back far. {lag_fix}"
         )
     if counts.gradient_steps < _FEW_DQN_UPDATES:
         yield (
