@@ -120,7 +120,7 @@ def exported(policy: Policy) -> bytes:
     )
     carry = jax.ShapeDtypeStruct((batch, actor.carry_size), jnp.float32)
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))
-    limit = jax.config.jax_traceback_in_locations_limit
+    limit = jax.config.jax_traceback_in_locations_limit  # type: ignore[attr-defined]
     jax.config.update(
         "jax_traceback_in_locations_limit", 0
     )  # or the file holds this machine's paths

@@ -23,7 +23,7 @@ def start(runtime: RuntimeConfig) -> None:
     set_cpu_flags()
     # Every result is waited for at once, and handing a tiny step to a thread costs more than it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     if not chosen:
         cores = (
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
@@ -48,7 +48,7 @@ def set_cpu_flags() -> None:
 
 def _use_cache(wanted: bool) -> None:
     jax.config.update("jax_enable_compilation_cache", wanted)
-    if wanted and jax.config.jax_compilation_cache_dir is None:
+    if wanted and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         with contextlib.suppress(OSError, RuntimeError):  # no home to write to: compile each time
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
             folder.mkdir(parents=True, exist_ok=True)

@@ -147,7 +147,7 @@ def _language() -> tuple[ModuleType, ModuleType]:
 
 
 def _device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

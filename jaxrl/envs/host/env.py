@@ -183,4 +183,4 @@ def _check_finite(arrays: list[np.ndarray], what: str) -> None:
 
 
 def _global_randomness() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_bit_generator().state))
+    return pickle.dumps((random.getstate(), np.random.get_bit_generator().state))  # type: ignore[attr-defined]

@@ -76,14 +76,14 @@ class OwnRandomness:
         return self._call(self.env.step, action)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        bits, state = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._bits)
+        bits, state = np.random.get_bit_generator(), random.getstate()  # type: ignore[attr-defined]
+        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]
         random.setstate(self._state)
         try:
             return method(*args, **kwargs)
         finally:
             self._state = random.getstate()
-            np.random.set_bit_generator(bits)
+            np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
             random.setstate(state)
 
 
