@@ -3,7 +3,6 @@
 import importlib.util
 import shlex
 import signal
-import sys
 
 import typer
 
@@ -11,6 +10,14 @@ from jaxrl.cli.arguments import ConfigArgument, OutFolder, Overrides
 from jaxrl.cli.train import new_folder
 from jaxrl.errors import ConfigError
 from jaxrl.storage.folder import RunFolder
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as KeyboardInterrupt is Ctrl-C."""
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated
 
 
 def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = None) -> None:
@@ -28,13 +35,13 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
     from jaxrl.tuning import search
 
     # Training listens for signals itself. Between its rounds the study is on disk, so just leave.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    before = signal.signal(signal.SIGTERM, _terminate)
     try:
         result = search.tune(loaded, folder)
-    except (SystemExit, KeyboardInterrupt) as stop:
-        result = search.Result(
-            {}, signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
-        )
+    except _Terminated:
+        result = search.Result({}, signal.SIGTERM)
+    except KeyboardInterrupt:
+        result = search.Result({}, signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, before)
     if result.signal:

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import optuna
 import pytest
@@ -7,6 +8,7 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.running import training
 from jaxrl.training import iteration
+from jaxrl.tuning.search import Search
 from tests.probes import config_for
 from tests.running.helpers import write_config
 
@@ -63,6 +65,12 @@ def test_a_search_prunes_fails_confirms_and_compiles_once(cli, path, tmp_path, m
     assert [m["seed"] for m in jaxrl.load(out / result["run"]).summary] == [2, 3, 4]
     assert result["members"][0]["train_return"] == pytest.approx(3 * best["env.params.reward"])
     assert "other values of agent.gamma" in cli("tune", path, "agent.gamma=0.5", "--out", out).err
+
+
+def test_sigterm_between_rounds_says_how_to_go_on(cli, path, tmp_path, monkeypatch):
+    monkeypatch.setattr(Search, "run", lambda _: signal.raise_signal(signal.SIGTERM))
+    result = cli("tune", path, "--out", tmp_path / "one")
+    assert result.status == 143 and "Continue with the same command" in result.out
 
 
 def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp_path, monkeypatch):
