@@ -64,7 +64,7 @@ class Search:
         return 0
 
     def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:
-        """By trial. One whose values are impossible together fails here."""
+        """By trial. One whose values are impossible together, or break the env, fails here."""
         result, seeds = {}, self.space.tune.seeds
         for slot, trial in enumerate(trials):
             # One row per member is enough, and lets chunks be long.
@@ -75,6 +75,7 @@ class Search:
             }
             try:
                 config = point_at(layer_of(self.space.config), changes).config
+                self.builder.envs.get(config.env)
             except ConfigError as error:
                 self.study.fail(trial, str(error))
                 continue

@@ -1,5 +1,7 @@
 import json
 import signal
+import uuid
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -83,6 +85,9 @@ def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp
         return train(*args, **options)
 
     monkeypatch.setattr(training, "train_batches", die_in_the_second_round)
+    # A worker's name seeds its draws. The second one's first trial breaks the env at once.
+    names = map(uuid.UUID, ["cad2e828cfd84a40859397e2320c0ae7", "8ebbf62769f9432fadb12ed2f68b131e"])
+    monkeypatch.setattr("jaxrl.tuning.study.uuid", SimpleNamespace(uuid4=names.__next__))
     assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 137
     left = [t.number for t in trials_of(url) if t.state.name == "RUNNING"]
     assert len(left) == 4
@@ -90,6 +95,7 @@ def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp
     assert [t.number for t in trials_of(url) if t.state.name == "RUNNING"] == left
     assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 0
     assert [t.state.is_finished() for t in trials_of(url)] == [True] * 10
+    assert "NaN" in trials_of(url)[6].user_attrs["failure"]
 
 
 @pytest.mark.parametrize(
