@@ -14,7 +14,8 @@ from jaxrl.errors import JaxrlError
 
 _CPU_FLAGS = (
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=300000 "
-    "--xla_cpu_copy_insertion_use_region_analysis=true"
+    "--xla_cpu_copy_insertion_use_region_analysis=true "
+    "--xla_cpu_prefer_vector_width=512"
 )
 
 
@@ -37,7 +38,8 @@ def start(runtime: RuntimeConfig) -> None:
 
 
 def set_cpu_flags() -> None:
-    """Let XLA's CPU back end compile a whole step loop as one kernel, and copy less.
+    """Let XLA's CPU back end compile a whole step loop as one kernel, copy less, and use
+    the widest vectors that the CPU has.
 
     XLA reads these once, so they have no effect in a process that has already used JAX.
     """

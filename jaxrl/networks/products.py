@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 _FEW_ROWS, _FEW_INPUTS = 4, 8
 
@@ -15,9 +17,7 @@ def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
     """`x @ weights`. The signature is that of a Flax layer's `dot_general`."""
     if jax.default_backend() != "cpu" or x.ndim != 2:
         return x @ weights
-    if len(x) <= _FEW_ROWS:
-        return _row_by_row(x, weights)
-    return _narrow(x, weights) if weights.shape[1] <= _FEW_ROWS else x @ weights
+    return _row_by_row(x, weights) if len(x) <= _FEW_ROWS else _batched(x, weights)
 
 
 @jax.jit
@@ -28,15 +28,26 @@ def _row_by_row(x: Array, weights: Array) -> Array:
     return jnp.stack([row @ weights for row in x])
 
 
+def _apart(multiply: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """A product in a call of its own, which is only a hint to XLA.
+
+    It then cannot fold a transposition into the product, which would take a slower library, and
+    does not wake another thread for what else is ready to run.
+    """
+    return set_xla_metadata(jax.jit(multiply)(a, b), inlineable="false")
+
+
 @jax.custom_vjp
-def _narrow(x: Array, weights: Array) -> Array:
-    """A head with a few outputs, whose plain gradient costs as much as a hidden layer's."""
-    return x @ weights
+def _batched(x: Array, weights: Array) -> Array:
+    return _apart(jnp.matmul, x, weights)
 
 
-def _narrow_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, weights = saved
-    return _row_by_row(cotangent, weights.T), _row_by_row(cotangent.T, x).T
+    if weights.shape[1] <= _FEW_ROWS:  # a head's plain gradient costs as much as a hidden layer's
+        return _row_by_row(cotangent, weights.T), _row_by_row(cotangent.T, x).T
+    across = lax.optimization_barrier(x).T  # a plain copy, not fused with what makes x
+    return _apart(jnp.inner, cotangent, weights), _apart(jnp.matmul, across, cotangent)
 
 
-_narrow.defvjp(lambda x, weights: (x @ weights, (x, weights)), _narrow_backward)
+_batched.defvjp(lambda x, weights: (_batched(x, weights), (x, weights)), _backward)

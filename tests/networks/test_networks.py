@@ -71,16 +71,23 @@ def test_a_convolution_equals_flax(size, stride):
     np.testing.assert_allclose(ours.transpose(3, 1, 2, 0), theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 2), (4, 20, 5), (9, 20, 5)])
-def test_every_form_of_the_product(shape):
+@pytest.mark.parametrize("shape", [(1, 3, 2), (4, 20, 5), (9, 20, 5), (9, 20, 2), (70, 33, 65)])
+@pytest.mark.parametrize("members", [(), (3,)])
+def test_every_form_of_the_product_and_its_gradient(shape, members):
     random = np.random.default_rng(0)
-    x, weights = (
-        np.float32(random.normal(size=shape[:2])),
-        np.float32(random.normal(size=shape[1:])),
+    x, weights, flow = (
+        np.float32(random.normal(size=(*members, *axes)))
+        for axes in (shape[:2], shape[1:], shape[::2])
     )
-    np.testing.assert_allclose(
-        product(jnp.asarray(x), jnp.asarray(weights)), x @ weights, atol=1e-5
-    )
+
+    def both_ways(x, weights, flow):
+        y, backward = jax.vjp(product, x, weights)
+        return y, *backward(flow)
+
+    found = jax.jit(jax.vmap(both_ways) if members else both_ways)(x, weights, flow)
+    expected = (x @ weights, flow @ weights.swapaxes(-1, -2), x.swapaxes(-1, -2) @ flow)
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4)
 
 
 def shapes(changes, observation=None):
