@@ -50,7 +50,9 @@ class Replay:
 
         Also returns each step's slot; that of a step which was not written is out of range.
         """
-        count, index = rollout.valid.sum(), jnp.arange(rollout.valid.size)
+        # XLA makes a lone row's write a slice update, and may repeat that on copies of the table.
+        # So it is given twice, and dropped once.
+        count, index = rollout.valid.sum(), jnp.arange(max(rollout.valid.size, 2))
         kept = (index < count) & (index >= count - self.capacity)
         slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
         rows = self.format.pack(_items(rollout))
@@ -59,7 +61,9 @@ class Replay:
             for name, table in ring.tables.items()
         }
         size = jnp.minimum(ring.size + count, self.capacity)
-        return Ring(tables, (ring.cursor + count) % self.capacity, size), slots
+        return Ring(tables, (ring.cursor + count) % self.capacity, size), slots[
+            : rollout.valid.size
+        ]
 
     def draw(self, key: Array, ring: Ring, count: int) -> Array:
         """Filled slots, uniformly and with replacement."""
