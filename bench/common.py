@@ -53,6 +53,12 @@ def train(config, overrides=None):
         return run, json.loads(Path(folder, "summary.json").read_text())
 
 
+def ratio_range(pairs):
+    """Of the ratios within each repeat, which shows how much the machine drifted."""
+    ratios = [ours / theirs for ours, theirs in pairs]
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
 def print_table(header, rows):
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -19,7 +19,13 @@ PPO = {
 }
 DQN = {
     "env.id": "gymnasium:CartPole-v1",
-    "agent": {"name": "dqn", "loss": "huber", "max_grad_norm": 10, "warmup_env_steps": 1000},
+    "agent": {
+        "name": "dqn",
+        "learning_rate": 1e-3,
+        "loss": "huber",
+        "max_grad_norm": 10,
+        "warmup_env_steps": 1000,
+    },
     "stop.env_steps": 100_000,
 }
 # One gradient step per 10 env steps: with the speed workloads' settings, and with CleanRL's.
@@ -218,11 +224,12 @@ def main():
                     f"{ours[0]:,.0f}",
                     f"{theirs[0]:,.0f}",
                     f"{ours[0] / theirs[0]:.1f}",
+                    common.ratio_range([side[0] for side in pair] for pair in runs),
                     f"{ours[1]:.0f} / {theirs[1]:.0f}",
                 ]
             )
         common.print_table(
-            ["agent", "jaxrl steps/s", "SB3 steps/s", "ratio", "training return"], rows
+            ["agent", "jaxrl steps/s", "SB3 steps/s", "ratio", "by repeat", "training return"], rows
         )
 
 

@@ -64,6 +64,7 @@ def compare(name, args, accelerator):
         f"{ours['rate']:,.0f}",
         f"{peer['rate']:,.0f} ({sides[1]})",
         f"{ours['rate'] / peer['rate']:.2f}",
+        common.ratio_range([side["rate"] for side in pair] for pair in runs),
     )
     others = (
         both("compile_seconds", ".1f"),
@@ -110,6 +111,7 @@ def main():
             "steps/s",
             "peer",
             "ratio",
+            "by repeat",
             "compile s",
             "closing s",
             "peak MB",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,12 @@ import jax.numpy as jnp
 
 from jaxrl import kernels
 from jaxrl.agents import fused
+from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import autodiff
 from jaxrl.build.agents import make_actor, make_agent
 from jaxrl.build.groups import Group
+from jaxrl.config.agents import DQNConfig
+from jaxrl.config.schema import Config
 from jaxrl.core.reductions import ENV_AXIS, Shards
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
@@ -50,8 +54,16 @@ def make_job(group: Group, platform: str, fuse: tuple[str, ...] = ()) -> Job:
         watch_return=structure.watch_return,
         pbt=config.pbt,
         unroll=1 if platform == "cpu" else 4,
+        gradient_work=_gradient_work(config, actor, fuse),
         fused_rollout=functools.partial(fused.rollout, actor) if "rollout" in fuse else None,
     )
+
+
+def _gradient_work(config: Config, actor: NetworkActor, fuse: tuple[str, ...]) -> float:
+    # Only DQN's iterations are short enough to gain, and a kernel cannot hold every user's layer.
+    if not isinstance(config.agent, DQNConfig) or config.network.torso != "mlp" or fuse:
+        return math.inf
+    return (config.agent.batch_size + config.collect.num_envs) * actor.weight_shapes.flat.size
 
 
 def choose_paths(group: Group, device: Any) -> dict[str, Path]:

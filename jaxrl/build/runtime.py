@@ -11,9 +11,10 @@ import psutil
 
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
+from jaxrl.ops import inlining
 
 _CPU_FLAGS = (
-    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=300000 "
+    f"--xla_backend_extra_options={inlining.BACKEND_OPTIONS} "
     "--xla_cpu_copy_insertion_use_region_analysis=true "
     "--xla_cpu_prefer_vector_width=512"
 )

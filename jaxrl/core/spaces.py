@@ -89,10 +89,10 @@ def conform(space: SpaceTree, value: Any, xp: Any = np, check: Any = None) -> An
 def env_action(space: Space, action: Any, bounds: tuple[Any, Any] | None) -> Any:
     """Turn an agent's flat action `[..., A]` into the env's: offset or clipped, and reshaped."""
     if isinstance(space, Discrete):
-        action = action + np.asarray(space.starts, np.int32)
+        action = action + np.asarray(space.starts, np.int32) if any(space.starts) else action
     elif bounds is not None:
         action = action.clip(*bounds)
-    return action.reshape((*action.shape[:-1], *space.shape))
+    return action.reshape(action.shape[:-1] + space.shape)
 
 
 def _to_json(space: SpaceTree) -> dict[str, Any]:

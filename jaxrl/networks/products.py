@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxrl.ops.inlining import apart
 
 _FEW_ROWS, _FEW_INPUTS = 4, 8
+_PLAIN = contextvars.ContextVar("plain", default=False)
+
+
+@contextlib.contextmanager
+def plain_products() -> Iterator[None]:
+    """For tracing a function whose products are transcribed or tiled afterwards."""
+    token = _PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN.reset(token)
 
 
 def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
     """`x @ weights`. The signature is that of a Flax layer's `dot_general`."""
-    if jax.default_backend() != "cpu" or x.ndim != 2:
+    if jax.default_backend() != "cpu" or x.ndim != 2 or _PLAIN.get():
         return x @ weights
     return _row_by_row(x, weights) if len(x) <= _FEW_ROWS else _batched(x, weights)
 
@@ -28,18 +42,11 @@ def _row_by_row(x: Array, weights: Array) -> Array:
     return jnp.stack([row @ weights for row in x])
 
 
-def _apart(multiply: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """A product in a call of its own, which is only a hint to XLA.
-
-    It then cannot fold a transposition into the product, which would take a slower library, and
-    does not wake another thread for what else is ready to run.
-    """
-    return set_xla_metadata(jax.jit(multiply)(a, b), inlineable="false")
-
-
 @jax.custom_vjp
 def _batched(x: Array, weights: Array) -> Array:
-    return _apart(jnp.matmul, x, weights)
+    """Each product is a call of its own. XLA then cannot fold a transposition into it, which would
+    take a slower library, and does not wake another thread for what else is ready to run."""
+    return apart(jnp.matmul, x, weights)
 
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -47,7 +54,7 @@ def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Arra
     if weights.shape[1] <= _FEW_ROWS:  # a head's plain gradient costs as much as a hidden layer's
         return _row_by_row(cotangent, weights.T), _row_by_row(cotangent.T, x).T
     across = lax.optimization_barrier(x).T  # a plain copy, not fused with what makes x
-    return _apart(jnp.inner, cotangent, weights), _apart(jnp.matmul, across, cotangent)
+    return apart(jnp.inner, cotangent, weights), apart(jnp.matmul, across, cotangent)
 
 
 _batched.defvjp(lambda x, weights: (_batched(x, weights), (x, weights)), _backward)

@@ -37,7 +37,8 @@ def running_sums(
     decay = jnp.where(valid, discount, 1.0) * jnp.concatenate(
         [jnp.ones_like(ended[:1]), ~ended[:-1]]
     )
-    sums = recurrence(decay, jnp.where(valid, values, 0.0).at[0].add(decay[0] * start))
+    own = jnp.where(valid, values, 0.0)
+    sums = recurrence(decay, jnp.concatenate([own[:1] + decay[:1] * start, own[1:]]))
     return sums, jnp.where(ended[-1], 0.0, sums[-1])
 
 

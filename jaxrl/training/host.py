@@ -13,10 +13,13 @@ from jax import Array
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import Env, EnvPool, HostEnv
 from jaxrl.errors import ConfigError
+from jaxrl.networks.products import plain_products
+from jaxrl.ops import inlining
+from jaxrl.ops.transcript import Transcript, transcribe
 from jaxrl.training import host_collect, iteration
 from jaxrl.training.collect import Turn
 from jaxrl.training.evaluation import Evaluation, Scores, quotas
-from jaxrl.training.host_collect import Act, Place, Walk, by_member
+from jaxrl.training.host_collect import Act, Choice, Place, Walk, by_member
 from jaxrl.training.job import Job
 from jaxrl.training.parcels import Bundle, ByteFormat
 from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
@@ -24,6 +27,7 @@ from jaxrl.training.program import Bound, Program, Status
 from jaxrl.training.state import KEYS, Hyper, Purpose, State, keys_for
 
 _EVALUATION_ENVS = 8  # per member, unless training has more
+_MOST_INLINED = 3e6  # multiply-adds; above this the libraries' products and other cores gain more
 
 
 class Loop(NamedTuple):
@@ -33,6 +37,13 @@ class Loop(NamedTuple):
     memory: Any
 
 
+class Opening(NamedTuple):
+    """What the host needs to start an iteration. One of a single step needs nothing more."""
+
+    quota: Array
+    choice: Choice
+
+
 class HostProgram(Program):
     """All members live on one device, and all their envs in one pool."""
 
@@ -40,6 +51,7 @@ class HostProgram(Program):
         super().__init__(job, population, evaluation_env)
         self._pools: dict[tuple[str, int], EnvPool] = {}
         self._formats: tuple[ByteFormat, ByteFormat] | None = None  # of a step and of a place
+        self._transcripts: dict[Any, Transcript | None] = {}
         self._members = population.padded
         self._loop_shardings = population.shardings((Loop(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
@@ -63,12 +75,26 @@ class HostProgram(Program):
         obs = self.job.env.spec.zeros(self._members, self.job.num_envs)
         return jax.eval_shape(self.init_function, hyper, None, obs)
 
-    def _timed(self, act: Callable[..., Any], *given: Any) -> Act:
-        return lambda obs, time, memory: act(*given, obs, self._time(time), memory)
+    def _acting(self, name: Any, function: Callable[..., Choice], given: Any, walk: Walk) -> Act:
+        """`function(given, obs, time, memory)`: in NumPy if that is faster, else compiled."""
+        if name not in self._transcripts:
+            obs, memory = walk.place.obs, walk.place.memory(walk.place.first)
+            with plain_products():
+                self._transcripts[name] = transcribe(function, given, obs, np.int32(0), memory)
+        if transcript := self._transcripts[name]:
+            return transcript.bind(given)
+        compiled = self._jit(name, function)
+        return lambda obs, time, memory: compiled(given, obs, self._time(time), memory)
 
-    def _act(self, bundle: Bundle, *seen: Any) -> Any:
-        state, turn, noise = bundle.open()
+    def _choose(self, held: tuple[State, Turn, Array], *seen: Any) -> Choice:
+        state, turn, noise = held
         return host_collect.act(self.job, state.learner.weights, turn.values, noise, *seen)
+
+    def _training(self, bundle: Bundle, *seen: Any) -> Choice:
+        return self._choose(bundle.open(), *seen)
+
+    def _evaluating(self, given: tuple[Weights, Array, Any], *seen: Any) -> Choice:
+        return host_collect.act(self.job, *given, *seen)
 
     def _next(self, state: State, hyper: Hyper, until: Array) -> tuple[State, Turn, Array]:
         """What a loop's bundle holds."""
@@ -82,20 +108,37 @@ class HostProgram(Program):
         turn, noise = for_each(member, state, hyper, until)
         return state, turn, noise
 
-    def _begin(self, state: State, hyper: Hyper, until: Any) -> tuple[Loop, Bundle, Array]:
-        """The loop, what its iterations only read, and the first one's quota."""
+    def _opening(self, held: tuple[State, Turn, Array]) -> Opening:
+        def choose(held: tuple[State, Turn, Array], active: Array) -> Choice:
+            place = Place.of(held[0].envs)
+            return self._choose(held, place.obs, 0, place.memory(active))
 
-        def begin(state: State, *given: Any) -> tuple[Bundle, Bundle, Array]:
+        quota = held[1].quota.ravel()
+        # Apart, so that it rounds alike at a chunk's start and after learning.
+        return Opening(quota, inlining.apart(choose, held, quota > 0))
+
+    def _jit_step(self, name: Any, function: Callable[..., Any], **options: Any) -> Any:
+        if self.job.gradient_work * self._members <= _MOST_INLINED and inlining.available():
+            function = inlining.inlined(plain_products()(function))
+            options["compiler_options"] = inlining.OPTIONS
+        return self._jit(name, function, **options)
+
+    def _begin(self, state: State, hyper: Hyper, until: Any) -> tuple[Loop, Bundle, Opening]:
+        """The loop, what its iterations only read, and the first one's opening."""
+
+        def begin(state: State, *given: Any) -> tuple[Bundle, Bundle, Opening]:
             held = self._next(state, *given)
-            return Bundle.of(held), Bundle.of(given), held[1].quota.ravel()
+            return Bundle.of(held), Bundle.of(given), self._opening(held)
 
-        jitted = self._jit("begin", begin, out_shardings=self.population.shardings(BY_MEMBER))
-        bundle, given, quota = jitted(state._replace(memory=None), hyper, until)
-        return Loop(bundle, state.memory), given, quota
+        jitted = self._jit_step("begin", begin, out_shardings=self.population.shardings(BY_MEMBER))
+        bundle, given, opening = jitted(state._replace(memory=None), hyper, until)
+        return Loop(bundle, state.memory), given, opening
 
-    def _collect(self, walk: Walk, loop: Loop, quota: np.ndarray) -> np.ndarray:
+    def _collect(self, walk: Walk, loop: Loop, opening: Opening, quota: np.ndarray) -> np.ndarray:
         """The rollout's steps and where they end, as bytes."""
-        steps = walk.collect(self._timed(self._jit("choose", self._act), loop.bundle), quota)
+        several = self.job.steps > 1
+        act = self._acting("choose", self._training, loop.bundle, walk) if several else None
+        steps = walk.collect(opening.choice, act, quota)
         self._formats = self._formats or (ByteFormat.of(steps[0]), ByteFormat.of(walk.place))
         step, place = self._formats
         data = step.write(steps, self.job.steps) + place.write([walk.place], 1)
@@ -110,11 +153,11 @@ class HostProgram(Program):
         finish = functools.partial(iteration.finish, self.job, record=record)
         return for_each(finish, state._replace(memory=loop.memory), turn, collected)
 
-    def _iterate(self, loop: Loop, given: Bundle, walked: Array) -> tuple[Loop, Array]:
+    def _iterate(self, loop: Loop, given: Bundle, walked: Array) -> tuple[Loop, Opening]:
         """Learn and begin again in one call, since DQN makes one for every few steps."""
         state, _ = self._finish(0, loop, walked)
         held = self._next(state, *given.open())
-        return Loop(loop.bundle.holding(held), state.memory), held[1].quota.ravel()
+        return Loop(loop.bundle.holding(held), state.memory), self._opening(held)
 
     def _close(self, bundle: Bundle, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
         return self.close_chunk(bundle.open()[0], hyper, bound)
@@ -122,16 +165,16 @@ class HostProgram(Program):
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
     ) -> tuple[State, Status]:
-        iterate = self._jit(
+        iterate = self._jit_step(
             ("iterate", donate),
             self._iterate,
             out_shardings=self._loop_shardings,
             donate_argnums=(0,) * donate,
         )
         walk, compile_only = Walk.at(self.job, self.pool, state.envs), not bound.until.any()
-        loop, given, quota = self._begin(state, hyper, bound.until)
-        while np.count_nonzero(steps := np.asarray(quota)) or compile_only:
-            loop, quota = iterate(loop, given, self._collect(walk, loop, steps))
+        loop, given, opening = self._begin(state, hyper, bound.until)
+        while np.count_nonzero(quota := np.asarray(opening.quota)) or compile_only:
+            loop, opening = iterate(loop, given, self._collect(walk, loop, opening, quota))
             compile_only = False
         state, status = self._jit_update("close", self._close, False)(loop.bundle, hyper, bound)
         return state._replace(memory=loop.memory), status
@@ -154,10 +197,10 @@ class HostProgram(Program):
         carry = np.zeros((rows, self.job.agent.actor.carry_size), np.float32)
         walk = Walk(self.job, pool, Place(obs, np.ones(rows, bool), carry if carry.size else None))
         keys = jax.vmap(lambda *both: keys_for(*both, Purpose.EVALUATION)[0])
-        choose = self._jit("act", functools.partial(host_collect.act, self.job))
-        act = self._timed(choose, weights, values, None if greedy else keys(seeds, iterations))
+        given = (weights, values, None if greedy else keys(seeds, iterations))
+        act = self._acting(("act", rows, greedy), self._evaluating, given, walk)
         scores = Scores.blank((rows,))
-        for step in walk.steps(act, np.tile(quota, self._members), whole_episodes=True):
+        for step in walk.episodes(None, act, np.tile(quota, self._members)):
             scores = scores.step(step.outcome.reward, walk.place.first, step.valid, np)
         return Evaluation.of(by_member(scores, self._members))
 
@@ -168,8 +211,9 @@ class HostProgram(Program):
                 "inspect steps the envs and puts them back, but these cannot be saved. "
                 "Make the env picklable."
             )
-        loop, _, quota = self._begin(state, hyper, np.asarray(state.iteration) + 1)
-        walked = self._collect(Walk.at(self.job, self.pool, state.envs), loop, np.asarray(quota))
+        loop, _, opening = self._begin(state, hyper, np.asarray(state.iteration) + 1)
+        walk = Walk.at(self.job, self.pool, state.envs)
+        walked = self._collect(walk, loop, opening, np.asarray(opening.quota))
         self.pool.restore(saved)
         finish = self._jit(("inspect", epochs), functools.partial(self._finish, epochs))
         return finish(loop, walked)[1]

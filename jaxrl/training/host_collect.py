@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrl.core.control import select
 from jaxrl.core.spaces import env_action
 from jaxrl.core.types import Rollout, Weights
 from jaxrl.envs.protocol import EnvPool, Outcome
+from jaxrl.ops.rows import merge_axes
 from jaxrl.training.collect import Info
 from jaxrl.training.job import Job
 from jaxrl.training.population import for_each
@@ -27,6 +29,13 @@ class Place(NamedTuple):
     first: Any
     carry: Any
 
+    @classmethod
+    def of(cls, envs: Envs) -> Place:
+        return merge_axes(cls(envs.obs, envs.first, envs.carry if envs.carry.size else None))
+
+    def memory(self, active: Any) -> Any:
+        return None if self.carry is None else (self.first, active, self.carry)
+
 
 class Step(NamedTuple):
     place: Place  # before the step
@@ -35,7 +44,8 @@ class Step(NamedTuple):
     outcome: Outcome
 
 
-Act = Callable[[Any, Any, Any], tuple[Array, Array | None]]  # `act` from `obs` on
+Choice = tuple[Any, Any]  # every env's action, and with a core its next carry
+Act = Callable[[Any, int, Any], Choice]  # `act` from `obs` on
 
 
 def by_member(tree: Any, members: int) -> Any:
@@ -44,20 +54,20 @@ def by_member(tree: Any, members: int) -> Any:
 
 def act(
     job: Job, weights: Weights, values: Array, noise: Any, obs: Any, time: Array, memory: Any
-) -> tuple[Array, Array | None]:
-    """Every env's action and next carry. With a core, `memory` is `(first, active, carry)`.
+) -> Choice:
+    """With a core, `memory` is `(first, active, carry)`.
 
     `noise` is drawn ahead `[P, T, N, ...]`, or a key for each member, or None for greedy actions.
     """
     actor = job.agent.actor
+    if noise is not None and noise.ndim > 1:
+        noise = lax.dynamic_index_in_dim(noise, time, 1, False, allow_negative_indices=False)
 
     def member(weights: Weights, values: Array, noise: Any, obs: Any, memory: Any) -> Any:
         count = len(jax.tree.leaves(obs)[0])
         first, active, carry = memory or (*jnp.ones((2, count), bool), jnp.zeros((count, 0)))
         if noise is not None and noise.ndim == 0:
             noise = actor.noise(jax.random.fold_in(noise, time), (count,))
-        elif noise is not None:
-            noise = noise[time]
         outputs, after = actor.bind(weights)(obs, first, carry)
         action = actor.choose(outputs, obs, noise, job.named(values))
         return action, None if memory is None else select(active, after, carry)
@@ -71,34 +81,49 @@ class Walk:
 
     def __init__(self, job: Job, pool: EnvPool, place: Place) -> None:
         self.job, self.pool, self.place = job, pool, place
-        self._bounds = job.env.action_bounds({})
+        self._space, self._bounds = job.env.spec.action, job.env.action_bounds({})
 
     @classmethod
     def at(cls, job: Job, pool: EnvPool, envs: Envs) -> Walk:
-        place = Place(envs.obs, envs.first, envs.carry if envs.carry.size else None)
-        return cls(job, pool, jax.tree.map(lambda x: np.array(x).reshape(-1, *x.shape[2:]), place))
+        return cls(job, pool, Place.of(jax.tree.map(np.array, envs)))
 
-    def step(self, act: Act, time: int, active: np.ndarray) -> Step:
-        obs, first, carry = before = self.place
-        chosen, carry = act(obs, time, None if carry is None else (first, active, carry))
+    def step(self, choice: Choice | None, act: Any, time: int, active: np.ndarray) -> Step:
+        """With `choice` if it has been made already, and otherwise with that of `act`."""
+        before = self.place
+        chosen, carry = choice or act(before.obs, time, before.memory(active))
         action = np.asarray(chosen)
-        taken = env_action(self.job.env.spec.action, action, self._bounds)
-        obs, outcome = self.pool.step(taken, active)
-        first = np.where(active, outcome.terminated | outcome.truncated, first)
+        obs, outcome = self.pool.step(env_action(self._space, action, self._bounds), active)
+        first = outcome.terminated | outcome.truncated
+        if b"\0" in active.tobytes():  # `not active.all()`, at a tenth of the cost
+            first = np.where(active, first, before.first)
         self.place = Place(obs, first, None if carry is None else np.asarray(carry))
         return Step(before, action, active, outcome)
 
-    def steps(self, act: Act, quota: np.ndarray, whole_episodes: bool) -> Iterator[Step]:
-        """Until every env has met its quota."""
+    def episodes(
+        self, opening: Choice | None, act: Act | None, quota: np.ndarray
+    ) -> Iterator[Step]:
+        """Until every env has ended its quota of episodes."""
         time = 0
         while np.count_nonzero(active := quota > 0):
-            yield self.step(act, time, active)
-            quota = quota - (active & self.place.first if whole_episodes else active)
+            yield self.step(None if time else opening, act, time, active)
+            quota = quota - (active & self.place.first)
             time += 1
 
-    def collect(self, act: Act, quota: np.ndarray) -> list[Step]:
-        steps = list(self.steps(act, quota, self.job.episodes_per_env is not None))
-        return steps or [self.step(act, 0, quota > 0)]  # no env moves, but all gets compiled
+    def collect(self, opening: Choice, act: Act | None, quota: np.ndarray) -> list[Step]:
+        """`opening` is the first step's choice, and `act` makes any later one's."""
+        if self.job.episodes_per_env is None:
+            rota = _rota(tuple(quota.tolist()))
+            steps = [self.step(None if time else opening, act, time, who) for time, who in rota]
+        else:
+            steps = list(self.episodes(opening, act, quota))
+        # With no quota no env moves, but all gets compiled.
+        return steps or [self.step(None if act else opening, act, 0, quota > 0)]
+
+
+@functools.lru_cache(1)
+def _rota(quota: tuple[int, ...]) -> list[tuple[int, np.ndarray]]:
+    """Each time, and the envs that step then. It changes only when a member stops."""
+    return list(enumerate(np.arange(max(quota))[:, None] < quota))
 
 
 def as_collected(envs: Envs, steps: Step, end: Place) -> tuple[Envs, Rollout, Info]:

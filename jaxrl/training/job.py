@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,8 @@ class Job:
     watch_return: bool = False  # some member stops on its mean return
     pbt: PBTConfig | None = None
     unroll: int = 1  # of the step loop
+    # A forward pass's multiply-adds, or infinity if an iteration is not to be inlined.
+    gradient_work: float = math.inf
     fused_rollout: Callable[..., Any] | None = None  # a kernel in place of the step loop
 
     def named(self, values: Array) -> Settings:

@@ -29,7 +29,7 @@ class ByteFormat:
 
     def write(self, items: Sequence[Any], count: int) -> bytes:
         """`count` items: these, then zeros."""
-        parts = [x.tobytes() for x in jax.tree.leaves(items)]
+        parts = map(np.ndarray.tobytes, jax.tree_util.tree_leaves(items))
         return b"".join([*parts, bytes((count - len(items)) * self.size)])
 
     def read(self, data: Array) -> Any:
@@ -46,7 +46,7 @@ class _Layout:
     """Compared by identity, so that a call does not compare shapes leaf by leaf."""
 
     def __init__(self, tree: Any) -> None:
-        self.rows = RowFormat.of(tree, 1)
+        self.rows, self.members = RowFormat.of(tree, 1), len(jax.tree.leaves(tree)[0])
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +54,7 @@ class _Layout:
 class Bundle:
     """A population's tree that stays on the device between calls, with its small leaves joined."""
 
-    tables: dict[str, Array]
+    tables: dict[str, Array]  # flat: XLA copies an array whose shape changes on the way in and out
     layout: _Layout = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -62,7 +62,9 @@ class Bundle:
         return cls({}, _Layout(tree)).holding(tree)
 
     def holding(self, tree: Any) -> Bundle:
-        return Bundle(self.layout.rows.pack(tree), self.layout)
+        return Bundle({k: x.ravel() for k, x in self.layout.rows.pack(tree).items()}, self.layout)
 
     def open(self) -> Any:
-        return self.layout.rows.unpack(self.tables)
+        return self.layout.rows.unpack(
+            {k: x.reshape(self.layout.members, -1) for k, x in self.tables.items()}
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Group:
         first = terms.leaves[0]
         self._plain = None if first.path or first.valid else (first.shape, first.dtype)
         self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
+        self._whole_actions = terms.action_dtype.kind != "f"
         self.last_info: dict[str, Any] = {}
 
     @classmethod
@@ -62,14 +64,16 @@ class Group:
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
         count, terms = len(self._envs), self._terms
-        if terms.action_dtype.kind != "f" and actions.dtype.kind == "f":
+        if self._whole_actions and actions.dtype.kind == "f":
             actions = np.rint(actions)
         actions = actions.astype(terms.action_dtype)
         rewards = np.zeros(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        logged = [np.full(count, np.nan, np.float32) for _ in terms.log_info]
+        logged = (
+            [np.full(count, np.nan, np.float32) for _ in keys] if (keys := terms.log_info) else []
+        )
         ended = []
-        for index in active.nonzero()[0].tolist():
+        for index in itertools.compress(range(count), active.tobytes()):
             rewards[index], terminal, cut = self._step(index, actions[index])
             if logged:
                 self._log(logged, index)
@@ -80,7 +84,8 @@ class Group:
         next_obs = self._snapshot()
         for index in ended:
             self._restart(index, None)
-        return Batch(self._snapshot(), next_obs, rewards, terminated, truncated, logged)
+        obs = self._snapshot() if ended else next_obs
+        return Batch(obs, next_obs, rewards, terminated, truncated, logged)
 
     def save(self) -> list[bytes] | None:
         saved = []
@@ -168,7 +173,7 @@ class Group:
             column[index] = number
 
     def _snapshot(self) -> list[np.ndarray]:
-        return [leaf.copy() for leaf in self._obs]
+        return list(map(np.ndarray.copy, self._obs))
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,17 +22,18 @@ class Pool(EnvPool):
     def __init__(self, group: Group | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]) -> None:
         self._group, self._log_info = group, log_info
         structure: Any = jax.tree.structure(spec.observation)
-        self._nest = structure.unflatten
+        plain = jax.tree_util.treedef_is_leaf(structure)
+        self._nest = operator.itemgetter(0) if plain else structure.unflatten
 
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, Outcome]:
-        batch = self._guard(self._group.step, np.asarray(actions), np.asarray(active))
-        info = dict(zip(self._log_info, batch.info, strict=True)) if batch.info else {}
-        return self._nest(batch.obs), Outcome(
-            self._nest(batch.next_obs), batch.reward, batch.terminated, batch.truncated, info
+        obs, after, reward, terminated, truncated, logged = self._guard(
+            self._group.step, actions, active
         )
+        info = dict(zip(self._log_info, logged, strict=True)) if logged else {}
+        return self._nest(obs), Outcome(self._nest(after), reward, terminated, truncated, info)
 
     def save(self) -> list[bytes] | None:
         return self._guard(self._group.save)
