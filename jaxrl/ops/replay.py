@@ -61,9 +61,8 @@ class Replay:
             for name, table in ring.tables.items()
         }
         size = jnp.minimum(ring.size + count, self.capacity)
-        return Ring(tables, (ring.cursor + count) % self.capacity, size), slots[
-            : rollout.valid.size
-        ]
+        cursor = (ring.cursor + count) % self.capacity
+        return Ring(tables, cursor, size), slots[: rollout.valid.size]
 
     def draw(self, key: Array, ring: Ring, count: int) -> Array:
         """Filled slots, uniformly and with replacement."""

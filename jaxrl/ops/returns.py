@@ -38,6 +38,7 @@ def running_sums(
         [jnp.ones_like(ended[:1]), ~ended[:-1]]
     )
     own = jnp.where(valid, values, 0.0)
+    # Not `.at[0].add`: a scatter would split an inlined kernel.
     sums = recurrence(decay, jnp.concatenate([own[:1] + decay[:1] * start, own[1:]]))
     return sums, jnp.where(ended[-1], 0.0, sums[-1])
 

@@ -94,7 +94,7 @@ class Walk:
         action = np.asarray(chosen)
         obs, outcome = self.pool.step(env_action(self._space, action, self._bounds), active)
         first = outcome.terminated | outcome.truncated
-        if b"\0" in active.tobytes():  # `not active.all()`, at a tenth of the cost
+        if b"\0" in active.tobytes():  # `not active.all()`, without a NumPy reduction
             first = np.where(active, first, before.first)
         self.place = Place(obs, first, None if carry is None else np.asarray(carry))
         return Step(before, action, active, outcome)

@@ -41,7 +41,6 @@ class Group:
         first = terms.leaves[0]
         self._plain = None if first.path or first.valid else (first.shape, first.dtype)
         self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
-        self._whole_actions = terms.action_dtype.kind != "f"
         self.last_info: dict[str, Any] = {}
 
     @classmethod
@@ -64,14 +63,12 @@ class Group:
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
         count, terms = len(self._envs), self._terms
-        if self._whole_actions and actions.dtype.kind == "f":
+        if terms.action_dtype.kind != "f" and actions.dtype.kind == "f":
             actions = np.rint(actions)
         actions = actions.astype(terms.action_dtype)
         rewards = np.zeros(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        logged = (
-            [np.full(count, np.nan, np.float32) for _ in keys] if (keys := terms.log_info) else []
-        )
+        logged = [np.full(count, np.nan, np.float32) for _ in terms.log_info]
         ended = []
         for index in itertools.compress(range(count), active.tobytes()):
             rewards[index], terminal, cut = self._step(index, actions[index])
