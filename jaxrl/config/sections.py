@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -26,7 +26,9 @@ from jaxrl.config.values import (
     count,
     listed,
     reads,
+    shown,
     suggestion,
+    to_flag,
     to_number,
     to_range,
     to_schedule,
@@ -64,6 +66,13 @@ def _to_torso(value: Any) -> Any:
             + suggestion(name, ("mlp", "cnn"))
         )
     return name.lower()
+
+
+def _to_flag_or_auto(value: Any) -> bool | str:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else to_flag(value)
+    except ValueError:
+        raise ValueError(f"expected auto, true or false, got {shown(value)}") from None
 
 
 def _short_form(key: str) -> BeforeValidator:
@@ -123,6 +132,11 @@ class NetworkConfig(Section):
     """A CNN's filter sizes. null: [8, 4, 3] with the default large network, otherwise 3."""
     strides: OptionalWidths = None
     """A CNN's strides. null: [4, 2, 1] with the default large network, otherwise 1."""
+    image_layout: Annotated[str, choice("auto", "hwc", "chw", "stacked_hwc")] = "auto"
+    """The axes of an image: `hwc` (height, width, channels), `chw`, or `stacked_hwc` (frames,
+    height, width, channels). `auto` goes by the shape, and `jaxrl explain` prints its choice."""
+    scale_images: Annotated[bool | Literal["auto"], reads(_to_flag_or_auto)] = "auto"
+    """`auto`, true or false: whether `uint8` observations are divided by 255."""
     core: Annotated[str, choice("none", "gru", "lstm")] = "none"
     """`none`, `gru` or `lstm`."""
     core_size: Annotated[int, count(1, 2**16)] = 128
