@@ -15,19 +15,12 @@ USUAL = {"stop.env_steps": None, "stop.iterations": 50, "evaluate.episodes": 0}
 def measure(overrides):
     from jaxrl.build.programs import Builder
     from jaxrl.config.sweeps import members
-    from jaxrl.training.program import Bound
 
     run, summary = common.train("ppo_cartpole", USUAL | overrides)
     peak = common.peak_memory()
     (batch,) = Builder().batches(members(run.config))
     program, hyper = batch.program, batch.program.population.place(batch.group.hyper())
-    until = hyper.limits.iterations
-    device = (
-        program.jitted_advance()
-        .lower(program.shapes(hyper), hyper, Bound(until, until > 0))
-        .compile()
-        .memory_analysis()
-    )
+    device = program.trace_chunk(hyper).lower().compile().memory_analysis()
     return {
         **summary,
         "host": peak,
@@ -72,7 +65,7 @@ def overhead():
         setattr(owner, name, call)
 
     for owner, name in (
-        (Program, "advance"),
+        (Program, "run_chunk"),
         (Program, "warm_up"),
         (driver.Driver, "start"),
         (training, "train_batches"),
@@ -81,7 +74,7 @@ def overhead():
     common.train("ppo_cartpole", {"num_seeds": 96, "evaluate.episodes": 0})
     whole, training_only = (
         spent["train_batches"] - spent["start"],
-        spent["advance"] - spent["warm_up"],
+        spent["run_chunk"] - spent["warm_up"],
     )
     print(
         f"{whole:.1f} s, of which {whole - training_only:.2f} s ({1 - training_only / whole:.1%}) "

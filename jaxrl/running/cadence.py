@@ -27,8 +27,24 @@ def is_multiple(iteration: int, every: int | None) -> bool:
     return every is not None and iteration % every == 0
 
 
-def next_log_points(iteration: int, intervals: np.ndarray) -> np.ndarray:
-    """For each member. Without an interval, rows thin out as the run goes on."""
+def marks(
+    now: int, end: int, intervals: np.ndarray, logged_every: Sequence[int | None], most: int
+) -> list[tuple[int, np.ndarray]]:
+    """A chunk's log points and its end, each with the members `[P]` whose row is due there.
+
+    The chunk ends at `end`, or after `most` of them. Multiples of `logged_every` are always logged.
+    """
+    found: list[tuple[int, np.ndarray]] = []
+    distinct, member_of = np.unique(intervals, return_inverse=True)
+    while now < end and len(found) < most:
+        log_at = np.minimum(_next_log_points(now, distinct), next_multiple(now, logged_every))
+        now = min(int(log_at.min()), end)
+        found.append((now, (log_at == now)[member_of]))
+    return found
+
+
+def _next_log_points(iteration: int, intervals: np.ndarray) -> np.ndarray:
+    """For each interval. Without an interval, rows thin out as the run goes on."""
     growing = 1 << max(0, (iteration // _ROWS_PER_DOUBLING).bit_length() - 1)
     every = np.where(intervals > 0, intervals, growing)
     return (iteration // every + 1) * every

@@ -1,12 +1,19 @@
-"""Training one batch of members, chunk by chunk."""
+"""Training one batch of members, chunk by chunk.
+
+A chunk is one call to the device, of about half a second. The device records its status at each log
+point inside it, and another thread makes the rows from those while the next chunk runs.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl.build.groups import configs_of
@@ -21,6 +28,7 @@ from jaxrl.running.recorder import Recorder
 from jaxrl.running.signals import Interruption
 from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoint
+from jaxrl.storage.table import Rows
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.population import STATE_SPECS, fetch
 from jaxrl.training.program import Bound, Reading, Status
@@ -81,7 +89,7 @@ class Driver:
             if checkpoint is None
             else self._restore(checkpoint)
         )
-        self._take(*self.program.warm_up(self.state, self.hyper))
+        self._take(*self.program.warm_up(self.state, self.hyper), 1)
         if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
             self._evaluation()  # compiled now, so that the clock does not count it
         self.record["compile_seconds"] += time.perf_counter() - began
@@ -104,11 +112,12 @@ class Driver:
             )
         return self.program.restore_envs(trees.data_as_keys(placed, like), self.hyper, envs)
 
-    def _take(self, state: State, status: Status) -> None:
-        self.state, self.reading = (
-            state,
-            Reading.of(self.program.job, fetch(status, len(self.numbers))),
-        )
+    def _take(self, state: State, status: Status, bounds: int) -> Status:
+        """Go on from a chunk's result. Returns its status at each bound, on the host."""
+        self.state = state
+        status = jax.tree.map(lambda x: x[:, :bounds], fetch(status, len(self.numbers)))
+        self.reading = Reading.of(self.program.job, status.at(-1))
+        return status
 
     @property
     def running(self) -> np.ndarray:
@@ -133,77 +142,100 @@ class Driver:
 
     def _chunk(self) -> int:
         config, running, before = self.config, self.running, self.reading
-        now, selection = (
-            int(before.iteration[running].min()),
-            config.pbt.every_iterations if config.pbt else None,
-        )
-        # An evaluation or a selection is always logged.
+        selection = config.pbt.every_iterations if config.pbt else None
         evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None
-        log_at = np.minimum(
-            cadence.next_log_points(now, self.intervals),
-            cadence.next_multiple(now, [evaluation, selection]),
-        )
-        seconds_left = (self.limits["seconds"] - self.ledger.seconds)[running].min()
-        paced = now + self.pace.iterations(
-            min(seconds_left, config.checkpoint.every_seconds or np.inf)
-        )
-        until = int(
-            min(
-                log_at[running].min(),
-                paced,
-                cadence.next_multiple(now, [config.checkpoint.every_iterations]),
-            )
-        )
-        flush = (log_at == until) & running
-        self._advance(np.where(running, until, 0), flush, cadence.is_multiple(until, selection))
-        self._count_time(before, running)
+        marks = self._marks(running, [evaluation, selection])
+        bounds = [
+            self._bound(running, until, due, cadence.is_multiple(until, selection))
+            for until, due in marks
+        ]
+        status = self._take(*self.program.run_chunk(self.state, self.hyper, bounds), len(bounds))
+        seconds, until = self._count_time(before, running, status), marks[-1][0]
         for text in alerts.divergence_alerts(self.numbers, before, self.reading):
             self.around.display.warn(text)
         if cadence.is_multiple(until, evaluation):
             self._evaluate(running & (self.reading.iteration == until))
-        # A member that has stopped waits for the others' next row, so the order never varies.
-        flushed = flush & (self.reading.stop_code == 0)
-        self._log(flushed | (~self.running & (flushed.any() or not self.running.any())), flushed)
+        self._log(bounds, status, seconds)
         return until
 
-    def _advance(self, until: np.ndarray, flush: np.ndarray, select: bool = False) -> None:
-        padded = np.zeros((2, self.program.population.padded), np.int32)
-        padded[:, : len(until)] = until, flush
-        bound = Bound(padded[0], padded[1] > 0, np.bool_(select))
-        self._take(*self.program.advance(self.state, self.hyper, bound))
+    def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
+        """The next chunk's log points and end. It ends early for whatever needs the state itself:
+        an evaluation or a selection (`pauses`), a checkpoint, or a callback, which may stop it."""
+        checkpoint, now = self.config.checkpoint, int(self.reading.iteration[running].min())
+        seconds_left = (self.limits["seconds"] - self.ledger.seconds)[running].min()
+        end = min(
+            now + self.pace.iterations(min(seconds_left, checkpoint.every_seconds or np.inf)),
+            cadence.next_multiple(now, [*pauses, checkpoint.every_iterations]),
+        )
+        most = 1 if self.around.callbacks else self.program.most_bounds
+        return cadence.marks(now, end, self.intervals[running], pauses, most)
 
-    def _count_time(self, before: Reading, running: np.ndarray) -> None:
+    def _bound(self, running: np.ndarray, until: int, due: np.ndarray, select: bool) -> Bound:
+        padded, rows = np.zeros((2, self.program.population.padded), np.int32), running.nonzero()[0]
+        padded[0, rows], padded[1, rows] = until, due
+        return Bound(padded[0], padded[1] > 0, np.bool_(select))
+
+    def _count_time(self, before: Reading, running: np.ndarray, status: Status) -> np.ndarray:
+        """Each member's seconds at each bound, `[P, bounds]`: its iterations share a chunk's."""
         now = time.perf_counter()
         seconds, self._lap = self.around.interruption.agree(now - self._lap), now
-        done = self.reading.iteration - before.iteration
-        self.ledger.seconds += seconds * np.where(
-            running, np.maximum(done, 1) / max(done.max(), 1), 0
-        )
+        done = status.iteration - before.iteration[:, None]
+        shares = running[:, None] * np.maximum(done, 1) / max(done.max(), 1)
+        clocks = self.ledger.seconds[:, None] + seconds * shares
+        self.ledger.seconds = clocks[:, -1].copy()
         self.record["train_seconds"] += seconds
         self.pace.measured(int(done.max()), seconds)
+        return clocks
 
-    def _log(self, due: np.ndarray, flushed: np.ndarray) -> None:
-        which = due & (self.reading.iteration > self.ledger.logged)
-        if not which.any():
+    def _log(self, bounds: list[Bound], status: Status, seconds: np.ndarray) -> None:
+        count, ledger, points = len(self.numbers), self.ledger, []
+        for i, bound in enumerate(bounds):
+            going = status.stop_code[:, i] == 0
+            flushed = bound.flush[:count] & going
+            going = self.running if bound is bounds[-1] else going & (bound.until[:count] > 0)
+            # A member that has stopped waits for the others' next row, so the order never varies.
+            due = flushed | (~going & (flushed.any() or not going.any()))
+            if (which := due & (status.iteration[:, i] > ledger.logged)).any():
+                ledger.logged[which] = status.iteration[which, i]
+                points.append((i, which))
+        if not points:
             return
-        new = rows.log_rows(self.numbers, self.columns, self.reading, self.ledger, which)
-        self.ledger.logged[which] = self.reading.iteration[which]
-        self.around.recorder.log(new)
-        for text, topic in alerts.scale_alerts(self.batch, self.reading):
+        evaluations = ledger.evaluated.copy(), ledger.eval_return.copy()
+        make = functools.partial(self._rows, status, seconds, evaluations)
+        if not self.around.callbacks:
+            self.around.recorder.log(itertools.starmap(make, points))
+            return
+        new = make(*points[0])
+        self.around.recorder.log([new])
+        self._call_back(new)
+
+    def _rows(
+        self,
+        status: Status,
+        seconds: np.ndarray,
+        evaluations: tuple[np.ndarray, np.ndarray],
+        bound: int,
+        which: np.ndarray,
+    ) -> Rows:
+        """One log point's rows, and its warnings. This reads nothing that training changes."""
+        reading = Reading.of(self.program.job, status.at(bound))
+        for text, topic in alerts.scale_alerts(self.batch, reading):
             self.around.display.warn(text, topic)
-        if (which & ~flushed).any():  # members that stopped between log points
-            self._advance(np.zeros(len(which)), which)
+        return rows.log_rows(
+            self.numbers, self.columns, reading, seconds[:, bound], evaluations, which
+        )
+
+    def _call_back(self, new: Rows) -> None:
         progress = Progress(
             int(new["iteration"].max()),
             self.record["train_seconds"],
             {k: x.copy() for k, x in new.items()},
         )
-        if self.around.callbacks:
-            answers = [callback(progress) for callback in self.around.callbacks]
-            self.around.interruption.by_callback = any(
-                isinstance(a, bool | np.bool_) and a for a in answers
-            )
-            self.around.interruption.agree(0)
+        answers = [callback(progress) for callback in self.around.callbacks]
+        self.around.interruption.by_callback = any(
+            isinstance(a, bool | np.bool_) and a for a in answers
+        )
+        self.around.interruption.agree(0)
 
     def _evaluation(self) -> Evaluation:
         state, settings = self.state, self.program.settings(self.state, self.hyper)
@@ -263,6 +295,9 @@ class Driver:
         return self.ledger.to_named() | saved.policy_arrays(self.batch, settings)
 
     def save(self, *, finished: bool, last: bool = False) -> None:
+        # The device starts a new window only for members that are still running at a log point.
+        written = self.ledger.logged == self.reading.iteration
+        self.state = self.program.clear_windows(self.state, written)
         unfinished = "interrupted" if last else None
         reasons = [
             REASONS[code] or (unfinished if going else "seconds")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
@@ -64,8 +64,15 @@ class Recorder:
         while self._pending and (len(self._pending) > most or self._pending[0].done()):
             self._pending.pop(0).result()
 
-    def log(self, new: Rows) -> None:
-        self._later(lambda: self.table.append(new), lambda: self.sinks.write(new))
+    def log(self, points: Iterable[Rows]) -> None:
+        """Write each log point's rows. If `points` is lazy, they are made on the thread too."""
+
+        def write() -> None:
+            for new in points:
+                self.table.append(new)
+                self.sinks.write(new)
+
+        self._later(write)
 
     def save(
         self, index: int, arrays: Callable[[], dict[str, Any]], record: dict[str, Any]

@@ -68,16 +68,22 @@ def columns(batches: Sequence[Batch]) -> list[str]:
 
 
 def log_rows(
-    numbers: np.ndarray, names: Sequence[str], reading: Reading, ledger: Ledger, which: np.ndarray
+    numbers: np.ndarray,
+    names: Sequence[str],
+    reading: Reading,
+    seconds: np.ndarray,
+    evaluations: tuple[np.ndarray, np.ndarray],
+    which: np.ndarray,
 ) -> Rows:
+    """The rows of the members `which`. `evaluations` are the last one's iteration and return."""
     values = {
         **reading.metrics,
         **reading.settings,
         **{name: counters.to_int(words) for name, words in reading.counts.items()},
         "member": numbers,
         "iteration": reading.iteration,
-        "seconds": ledger.seconds,
-        "eval_return": np.where(ledger.evaluated == reading.iteration, ledger.eval_return, np.nan),
+        "seconds": seconds,
+        "eval_return": np.where(evaluations[0] == reading.iteration, evaluations[1], np.nan),
         "parent": np.where(reading.parent < 0, np.nan, numbers[reading.parent]),
     }
     return {name: values[name][which] for name in names}

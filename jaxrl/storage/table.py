@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import orjson
 
 from jaxrl.errors import ConfigError
 from jaxrl.storage import files
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Rows = dict[str, np.ndarray]  # column to one value per row; NaN is an empty cell
+_LARGEST = np.finfo(np.float32).max
+_LARGEST_TEXT = orjson.dumps(_LARGEST, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Table:
@@ -52,10 +56,8 @@ class Table:
                 yield line.rstrip(b"\r\n") + more + b"\n"
 
     def append(self, rows: Rows) -> None:
-        formats = {name: "%d" if x.dtype.kind == "i" else "%.7g" for name, x in rows.items()}
-        template = ",".join(formats.get(name, "") for name in self.columns) + "\n"
-        cells = zip(*(rows[name].tolist() for name in self.columns if name in rows), strict=True)
-        text = "".join(template % row for row in cells).replace("nan", "").encode()
+        blank = np.full(len(next(iter(rows.values()))), np.nan)
+        text = csv_lines([rows.get(name, blank) for name in self.columns])
         if self.path is None:
             self.memory.write(text)
             return
@@ -66,6 +68,21 @@ class Table:
         if self.path is not None:
             with files.writing(self.path):
                 files.sync(self.path)
+
+
+def csv_lines(columns: Sequence[np.ndarray]) -> bytes:
+    """Whole numbers in full, and others in the fewest digits that give their float32 back."""
+    parts = []
+    for whole, run in itertools.groupby(columns, lambda column: column.dtype.kind == "i"):
+        block = np.stack(list(run), 1, dtype=np.int64 if whole else np.float32)
+        # JSON has no infinity, which a limit that is off is, so the largest float stands in.
+        finite = block if whole else block.clip(-_LARGEST, _LARGEST)
+        text = orjson.dumps(finite, option=orjson.OPT_SERIALIZE_NUMPY)
+        if not whole:
+            text = text.replace(b"null", b"").replace(b".0,", b",").replace(b".0]", b"]")
+            text = text.replace(_LARGEST_TEXT, b"inf")
+        parts.append(text[2:-2].split(b"],["))
+    return b"\n".join(map(b",".join, zip(*parts, strict=True))) + b"\n"
 
 
 def read_metrics(source: Path | io.BytesIO) -> pd.DataFrame:

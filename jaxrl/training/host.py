@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,10 @@ class HostProgram(Program):
         self._loop_shardings = population.shardings((Loop(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
+
+    @property
+    def most_bounds(self) -> int:
+        return 1  # the host takes part in every step anyway
 
     def _pool(self, use: str, env: Env, count: int) -> EnvPool:
         assert isinstance(env, HostEnv)
@@ -178,6 +182,13 @@ class HostProgram(Program):
             compile_only = False
         state, status = self._jit_update("close", self._close, False)(loop.bundle, hyper, bound)
         return state._replace(memory=loop.memory), status
+
+    def run_chunk(
+        self, state: State, hyper: Hyper, bounds: Sequence[Bound]
+    ) -> tuple[State, Status]:
+        (bound,) = bounds
+        state, status = self.advance(state, hyper, bound)
+        return state, jax.tree.map(lambda x: np.asarray(x)[:, None], status)
 
     def evaluate(
         self,

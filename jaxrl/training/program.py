@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +22,28 @@ from jaxrl.training.metrics import metric_names
 from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
 from jaxrl.training.state import Counts, Hyper, Purpose, State, keys_for
 
+_MOST_BOUNDS, _FEWEST_BOUNDS, _STATUS_ROWS = 128, 8, 2**16  # of one chunk
+
 
 class Status(NamedTuple):
-    """What the host learns after a chunk, in two arrays, since each transfer has a price."""
+    """What the host learns at a bound, in two arrays, since each transfer has a price.
+
+    A chunk's has a second axis, `[P, bounds, ...]`.
+    """
 
     whole: Any  # [P, 4 + 2 * counts] iteration, stop code, fault, parent, then the counts' words
     real: Any  # [P, 1 + S + 2 * metrics] the recent return, the settings, then the window
+
+    def at(self, bound: int) -> Status:
+        return Status(self.whole[:, bound], self.real[:, bound])
+
+    @property
+    def iteration(self) -> Any:
+        return self.whole[..., 0]
+
+    @property
+    def stop_code(self) -> Any:
+        return self.whole[..., 1]
 
 
 class Reading(NamedTuple):
@@ -57,7 +73,7 @@ class Reading(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """Where a chunk ends, and what happens there."""
+    """An iteration at which the device records its status, and what else happens there."""
 
     until: np.ndarray  # [padded] iterations; 0 holds a member still
     flush: np.ndarray  # [padded] bool: start a new log window
@@ -71,6 +87,11 @@ class Program:
         self.job, self.population, self.evaluation_env = job, population, evaluation_env
         self.shardings = population.shardings(STATE_SPECS)
         self._compiled: dict[Any, Any] = {}
+
+    @property
+    def most_bounds(self) -> int:
+        """How many bounds one chunk can have."""
+        return int(np.clip(_STATUS_ROWS // self.population.padded, _FEWEST_BOUNDS, _MOST_BOUNDS))
 
     def _jit(self, name: Any, function: Callable[..., Any], **options: Any) -> Any:
         if name not in self._compiled:
@@ -129,18 +150,57 @@ class Program:
             self.population.update(advance, state, hyper, bound.until), hyper, bound
         )
 
-    def jitted_advance(self, donate: bool = True) -> Any:
-        return self._jit_update("advance", self.advance_function, donate)
-
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
     ) -> tuple[State, Status]:
-        return self.jitted_advance(donate)(state, hyper, bound)
+        return self._jit_update("advance", self.advance_function, donate)(state, hyper, bound)
+
+    def _chunk_function(
+        self, state: State, hyper: Hyper, bounds: Bound, count: Array
+    ) -> tuple[State, Status]:
+        def to_bound(index: Array, loop: tuple[State, Status]) -> tuple[State, Status]:
+            bound = jax.tree.map(lambda x: x[index], bounds)
+            state, status = self.advance_function(loop[0], hyper, bound)
+            write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=1)
+            return state, jax.tree.map(write, loop[1], status)
+
+        first = jax.tree.map(lambda x: x[0], bounds)
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((len(x), self.most_bounds, x.shape[1]), x.dtype),
+            jax.eval_shape(self.close_chunk, state, hyper, first)[1],
+        )
+        return lax.fori_loop(0, count, to_bound, (state, blank))
+
+    def _stacked(self, bounds: Sequence[Bound]) -> tuple[Bound, np.int32]:
+        """Padded to `most_bounds`, so that one compile serves every chunk."""
+        rows = np.minimum(np.arange(self.most_bounds), len(bounds) - 1)
+        stacked = Bound._make(np.stack(field)[rows] for field in zip(*bounds, strict=True))
+        return stacked, np.int32(len(bounds))
+
+    def run_chunk(
+        self, state: State, hyper: Hyper, bounds: Sequence[Bound]
+    ) -> tuple[State, Status]:
+        """`advance` to each bound in turn, in one call, so that the device waits at none."""
+        jitted = self._jit_update("chunk", self._chunk_function, True)
+        return jitted(state, hyper, *self._stacked(bounds))
+
+    def _standstill(self) -> list[Bound]:
+        until = np.zeros(self.population.padded, np.int32)
+        return [Bound(until, until > 0)]
+
+    def trace_chunk(self, hyper: Hyper) -> jax.stages.Traced:
+        """The program that `run_chunk` runs, for those who would inspect it."""
+        jitted = self._jit_update("chunk", self._chunk_function, True)
+        return jitted.trace(self.shapes(hyper), hyper, *self._stacked(self._standstill()))
 
     def warm_up(self, state: State, hyper: Hyper) -> tuple[State, Status]:
         """Compile, and read the status, without training."""
-        until = np.zeros(self.population.padded, np.int32)
-        return self.advance(state, hyper, Bound(until, until > 0))
+        return self.run_chunk(state, hyper, self._standstill())
+
+    def clear_windows(self, state: State, which: np.ndarray) -> State:
+        """Start a new log window for the members `which`."""
+        window = np.where(which[:, None, None], 0, fetch(state.window, len(which)))
+        return state._replace(window=self.population.place(window))
 
     def settings(self, state: State, hyper: Hyper) -> Array:
         """What the next iteration would use, `[P, S]`."""

@@ -13,7 +13,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs import list_envs
 from jaxrl.training import iteration
-from jaxrl.training.program import Bound, Program
+from jaxrl.training.program import Program
 from tests.probes import config_for, flat_weights
 
 several_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -32,11 +32,7 @@ def traced(config, platform=None):
         program = Program(
             make_job(batch.group, platform), program.population, program.evaluation_env
         )
-    hyper, until = (
-        program.population.place(batch.group.hyper()),
-        np.zeros(program.population.padded, np.int32),
-    )
-    return program.jitted_advance().trace(program.shapes(hyper), hyper, Bound(until, until > 0))
+    return program.trace_chunk(program.population.place(batch.group.hyper()))
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
