@@ -24,6 +24,7 @@ from jaxrl.config.values import suggestion
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.core.types import Agent
+from jaxrl.envs.construct import FAILURES, blame, own_copy
 from jaxrl.errors import ConfigError
 from jaxrl.networks.cores import Loops
 from jaxrl.networks.network import Network
@@ -54,18 +55,20 @@ def _own_torso(config: Config) -> Callable[..., nn.Module] | None:
         return None
     target, kwargs = resolve(config.network.torso, "network.torso"), config.network.kwargs
     frozen: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in kwargs.items()
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in own_copy(kwargs).items()
     }
     fields = [name for name in getattr(target, "__dataclass_fields__", kwargs) if name != "parent"]
     for key in kwargs.keys() - fields:
         hint = suggestion(key, fields) or f" It has {', '.join(fields)}."
         raise ConfigError(f"network.kwargs.{key}: the module has no such field.{hint}")
-    try:
-        module = target.clone(**frozen) if isinstance(target, nn.Module) else target(**frozen)
-    except TypeError as error:
-        raise ConfigError(
-            f"network.kwargs: network.torso cannot be called with these: {error}."
-        ) from None
+    with blame("network.torso", "building the module"):
+        try:
+            module = target.clone(**frozen) if isinstance(target, nn.Module) else target(**frozen)
+        except TypeError as error:
+            raise ConfigError(
+                f"network.kwargs: network.torso cannot be called with these: {error}."
+            ) from None
     if not isinstance(module, nn.Module):
         raise ConfigError(
             f"network.torso: expected a flax.linen.Module, got {type(module).__name__}."
@@ -109,7 +112,7 @@ def _check_own_torso(actor: NetworkActor) -> None:
         raise ConfigError(
             "network.torso: the module draws random numbers. Remove its dropout."
         ) from None
-    except Exception as error:
+    except FAILURES as error:
         message = "network.torso: the module failed on a batch of observations [B, ...]:"
         raise ConfigError(f"{message}\n{user_traceback(error)}") from error
     if others:

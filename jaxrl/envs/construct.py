@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxrl.config.names import user_traceback
 from jaxrl.config.values import suggestion
 from jaxrl.errors import ConfigError, JaxrlError
+
+# What the user's code can end with. Its `sys.exit(0)` must not pass for a finished run.
+FAILURES = (Exception, SystemExit)
 
 
 @contextlib.contextmanager
@@ -20,8 +26,27 @@ def blame(key: str, doing: str) -> Iterator[None]:
         yield
     except JaxrlError:
         raise
-    except Exception as error:
+    except FAILURES as error:
         raise ConfigError(f"{key}: {doing} failed:\n{user_traceback(error)}") from error
+
+
+def own_copy(value: Any) -> Any:
+    """A copy of a constructor's arguments, which it may change without reaching any other env.
+
+    Functions, read-only arrays and what cannot be copied, such as a connection, stay shared.
+    """
+    if type(value) is dict:
+        return {name: own_copy(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
+    if inspect.isroutine(value) or (isinstance(value, np.ndarray) and not value.flags.writeable):
+        return value
+    # A pandas table's own copy shares its data until one side writes to it, where that is safe.
+    lazily = type(value).__module__.partition(".")[0] == "pandas"
+    try:
+        return copy.copy(value) if lazily else copy.deepcopy(value)
+    except Exception:  # what an object raises when it refuses to be copied is up to it
+        return value
 
 
 def label(target: Any) -> str:
@@ -62,10 +87,13 @@ def wrap(env: Any, wrapper: Any, kwargs: Mapping[str, Any]) -> Any:
 def call(
     target: Callable[..., Any], kwargs: Mapping[str, Any], key: str, kwargs_key: str, *args: Any
 ) -> Any:
-    """Call `target`. A failure is blamed on `key`, or on `kwargs_key` if it is about them."""
+    """Call `target` with its own copy of `kwargs`.
+
+    A failure is blamed on `key`, or on `kwargs_key` if it is about them.
+    """
     with blame(key, f"building {label(target)}"):
         try:
-            return target(*args, **kwargs)
+            return target(*args, **own_copy(dict(kwargs)))
         except TypeError as error:
             explain_arguments(str(error), target, kwargs, kwargs_key, len(args))
             raise

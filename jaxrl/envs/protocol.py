@@ -87,8 +87,11 @@ class EnvPool(abc.ABC):
         """Each env's whole state, or None if these envs cannot be saved."""
 
     @abc.abstractmethod
-    def restore(self, saved: Sequence[bytes]) -> None:
-        """Continue from `save`, which may have had another number of workers."""
+    def restore(self, saved: Sequence[bytes]) -> bool:
+        """Continue from `save`, which may have had another number of workers.
+
+        False if the envs cannot be read back. The pool then needs a `reset`.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -104,13 +104,8 @@ class Driver:
         placed = self.program.population.place(
             trees.from_named("state", arrays, like, count), STATE_SPECS
         )
-        envs = saved.unpack_envs(arrays) if self.record["envs_saved"] else None
-        if not self.record["envs_saved"]:
-            self.around.display.warn(
-                "These Python envs could not be saved, so their episodes start again. Make the "
-                "env picklable to resume exactly."
-            )
-        return self.program.restore_envs(trees.data_as_keys(placed, like), self.hyper, envs)
+        state, envs = trees.data_as_keys(placed, like), saved.unpack_envs(arrays)
+        return self.program.restore_envs(state, self.hyper, envs, self.around.display.warn)
 
     def _take(self, state: State, status: Status, bounds: int) -> Status:
         """Go on from a chunk's result. Returns its status at each bound, on the host."""

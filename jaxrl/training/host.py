@@ -217,7 +217,7 @@ class HostProgram(Program):
 
     def inspect(self, state: State, hyper: Hyper, epochs: int) -> Minibatch:
         saved = self.pool.save()
-        if saved is None:
+        if saved is None or not self.pool.restore(saved):
             raise ConfigError(
                 "inspect steps the envs and puts them back, but these cannot be saved. "
                 "Make the env picklable."
@@ -232,11 +232,16 @@ class HostProgram(Program):
     def save_envs(self) -> list[bytes] | None:
         return self.pool.save()
 
-    def restore_envs(self, state: State, hyper: Hyper, saved: list[bytes] | None) -> State:
-        """Without saved envs, every episode starts again."""
-        if saved is not None:
-            self.pool.restore(saved)
+    def restore_envs(
+        self, state: State, hyper: Hyper, saved: list[bytes] | None, warn: Callable[[str], None]
+    ) -> State:
+        """Without saved envs that can be read back, every episode starts again."""
+        if saved is not None and self.pool.restore(saved):
             return state
+        warn(
+            "These Python envs could not be saved and read back, so their episodes start again. "
+            "Make the env picklable to resume exactly."
+        )
         obs = self.pool.reset(
             _env_seeds(hyper.seed, state.iteration, Purpose.RESETS, self.job.num_envs)
         )

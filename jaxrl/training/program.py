@@ -251,7 +251,9 @@ class Program:
         """The state of envs that is not part of `State`, or None if it cannot be saved."""
         return []
 
-    def restore_envs(self, state: State, hyper: Hyper, saved: list[bytes] | None) -> State:
+    def restore_envs(
+        self, state: State, hyper: Hyper, saved: list[bytes] | None, warn: Callable[[str], None]
+    ) -> State:
         return state
 
     def close(self) -> None:

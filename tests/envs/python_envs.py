@@ -57,6 +57,38 @@ class LockedWalk(Walk):
         self.lock = threading.Lock()
 
 
+class Proxy:
+    """Forwards every attribute, so it pickles but recurses without end when it is unpickled."""
+
+    def __init__(self):
+        self.env = Walk()
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+
+class Licensed(Walk):
+    """Takes the one licence when it is built, and gives it back when it is closed."""
+
+    taken = 0
+
+    def __init__(self):
+        assert Licensed.taken == 0
+        Licensed.taken += 1
+
+    def close(self):
+        Licensed.taken -= 1
+
+
+class Reconnecting(Licensed):
+    def __getstate__(self):
+        return vars(self)
+
+    def __setstate__(self, state):
+        self.__init__()
+        vars(self).update(state)
+
+
 class PaintedWalk(Walk):
     def __init__(self, render_mode=None, ink=255):
         self.render_mode, self.ink = render_mode, ink
@@ -72,11 +104,15 @@ class Faulty(Walk):
 
     def __init__(self, fault, at=1):
         self.fault, self.at = fault, at
+        if fault == "sys.exit" and at is None:
+            sys.exit(0)
 
     def reset(self, *, seed=None, options=None):
         obs, info = super().reset(seed=seed)
         if self.at:
             return obs, info
+        if self.fault == "sys.exit":
+            sys.exit(0)
         return obs if self.fault == "no info" else (obs * np.nan, info)
 
     def step(self, action):
@@ -87,6 +123,7 @@ class Faulty(Walk):
         return {
             "raise": lambda: self.explode(),
             "exit": lambda: os._exit(7),
+            "sys.exit": lambda: sys.exit(0),
             "hang": lambda: time.sleep(60),
             "four": lambda: (obs, reward, False, info),
             "shape": lambda: (obs[:1], reward, False, False, info),

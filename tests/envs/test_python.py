@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import jaxrl
 from jaxrl.core.spaces import Box, Discrete
-from jaxrl.errors import ConfigError, EnvError
+from jaxrl.errors import ConfigError, EnvError, JaxrlError
 from tests.envs import python_envs
 from tests.envs.driving import make, play
+from tests.probes import config_for
 
 ALL = np.ones(3, bool)
 
@@ -75,7 +77,7 @@ def test_a_restored_pool_continues_exactly(walk, workers):
         obs, _ = stay(pool, 2)[-1]
         saved, expected = pool.save(), stay(pool, 5)
     with contextlib.closing(make(walk, max_episode_steps=3, workers=workers).open(3)) as pool:
-        pool.restore(saved)
+        assert pool.restore(saved)
         np.testing.assert_array_equal(pool.step(np.zeros(3, np.int32), ~ALL)[0], obs)
         np.testing.assert_equal(stay(pool, 5), expected)
 
@@ -85,6 +87,40 @@ def test_an_env_that_cannot_be_saved_says_so(walk):
     with contextlib.closing(make(walk).open(1)) as pool:
         pool.reset([0])
         assert pool.save() is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_env_that_cannot_be_read_back_starts_again(workers):
+    with contextlib.closing(make(python_envs.Proxy, workers=workers).open(3)) as pool:
+        first = pool.reset([0, 1, 2])
+        stay(pool, 2)
+        assert not pool.restore(pool.save())
+        np.testing.assert_array_equal(pool.reset([0, 1, 2]), first)
+
+
+def test_a_run_whose_envs_cannot_be_read_back_resumes_with_a_warning(tmp_path, capsys):
+    changes = {"env.id": "tests.envs.python_envs:Proxy", "stop.iterations": 1}
+    jaxrl.train(config_for("ppo", changes), out=tmp_path, progress=False)
+    run = jaxrl.train(tmp_path, {"stop.iterations": 2}, out=tmp_path, resume=True, progress=False)
+    assert run.summary[0]["env_steps"] == 16
+    assert "episodes start again" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("walk", [python_envs.Licensed, python_envs.Reconnecting])
+def test_restoring_neither_claims_nor_releases_a_resource_twice(walk):
+    with contextlib.closing(make(walk).open(1)) as pool:
+        pool.reset([0])
+        assert pool.restore(pool.save())
+        assert python_envs.Licensed.taken == 1
+    assert python_envs.Licensed.taken == 0
+
+
+@pytest.mark.parametrize(("at", "workers"), [(None, 0), (0, 0), (1, 0), (2, 0), (2, 1)])
+def test_sys_exit_is_an_error(at, workers):
+    """In the constructor, in reset, in the trial step, and later."""
+    with pytest.raises(JaxrlError, match=r"(?s)sys.exit\(0\).*SystemExit"):
+        settings = {"kwargs": {"fault": "sys.exit", "at": at}, "workers": workers}
+        play(make(python_envs.Faulty, **settings), [0, 0])
 
 
 @pytest.mark.parametrize("walk", [python_envs.Walk, python_envs.GlobalWalk])

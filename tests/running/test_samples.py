@@ -17,7 +17,6 @@ from tests.running.helpers import ROOT
 
 SAMPLES = ROOT / "tests/samples"
 RUNS = ["ppo", "ppo-python", "dqn", "pqn"]
-MOVED = pytest.mark.xfail(reason="pickled envs name their file's old path")
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +51,7 @@ def test_a_sample_and_its_export_give_the_same_actions(name):
     np.testing.assert_allclose(actions, expected["saved"]["actions"], atol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["ppo", *(pytest.param(name, marks=MOVED) for name in RUNS[1:])])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_sample_resumes_elsewhere_to_the_same_result(project, name):
     folder = project / name
     expected, obs = expected_of(folder)

@@ -37,9 +37,14 @@ class Contract:
     mask_starts: tuple[int, ...] = ()  # where each action element's choices begin in the mask
 
 
-def as_env_error(error: Exception) -> JaxrlError:
+def as_env_error(error: BaseException) -> JaxrlError:
     if isinstance(error, JaxrlError):
         return error
+    if isinstance(error, SystemExit):
+        return EnvError(
+            f"The env called sys.exit({error.code!r}). To end an episode, return terminated or "
+            f"truncated from step.\n{user_traceback(error)}"
+        )
     return EnvError(f"The env raised an exception:\n{user_traceback(error)}")
 
 

@@ -18,6 +18,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, EnvSpec, env_action
 from jaxrl.envs import spaces
+from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.contract import Contract, Leaf
 from jaxrl.envs.host.group import Batch, Group, close
@@ -60,7 +61,7 @@ class PythonEnv(HostEnv):
         try:
             self._describe(env)
             self._try_out(Group([env], limit, self.terms))
-        except Exception as error:
+        except FAILURES as error:
             raise contract.as_env_error(error) from None
         finally:
             close(env)
@@ -125,7 +126,7 @@ class PythonEnv(HostEnv):
         """The `env.log_info` keys that a whole episode lacks, and the keys that it has."""
         seen: set[str] = set()
         deadline = time.monotonic() + _SEARCH_SECONDS
-        with contextlib.suppress(Exception):  # a later failure is for the run to report
+        with contextlib.suppress(*FAILURES):  # a later failure is for the run to report
             for _ in range(_SEARCH_STEPS):
                 seen.update(keys_of(group.last_info))
                 missing = [key for key in self.terms.log_info if key not in seen]

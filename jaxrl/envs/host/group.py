@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
-import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
-from gymnasium.utils import EzPickle
 
-from jaxrl.envs.host import contract
+from jaxrl.envs.construct import FAILURES
+from jaxrl.envs.host import contract, pickling
 from jaxrl.envs.host.contract import Contract
 from jaxrl.envs.host.recipe import Recipe, attribute, layers
 from jaxrl.envs.info import lookup, not_a_number
@@ -34,8 +31,11 @@ class Batch(NamedTuple):
 
 
 class Group:
-    def __init__(self, envs: Sequence[Any], limit: int | None, terms: Contract) -> None:
-        self._envs, self._limit, self._terms = list(envs), limit, terms
+    def __init__(
+        self, envs: Sequence[Any], limit: int | None, terms: Contract, recipe: Recipe | None = None
+    ) -> None:
+        """`restore` needs the `recipe` that the envs were built from."""
+        self._envs, self._limit, self._terms, self._recipe = list(envs), limit, terms, recipe
         self._steps = [0] * len(envs)
         self._obs = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in terms.leaves]
         first = terms.leaves[0]
@@ -54,7 +54,7 @@ class Group:
             if len({id(list(layers(env))[-1]) for env in envs}) < count:
                 raise ConfigError("env.id: the factory returned one env twice. Make a new one.")
             on_failure.pop_all()
-        return cls(envs, limit, terms)
+        return cls(envs, limit, terms, recipe)
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         for index, seed in zip(range(len(self._envs)), seeds, strict=True):
@@ -87,21 +87,30 @@ class Group:
     def save(self) -> list[bytes] | None:
         saved = []
         for index, env in enumerate(self._envs):
-            file = io.BytesIO()
-            try:
-                _Pickler(file).dump((env, self._steps[index], [leaf[index] for leaf in self._obs]))
-            except Exception:  # what an object raises when it refuses to be pickled is up to it
+            data = pickling.dumps((env, self._steps[index], [leaf[index] for leaf in self._obs]))
+            if data is None:
                 return None
-            saved.append(file.getvalue())
+            saved.append(data)
         return saved
 
-    def restore(self, saved: Sequence[bytes]) -> None:
+    def restore(self, saved: Sequence[bytes]) -> bool:
+        assert self._recipe is not None
+        files = self._recipe.files()
         for index, data in zip(range(len(self._envs)), saved, strict=True):
-            env, self._steps[index], obs = pickle.loads(data)
-            close(self._envs[index])
-            self._envs[index] = env
+            # An env that reopens its handles as it is unpickled may need the present one's.
+            # Any other takes over what the constructor claimed, and releases that when it closes.
+            reopens = not pickling.is_plain_data(self._envs[index])
+            if reopens:
+                close(self._envs[index])
+            state = pickling.loads(data, files)
+            if state is None:
+                if reopens:
+                    self._envs[index] = self._recipe.build()[0]
+                return False
+            self._envs[index], self._steps[index], obs = state
             for leaf, row in zip(self._obs, obs, strict=True):
                 leaf[index] = row
+        return True
 
     def close(self) -> None:
         while self._envs:
@@ -173,14 +182,7 @@ class Group:
         return list(map(np.ndarray.copy, self._obs))
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if getattr(type(obj), "__getstate__", None) is EzPickle.__getstate__:
-            raise pickle.PicklingError("EzPickle keeps the constructor's arguments, not the state")
-        return super().reducer_override(obj)
-
-
 def close(env: Any) -> None:
     # This also runs after a failure, whose message matters more than one from close.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(*FAILURES):
         attribute(env, "close")()

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host.contract import as_env_error
 from jaxrl.envs.host.group import Group
 from jaxrl.envs.host.remote import RemoteGroups
@@ -38,8 +39,8 @@ class Pool(EnvPool):
     def save(self) -> list[bytes] | None:
         return self._guard(self._group.save)
 
-    def restore(self, saved: Sequence[bytes]) -> None:
-        self._guard(self._group.restore, list(saved))
+    def restore(self, saved: Sequence[bytes]) -> bool:
+        return self._guard(self._group.restore, list(saved))
 
     def close(self) -> None:
         self._group.close()
@@ -47,6 +48,6 @@ class Pool(EnvPool):
     def _guard(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return method(*arguments)
-        except Exception as error:
+        except FAILURES as error:
             self.close()
             raise as_env_error(error) from None

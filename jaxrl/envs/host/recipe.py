@@ -8,15 +8,16 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from jaxrl.config.names import import_module, resolve
+from jaxrl.config.names import import_module, names_file, resolve
 from jaxrl.config.values import suggestion
-from jaxrl.envs.construct import blame, explain_arguments, instantiate, is_instance, wrap
+from jaxrl.envs.construct import blame, explain_arguments, instantiate, is_instance, own_copy, wrap
 from jaxrl.errors import ConfigError
 
 GYMNASIUM = "gymnasium:"
@@ -45,6 +46,14 @@ class Recipe:
         if drawn:
             list(layers(env))[-1].render_mode = "rgb_array"
         return self.finish(env)
+
+    def files(self) -> list[ModuleType]:
+        """The modules of the env and the wrappers that are named by their files."""
+        names = [self.id, *(name for name, _ in self.wrappers)]
+        paths = {
+            name.removeprefix(GYMNASIUM).rpartition(":")[0] for name in filter(names_file, names)
+        }
+        return [import_module(path, "env.id") for path in paths]
 
     def finish(self, env: Any) -> tuple[Any, int | None]:
         """Apply the wrappers, and take off the outer ones that only check or count."""
@@ -110,7 +119,7 @@ def _registered(name: str, kwargs: Mapping[str, Any], drawn: bool) -> Any:
     options = {**kwargs, "render_mode": "rgb_array"} if drawn else dict(kwargs)
     with blame("env.id", f"building {name}"):
         try:
-            return gymnasium.make(name, **{"disable_env_checker": True, **options})
+            return gymnasium.make(name, **{"disable_env_checker": True, **own_copy(options)})
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
             hint = suggestion(name, gymnasium.registry)
             raise ConfigError(

@@ -101,8 +101,8 @@ class RemoteGroups:
         parts = self._call("save", [()] * len(self._rows))
         return None if None in parts else list(itertools.chain(*parts))
 
-    def restore(self, saved: Sequence[bytes]) -> None:
-        self._call("restore", [(saved[rows],) for rows in self._rows])
+    def restore(self, saved: Sequence[bytes]) -> bool:
+        return all(self._call("restore", [(saved[rows],) for rows in self._rows]))
 
     def _call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         for worker, own in zip(self._workers, arguments, strict=True):

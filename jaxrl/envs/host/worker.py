@@ -30,6 +30,7 @@ def _answer(connection: Connection) -> None:
     # These imports take a while, so they come after the signal handlers.
     import pickle
 
+    from jaxrl.envs.construct import FAILURES
     from jaxrl.envs.host.contract import as_env_error
     from jaxrl.envs.host.group import Group
 
@@ -44,7 +45,7 @@ def _answer(connection: Connection) -> None:
                     group, reply = Group.build(*pickle.loads(arguments)), None
                 else:
                     reply = getattr(group, method)(*arguments)
-            except Exception as error:
+            except FAILURES as error:
                 reply = as_env_error(error)
             connection.send(reply)
     finally:

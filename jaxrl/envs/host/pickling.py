@@ -1,0 +1,79 @@
+"""A Python env's state as bytes, for a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+from gymnasium.utils import EzPickle
+
+from jaxrl.envs.construct import FAILURES
+
+_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
+_HOLD_ONLY_DATA = {"numpy", "pandas", "gymnasium", "jax", "jaxlib", *sys.stdlib_module_names}
+
+
+class _Pickler(cloudpickle.Pickler):
+    plain = True  # no object so far has had its own way of being pickled
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if getattr(kind, "__getstate__", None) is EzPickle.__getstate__:
+            raise pickle.PicklingError("EzPickle keeps the constructor's arguments, not the state")
+        package = "builtins" if inspect.isroutine(obj) else kind.__module__.partition(".")[0]
+        if self.plain and package not in _HOLD_ONLY_DATA:
+            self.plain = all(getattr(kind, hook) is getattr(object, hook) for hook in _HOOKS)
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, files: Sequence[ModuleType]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._files = files
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError:
+            # A file's module is named after its path, which changes when the project moves.
+            outermost = name.partition(".")[0]
+            homes = [
+                file.__name__
+                for file in self._files
+                if getattr(vars(file).get(outermost), "__module__", None) == file.__name__
+            ]
+            if len(homes) != 1:
+                raise
+            return super().find_class(homes[0], name)
+
+
+def dumps(state: Any) -> bytes | None:
+    """None if `state` cannot be pickled."""
+    file = io.BytesIO()
+    with contextlib.suppress(*FAILURES):  # what an object raises when it refuses is up to it
+        _Pickler(file).dump(state)
+        return file.getvalue()
+    return None
+
+
+def loads(data: bytes, files: Sequence[ModuleType]) -> Any:
+    """None if `data` cannot be unpickled. `files` are those that the env's config names."""
+    with contextlib.suppress(*FAILURES):
+        return _Unpickler(data, files).load()
+    return None
+
+
+def is_plain_data(env: Any) -> bool:
+    """Whether a pickle holds all that `env` does, so that unpickling one opens nothing."""
+    pickler = _Pickler(io.BytesIO())
+    with contextlib.suppress(*FAILURES):
+        pickler.dump(env)
+        return pickler.plain
+    return False
