@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.config.agents import AgentConfig
+from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
@@ -20,9 +21,16 @@ from jaxrl.ops import normalization
 from jaxrl.ops.distributions import Rule
 
 
-def _encode(space: Space, x: Array) -> Array:
+def is_scaled(config: NetworkConfig, space: Space) -> bool:
+    """Whether the network sees this part of an observation divided by 255."""
+    if not isinstance(space, Box) or space.dtype != "uint8":
+        return False
+    return space.pixels if config.scale_images == "auto" else bool(config.scale_images)
+
+
+def _encode(config: NetworkConfig, space: Space, x: Array) -> Array:
     if isinstance(space, Box):
-        return x / jnp.float32(255) if space.pixels else x.astype(jnp.float32)
+        return x / jnp.float32(255) if is_scaled(config, space) else x.astype(jnp.float32)
     x = x.reshape(*x.shape[: x.ndim - len(space.shape)], -1)
     parts = enumerate(zip(space.sizes, space.starts, strict=True))
     return jnp.concatenate([jax.nn.one_hot(x[..., i] - start, n) for i, (n, start) in parts], -1)
@@ -83,6 +91,14 @@ class NetworkActor:
             tree, [flat[end - x.size : end].reshape(x.shape) for x, end in pairs]
         )
 
+    def remapped(self, weights: Weights, shift: Any, scale: Any) -> Weights:
+        """Weights whose Gaussian action is `shift + scale * action`, with both `[A]`."""
+        params = self.params(weights.flat)
+        head = params[next(iter(self.network.towers))]["policy"]
+        head.update(kernel=head["kernel"] * scale, bias=shift + head["bias"] * scale)
+        params["log_std"] = params["log_std"] + jnp.log(jnp.where(scale > 0, scale, 1))
+        return weights._replace(flat=jax.device_get(flatten_params(params)))
+
     def mask(self, obs: Any) -> Array | None:
         return obs[ACTION_MASK] if self.spec.masked else None
 
@@ -93,7 +109,8 @@ class NetworkActor:
         return {name: part for name, part in obs.items() if name != ACTION_MASK}
 
     def encoded(self, obs: Any, moments: dict[str, Moments]) -> Any:
-        encoded = jax.tree.map(_encode, self._visible(self.spec.observation), self._visible(obs))
+        encode = functools.partial(_encode, self.network.config)
+        encoded = jax.tree.map(encode, self._visible(self.spec.observation), self._visible(obs))
         leaves, tree = jax.tree.flatten(encoded)
         for name, running in moments.items():
             leaves[int(name)] = normalization.standardize(running, leaves[int(name)])

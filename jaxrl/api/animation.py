@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrl.api.run import Run
-from jaxrl.build.groups import Envs, make_groups
+from jaxrl.build.groups import make_groups
 from jaxrl.config.loading import Overrides
 from jaxrl.envs.drawing import record_episode
 from jaxrl.running import scoring
@@ -21,7 +21,9 @@ def animate(
 ) -> tuple[bytes, int, float]:
     """The GIF, its number of frames, and the return of the steps drawn."""
     saved, policy, carry = run._policies.get(member, best), run.policy(member, best=best), None
-    (group,) = make_groups(scoring.changed_members(run._policies, [member], overrides), Envs())
+    (group,) = make_groups(
+        scoring.changed_members(run._policies, [member], overrides), saved.envs()
+    )
     scoring.check_spaces(group, saved)
 
     def act(obs: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.agents.actor import NetworkActor
-from jaxrl.core.spaces import Discrete, Space, conform, env_action
+from jaxrl.core.spaces import Discrete, Space, cast_action, conform, env_action, misfit
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 
@@ -37,8 +37,11 @@ class Policy:
         The action is the greedy one, or with a `key` one drawn as in training.
         """
         action, carry = self._act(self._weights, *self._inputs(obs, carry), key)
+        if isinstance(action, jax.core.Tracer):
+            return action, carry
         # As NumPy, since an env may use its action as a key or an index, or write to it.
-        return action if isinstance(action, jax.core.Tracer) else np.array(action)[()], carry
+        dtype = np.dtype(self._actor.spec.action_dtype or action.dtype)
+        return np.array(cast_action(np.asarray(action), dtype))[()], carry
 
     def value(self, obs: Any, carry: Array | None = None) -> Array:
         """V, or max Q, in the env's reward units."""
@@ -49,9 +52,7 @@ class Policy:
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(obs))
         expected = str(jax.tree.map(str, space)).replace("'", "")
         try:
-            obs = conform(space, obs, jnp) if traced else conform(space, obs, check=_check_values)
-        except ConfigError:
-            raise
+            obs = conform(space, obs, lambda _, leaf: (jnp if traced else np).asarray(leaf))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"The policy takes observations like {expected}; this one failed with {error!r}."
@@ -70,6 +71,7 @@ class Policy:
                 f"The carry has the shape {np.shape(carry)}, and these observations need {shape}. "
                 "Pass the last call's, or None."
             )
+        obs = conform(space, obs, (lambda part, x: x.astype(part.dtype)) if traced else _checked)
         return obs, jnp.zeros(shape) if carry is None else carry
 
     def _forward(self, weights: Weights, obs: Any, carry: Array) -> tuple[Outputs, Array]:
@@ -81,7 +83,11 @@ class Policy:
             outputs, after = self._forward(weights, obs, carry)
             noise = None if key is None else self._actor.noise(key, carry.shape[:-1])
             action = self._actor.choose(outputs, obs, noise, self._settings)
-            return env_action(self._actor.spec.action, action, self._bounds), after
+            spec = self._actor.spec
+            action = env_action(spec.action, action, self._bounds)
+            if isinstance(spec.action, Discrete) and spec.action_dtype:
+                action = action.astype(jax.dtypes.canonicalize_dtype(spec.action_dtype))
+            return action, after
 
         return jax.jit(act)
 
@@ -95,20 +101,19 @@ class Policy:
         return jax.jit(value)
 
 
-def _check_values(space: Space, given: np.ndarray) -> None:
-    """Refuse what the network would misread in silence. Shapes are checked afterwards."""
-    with np.errstate(invalid="ignore"):
-        fits = (
-            np.isfinite(given) if space.dtype == "float32" else given.astype(space.dtype) == given
-        )
-    if isinstance(space, Discrete) and given.shape[given.ndim - len(space.shape) :] == space.shape:
-        low, size = (np.reshape(x, space.shape) for x in (space.starts, space.sizes))
-        fits = fits & (given >= low) & (given < low + size)
-    if not fits.all():
-        raise ConfigError(
-            f"The observation holds {given[~fits].flat[0]}, which is not a value of {space}. Pass "
-            "it as the env returns it: the policy does its own scaling."
-        )
+def _checked(space: Space, given: np.ndarray) -> np.ndarray:
+    """`given` in the dtype of `space`, unless the network would misread it in silence."""
+    wrong = misfit(space, given, batched=True)
+    if wrong is None:
+        with np.errstate(over="ignore"):
+            stored = given.astype(space.dtype)
+        if (finite := np.isfinite(stored)).all():
+            return stored
+        wrong = f"that holds {given[~finite].flat[0]}", "finite numbers"
+    raise ConfigError(
+        f"The policy got an observation {wrong[0]}, but a value of {space} calls for {wrong[1]}. "
+        "Pass it as the env returns it: the policy does its own scaling."
+    )
 
 
 def exported(policy: Policy) -> bytes:

@@ -152,6 +152,9 @@ def _details(group: Plan) -> Iterator[str]:
         else "no known time limit"
     )
     yield f"Observation {group['observation']}, action {group['action']}, {limit}."
+    yield from map(_image, group["images"])
+    if group["action_rescaled"]:
+        yield "The actions are not centred on zero, so the policy's -1 to 1 is mapped onto them."
     yield from group["notes"]
     schedules = dict.fromkeys(
         item for point in group["settings"] for item in point["schedules"].items()
@@ -176,6 +179,17 @@ def _details(group: Plan) -> Iterator[str]:
     yield f"Memory per member: {sizes}."
     for stage, path in group["kernels"].items():
         yield f"Path of the {stage}: {path['path']} ({path['reason']})."
+
+
+def _image(image: Plan) -> str:
+    ways = []
+    if image["layout"]:
+        height, width, channels = image["size"]
+        size = f"{height} x {width} pixels, {counted(channels, 'channel')}"
+        ways.append(f"read as {image['layout']} ({size})")
+    if image["scaled"] is not None:
+        ways.append(f"{'' if image['scaled'] else 'not '}divided by 255")
+    return f"The {image['entry']} is {' and '.join(ways)}."
 
 
 def _depth(layer: str) -> tuple[str, int, str]:

@@ -15,12 +15,15 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Schedule, values_of
 from jaxrl.core import counters, schedules
+from jaxrl.core.spaces import REVISION, Box, is_off_centre
 from jaxrl.envs import make_env
-from jaxrl.envs.protocol import Env
+from jaxrl.envs.protocol import Env, HostEnv
+from jaxrl.envs.revisions import at_revision
 from jaxrl.errors import ConfigError
 from jaxrl.training.job import ENV_PARAM
 from jaxrl.training.state import Hyper, Limits
 
+MAX_PYTHON_ENVS = 1_000_000  # per member
 _NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
 
 
@@ -81,21 +84,47 @@ def settings_of(config: Config, env: Env) -> dict[str, schedules.Setting]:
 
 
 class Envs:
-    """Builds an env once for all the configs that differ only in its traced parameters."""
+    """Builds an env once for all the configs that differ only in its traced parameters.
 
-    def __init__(self) -> None:
+    For weights that are already trained, `revision` is that of their spec. `rescaled` then says
+    whether their Box actions are rescaled, if the bounds may have changed since.
+    """
+
+    def __init__(self, revision: int = REVISION, rescaled: bool | None = None) -> None:
+        self._revision, self._rescaled = revision, rescaled
         self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
 
     def get(self, config: EnvConfig) -> Env:
         alike = self._built.setdefault(repr([*config.params, *_without(config, ["params"])]), [])
         for index, (first, env) in enumerate(alike):
-            if all(_same_param(first, config, env, name) for name in config.params):
+            same = all(_same_param(first, config, env, name) for name in config.params)
+            if same and self._maps_alike(config, env):
                 if _fractions(config) - _fractions(first):
-                    make_env(config)  # refuses a fraction where the env declares a whole number
+                    self._make(config)  # refuses a fraction where the env declares a whole number
                     alike[index] = (config, env)
                 return env
-        alike.append((config, make_env(config)))
+        alike.append((config, self._make(config)))
         return alike[-1][1]
+
+    def _make(self, config: EnvConfig) -> Env:
+        env = make_env(at_revision(config, self._revision))
+        if self._rescaled is not None and isinstance(env.spec.action, Box):
+            action = dataclasses.replace(env.spec.action, rescaled=self._rescaled)
+            env.spec = dataclasses.replace(env.spec, action=action)
+        return env
+
+    def _maps_alike(self, config: EnvConfig, env: Env) -> bool:
+        """Whether `env` rescales actions as one of its own would, so a sweep changes no member."""
+        action, decided = env.spec.action, self._revision == 1 or self._rescaled is not None
+        if decided or not (isinstance(action, Box) and env.traced_params):
+            return True
+        return is_off_centre(action, first_bounds(config, env)) == action.rescaled
+
+
+def first_bounds(config: EnvConfig, env: Env) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds of a Box action as a run begins."""
+    params = {name: values_of(config.params[name])[0] for name in env.traced_params}
+    return jax.device_get(env.action_bounds(params))
 
 
 def _fractions(config: EnvConfig) -> set[str]:
@@ -118,6 +147,11 @@ def make_groups(members: Sequence[Member], envs: Envs) -> list[Group]:
     static, env_of = {}, {}
     for config in configs_of(members):
         env = envs.get(config.env)
+        if isinstance(env, HostEnv) and config.collect.num_envs > MAX_PYTHON_ENVS:
+            raise ConfigError(
+                f"collect.num_envs: Python envs are built and stepped one by one, and the limit is "
+                f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
+            )
         agent = _without(config.agent, config.agent.traced())
         static[id(config)] = repr([id(env), agent, _without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.build.agents import make_split
 from jaxrl.build.groups import configs_of, settings_of, time_limit
+from jaxrl.build.interface import images, interface_warnings
 from jaxrl.build.programs import Batch
 from jaxrl.build.totals import totals
 from jaxrl.build.warnings import warnings_for
@@ -26,7 +27,7 @@ def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
         text
         for batch in batches
         for c in configs_of(batch.group.members)
-        for text in warnings_for(c)
+        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c))
     ]
     return {
         "members": sum(len(batch.group.members) for batch in batches),
@@ -48,6 +49,8 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "env": to_data(config.env.id),
         "observation": str(jax.tree.map(str, spec.observation)).replace("'", ""),
         "action": str(spec.action),
+        "action_rescaled": getattr(spec.action, "rescaled", False),
+        "images": images(config, group.env),
         "time_limit": time_limit(config, group.env),
         "notes": list(group.env.notes),
         "iteration": _iteration(config),

@@ -53,8 +53,8 @@ class Batch:
 class Builder:
     """Keeps what it has built, so that members of the same structure never compile twice."""
 
-    def __init__(self) -> None:
-        self.envs = Envs()
+    def __init__(self, envs: Envs | None = None) -> None:
+        self.envs = envs or Envs()
         self._parts: dict[Structure, Parts] = {}
         self._programs: dict[tuple[Structure, Population], Program] = {}
 
@@ -115,9 +115,7 @@ class Builder:
     def evaluation_env(self, group: Group) -> Env:
         if time_limit(group.config, group.env) is not None:
             return group.env
-        return self.envs.get(
-            group.config.env.model_copy(update={"max_episode_steps": EVALUATION_LIMIT})
-        )
+        return group.env.capped(EVALUATION_LIMIT)
 
     def batch_size(self, group: Group, count: int) -> int:
         """How many of `count` such members to train at once."""

@@ -1,16 +1,24 @@
-"""What an env observes and accepts, as plain data that a run folder can store."""
+"""What an env observes and accepts, as plain data that a run folder can store.
+
+Env workers check observations with this module, so it imports JAX only where that is needed.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 ACTION_MASK = "action_mask"
+# How an env's declarations are read. A run keeps the revision that it began with, since its
+# weights mean nothing under another. `envs/revisions.py` lists the differences.
+REVISION = 2
+# Envs write "no bound" as infinity or as their dtype's largest value.
+UNBOUNDED, _UNBOUNDED_INTEGER = 1e18, 2e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,15 +26,16 @@ class Box:
     """An array of numbers. MultiBinary is a Box of bool."""
 
     shape: tuple[int, ...]
-    dtype: str = "float32"  # float32, int32, uint8 or bool
+    dtype: str = "float32"  # an observation's is float32, int32, uint8 or bool
     pixels: bool = False  # uint8 over 0..255, which networks see as 0..1
+    rescaled: bool = False  # of an action: the agent's -1..1 is mapped onto the bounds
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        return f"Box({list(self.shape)}, {self.dtype})"
+        return f"Box({list(self.shape)}, {self.dtype}{', rescaled' if self.rescaled else ''})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +46,12 @@ class Discrete:
     starts: tuple[int, ...]  # the lowest value of each element
     shape: tuple[int, ...] = ()
     dtype: str = "int32"
+
+    @functools.cached_property
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest value of each element."""
+        low = np.reshape(self.starts, self.shape)
+        return low, low + np.reshape(self.sizes, self.shape) - 1
 
     def __str__(self) -> str:
         sizes, starts = (list(x) if self.shape else x[0] for x in (self.sizes, self.starts))
@@ -55,44 +70,119 @@ class EnvSpec:
     # If set, the observation is a dict whose ACTION_MASK entry is a bool Box of shape
     # (sum(action.sizes),): each element's allowed choices, one after the other.
     masked: bool = False
+    # The NumPy dtype in which a Python env takes its actions. JAX may lack it, as it does int64.
+    action_dtype: str | None = None
+    revision: int = REVISION
 
     def zeros(self, *batch: int) -> Any:
         """A blank observation with the given leading axes."""
+        import jax
+
         return jax.tree.map(lambda s: np.zeros((*batch, *s.shape), s.dtype), self.observation)
 
     def to_json(self) -> dict[str, Any]:
         observation, action = _to_json(self.observation), _to_json(self.action)
-        return {"observation": observation, "action": action, "masked": self.masked}
+        data = {"observation": observation, "action": action, "masked": self.masked}
+        if self.revision > 1:
+            data |= {"action_dtype": self.action_dtype, "revision": self.revision}
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
-        return cls(_from_json(data["observation"]), _from_json(data["action"]), data["masked"])
+        spaces = _from_json(data["observation"]), _from_json(data["action"])
+        return cls(*spaces, data["masked"], data.get("action_dtype"), data.get("revision", 1))
 
 
-def conform(space: SpaceTree, value: Any, xp: Any = np, check: Any = None) -> Any:
-    """Give `value` the containers and dtypes of `space`. `xp` is numpy or jax.numpy.
-
-    `check(space, array)` sees each leaf before it is cast.
-    """
+def conform(space: SpaceTree, value: Any, convert: Callable[[Space, Any], Any]) -> Any:
+    """`value` in the containers of `space`, with `convert(space, leaf)` for each leaf."""
     if isinstance(space, dict):
-        return {name: conform(part, value[name], xp, check) for name, part in space.items()}
+        return {name: conform(part, value[name], convert) for name, part in space.items()}
     if isinstance(space, tuple):
-        return tuple(
-            conform(part, item, xp, check) for part, item in zip(space, value, strict=True)
+        return tuple(conform(*pair, convert) for pair in zip(space, value, strict=True))
+    return convert(space, value)
+
+
+def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str, str] | None:
+    """What is wrong with `value` and what `space` calls for, in words; None if it fits.
+
+    A value fits if it has the space's shape, after any leading axes if `batched`, and can be
+    stored in the space's dtype with no more loss than a float's rounding.
+    """
+    if value.dtype.kind not in "biuf":
+        return f"of dtype {value.dtype}", "numbers"
+    shape = value.shape[max(0, value.ndim - len(space.shape)) :] if batched else value.shape
+    if shape != space.shape:
+        return f"of shape {value.shape}", f"shape {space.shape}"
+    if type(space) is Discrete:
+        low, high = space.ends
+        if (wrong := (value < low) | (value > high)).any():
+            return f"that holds {value[wrong].flat[0]}", f"values from {low} to {high}"
+        if value.dtype.kind != "f":
+            return None
+    if space.dtype != "float32" and value.dtype != space.dtype:
+        with np.errstate(invalid="ignore"):
+            wrong = value.astype(space.dtype) != value
+        if wrong.any():
+            ends = (0, 1) if space.dtype == "bool" else _integer_range(space.dtype)
+            return f"that holds {value[wrong].flat[0]}", "whole numbers from {} to {}".format(*ends)
+    return None
+
+
+def action_frame(space: Box, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The centre and the half width of each element of a Box action, from its flat bounds `[A]`.
+
+    An element that lacks a bound is centred on its value nearest to zero, with a half width of 1.
+    """
+    largest = _UNBOUNDED_INTEGER if space.dtype in ("int32", "uint32") else UNBOUNDED
+    low, high = (bound.clip(-largest, largest) for bound in bounds)
+    bounded = (low > -largest) & (high < largest)
+    nearest = low.clip(min=0) + high.clip(max=0)
+    return bounded * (low + high) / 2 + ~bounded * nearest, bounded * (high - low) / 2 + ~bounded
+
+
+def is_off_centre(space: Box, bounds: tuple[Any, Any]) -> bool:
+    """Whether a policy that starts at zero would start away from the middle of these bounds."""
+    return bool(action_frame(space, (np.asarray(bounds[0]), np.asarray(bounds[1])))[0].any())
+
+
+def action_mapping(space: Space, bounds: tuple[Any, Any] | None) -> Callable[[Any], Any]:
+    """The function from an agent's flat action `[..., A]` to the env's, in NumPy or in JAX.
+
+    A choice is offset by its start. A Box action is rescaled if the space says so, clipped to
+    `bounds`, and rounded if the space holds integers.
+    """
+    if isinstance(space, Discrete):
+        starts = np.asarray(space.starts, np.int32) if any(space.starts) else None
+        return lambda action: (action if starts is None else action + starts).reshape(
+            action.shape[:-1] + space.shape
         )
-    array = xp.asarray(value)
-    if check is not None:
-        check(space, array)
-    return array.astype(space.dtype)
+    assert bounds is not None
+    frame = action_frame(space, bounds) if space.rescaled else None
+
+    def to_box(action: Any) -> Any:
+        if frame is not None:
+            action = frame[0] + frame[1] * action
+        action = action.clip(*bounds)
+        if space.dtype != "float32":
+            action = cast_action(action, np.dtype(space.dtype))
+        return action.reshape(action.shape[:-1] + space.shape)
+
+    return to_box
 
 
 def env_action(space: Space, action: Any, bounds: tuple[Any, Any] | None) -> Any:
-    """Turn an agent's flat action `[..., A]` into the env's: offset or clipped, and reshaped."""
-    if isinstance(space, Discrete):
-        action = action + np.asarray(space.starts, np.int32) if any(space.starts) else action
-    elif bounds is not None:
-        action = action.clip(*bounds)
-    return action.reshape(action.shape[:-1] + space.shape)
+    """Turn an agent's flat action `[..., A]` into the env's, as `action_mapping` describes."""
+    return action_mapping(space, bounds)(action)
+
+
+def cast_action(action: Any, dtype: np.dtype) -> Any:
+    """`action` in `dtype`, as the nearest whole numbers if that holds no fractions."""
+    rounds = dtype.kind in "biu" and action.dtype.kind == "f"
+    return (action.round() if rounds else action).astype(dtype)
+
+
+def _integer_range(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def _to_json(space: SpaceTree) -> dict[str, Any]:
@@ -100,7 +190,11 @@ def _to_json(space: SpaceTree) -> dict[str, Any]:
         return {"kind": "dict", "parts": {name: _to_json(part) for name, part in space.items()}}
     if isinstance(space, tuple):
         return {"kind": "tuple", "parts": [_to_json(part) for part in space]}
-    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(space).items()}
+    fields = {
+        k: list(v) if isinstance(v, tuple) else v for k, v in dataclasses.asdict(space).items()
+    }
+    if not fields.get("rescaled", True):
+        del fields["rescaled"]  # as revision 1 wrote it
     return {"kind": type(space).__name__.lower(), **fields}
 
 

@@ -63,7 +63,10 @@ def check_shapes(first: Any, step: Step, log_info: Sequence[str]) -> None:
 
 
 def check_values(env: SimulatedEnv) -> None:
-    """Run a few steps. This costs a compile, so it is only for code that the user wrote."""
+    """Run a few steps. This costs a compile, so it is only for code that the user wrote.
+
+    It sets `env.peaks`.
+    """
     with blame("env.id", "running the env"):
         first, (steps, stale) = jax.device_get(jax.jit(lambda: _trial(env))())
     results = {
@@ -80,6 +83,10 @@ def check_values(env: SimulatedEnv) -> None:
         )
     if stale.any():
         raise StaleFinalObservation
+    env.peaks = tuple(
+        max(float(np.abs(np.float32(x)).max(initial=0)) for x in pair)
+        for pair in zip(jax.tree.leaves(first), jax.tree.leaves(steps.next_obs), strict=True)
+    )
 
 
 def _trial(env: SimulatedEnv) -> Any:

@@ -15,8 +15,8 @@ from jaxrl.envs.construct import blame
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.env import PythonEnv
 from jaxrl.envs.host.group import Group
+from jaxrl.envs.host.layers import attribute
 from jaxrl.envs.host.pool import Pool
-from jaxrl.envs.host.recipe import attribute
 from jaxrl.envs.protocol import Env, Params
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.errors import ConfigError

@@ -16,6 +16,7 @@ from jaxrl.core.spaces import SpaceTree
 from jaxrl.envs import legacy, spaces
 from jaxrl.envs.checks import StaleFinalObservation, check_values
 from jaxrl.envs.construct import blame, call, label, wrap
+from jaxrl.envs.info import reported_cut
 from jaxrl.envs.params import build_in
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.envs.simulator import Simulator, Step
@@ -28,6 +29,8 @@ _BASES = ("gymnax.environments.environment", "craftax.environment_base.environme
 
 class Gymnax(Simulator):
     """An env stepped through its own `step`, which restarts by itself."""
+
+    may_repeat = True
 
     def __init__(self, env: Any, params: Any) -> None:
         self.env, self.params = env, params
@@ -69,6 +72,8 @@ class Gymnax(Simulator):
 class BareGymnax(Gymnax):
     """An env stepped through `step_env`, which spares the reset that `step` computes each time."""
 
+    may_repeat = False
+
     def __init__(self, env: Any, params: Any) -> None:
         super().__init__(env, params)
         self.binary = type(env).__module__.startswith("gymnax.environments.minatar.")
@@ -89,7 +94,11 @@ class BareGymnax(Gymnax):
             later = self.done_under(legacy.one_step_longer(params), key, state, action, new_state)
             truncated = jnp.logical_or(truncated, terminated)
             terminated = jnp.logical_and(terminated, later)
-        return Step(obs, new_state, reward, terminated, truncated, _arrays(info))
+        info = _arrays(info)
+        if (cut := reported_cut(info)) is not False:
+            truncated = jnp.logical_or(truncated, jnp.logical_and(terminated, cut))
+            terminated = jnp.logical_and(terminated, jnp.logical_not(cut))
+        return Step(obs, new_state, reward, terminated, truncated, info)
 
     def done_under(self, params: Any, key: jax.Array, before: Any, action: Any, after: Any) -> Any:
         """The `done` of the step from `before` to `after`, had it been taken under `params`."""

@@ -1,4 +1,4 @@
-"""Reading `env.log_info` keys. `a.b` names the entry `b` of the dict `info["a"]`."""
+"""Reading a step's info. In `env.log_info`, `a.b` names the entry `b` of the dict `info["a"]`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,14 @@ def lookup(info: Any, key: str) -> Any:
         return info.get(key)
     head, _, rest = key.partition(".")
     return lookup(info.get(head), rest)
+
+
+def reported_cut(info: Mapping[str, Any]) -> Any:
+    """Whether `info` says that this step's end is only a time limit.
+
+    Libraries with a single `done` say so here: Brax under the first key, Gym under the second.
+    """
+    return info.get("truncation", info.get("TimeLimit.truncated", False))
 
 
 def keys_of(info: Mapping[Any, Any]) -> list[str]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 from gymnax.wrappers.purerl import GymnaxWrapper
 
+from jaxrl.envs.info import reported_cut
 from jaxrl.envs.params import field_names, replace
 
 _LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")  # gymnax's name and Craftax's
@@ -70,7 +71,7 @@ class SixValues(GymnaxWrapper):
         if "truncated" in info and not done_includes_limit(env):
             truncated = done & _any([info["truncated"]]) & ~_any([info.get("terminated", False)])
         else:
-            truncated = done & ~_any(later_flags)
+            truncated = done & (~_any(later_flags) | _any([reported_cut(info)]))
         if not self._trust_final or not ("final_observation" in info or _has_parts(env)):
             final = jax.tree.map(functools.partial(jnp.where, done), final, obs)
         elif "final_observation" in info:

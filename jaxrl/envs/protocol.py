@@ -36,10 +36,17 @@ class Env(abc.ABC):
     # differ in them need a compile each.
     traced_params: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
+    warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
+    # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
+    peaks: tuple[float, ...] = ()
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         """The most steps that an episode can take, if that is known."""
+
+    @abc.abstractmethod
+    def capped(self, steps: int) -> Env:
+        """This env, with episodes cut from outside after `steps`. Nothing else changes."""
 
     @abc.abstractmethod
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
@@ -100,6 +107,10 @@ class EnvPool(abc.ABC):
 
 class HostEnv(Env):
     """A recipe for Python envs. It has no traced params."""
+
+    @abc.abstractmethod
+    def instance_bytes(self) -> int:
+        """The memory that Python allocates for one more env. The first call builds one."""
 
     @abc.abstractmethod
     def open(self, count: int) -> EnvPool:

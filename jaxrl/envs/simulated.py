@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -18,7 +19,9 @@ from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
 from jaxrl.envs.params import Binding, build_in, choose_traced, replace
 from jaxrl.envs.protocol import JaxEnv, Outcome, Params
-from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.revisions import revision_of
+from jaxrl.envs.simulator import Simulator, Step, inner_steps
+from jaxrl.envs.statistics import jax_warnings
 
 
 class SimulatedEnv(JaxEnv):
@@ -28,19 +31,25 @@ class SimulatedEnv(JaxEnv):
         self.simulator = simulator
         self._config = config
         self._limit = config.max_episode_steps or simulator.default_limit
-        base = self._lengthened(build_in(simulator.params, config.params))
+        revision, base = revision_of(config), build_in(simulator.params, config.params)
         with blame("env.id", "tracing the env"):
-            action = spaces.action_space(simulator.action_space(base))
+            base = self._with_limit(base)
+            declared = simulator.action_space(base)
+            action = spaces.action_space(declared, revision)
             self.bind = choose_traced(base, config.params, functools.partial(self._traces, action))
             first, self._state_types, step = _settle(simulator, self.bind, action)
-            observation = spaces.as_returned(simulator.observation_space(base), first)
-        checks.check_shapes(first, step, config.log_info)
+            checks.check_shapes(first, step, config.log_info)
+            returned = jax.tree.map(_observed, first, step.obs) if revision > 1 else first
+            observation = spaces.as_returned(simulator.observation_space(base), returned)
+            action = spaces.within(action, spaces.bounds(declared, np), revision)
         if simulator.binary:
             observation = Box(observation.shape, "bool")
-        self.spec = spaces.env_spec(observation, action, config.use_action_mask)
+        self.spec = spaces.env_spec(observation, action, config)
         self.traced_params = self.bind.traced
         masked = (spaces.mask_note("the observation's action_mask"),) if self.spec.masked else ()
         self.notes = (*simulator.notes, *masked)
+        if config.wrappers:
+            self.warnings = tuple(jax_warnings(self._state_types))
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         own, field = self.simulator.limit, self.simulator.limit_field
@@ -51,6 +60,11 @@ class SimulatedEnv(JaxEnv):
                 value = round(params[field]) if whole else params[field]
             own = max(1, math.ceil(value)) if math.isfinite(value) else None
         return min(filter(None, (own, self._limit)), default=None)
+
+    def capped(self, steps: int) -> SimulatedEnv:
+        env = copy.copy(self)
+        env._limit = min(steps, self._limit or steps)
+        return env
 
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         if isinstance(self.spec.action, Discrete):
@@ -108,16 +122,19 @@ class SimulatedEnv(JaxEnv):
         if self.spec.masked:
             parts = jax.tree.leaves(obs[ACTION_MASK])
             obs[ACTION_MASK] = jnp.concatenate([jnp.ravel(part) for part in parts])
-        return jax.tree.map(_strong, conform(self.spec.observation, obs, jnp))
+        return conform(self.spec.observation, obs, lambda space, x: _strong(x, space.dtype))
 
-    def _lengthened(self, params: Any) -> Any:
-        """Move the env's own limit out of the way of a longer one, unless the user set both."""
-        field = self.simulator.limit_field
-        if field is None or not self._limit or field in self._config.params:
+    def _with_limit(self, params: Any) -> Any:
+        """`params` with the limit that is in force as the env's own, unless the user set both."""
+        field, limit = self.simulator.limit_field, self._limit
+        if field is None or not limit or field in self._config.params:
             return params
-        if getattr(params, field) >= self._limit:
-            return params
-        return build_in(replace(params, **{field: self._limit}), {})
+        if revision_of(self._config) == 1:
+            if getattr(params, field) >= limit:
+                return params
+        elif self.simulator.may_repeat:
+            limit *= inner_steps(self.simulator, params)
+        return build_in(replace(params, **{field: limit}), {})
 
     def _traces(self, action: Space, bind: Binding) -> bool:
         def declare(params: Params) -> None:
@@ -160,8 +177,13 @@ def _wider(a: Any, b: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(a.shape, dtype)
 
 
-def _strong(value: Any, dtype: Any = None) -> jax.Array:
-    dtype = value.dtype if dtype is None else dtype
+def _observed(from_reset: Any, from_step: Any) -> jax.ShapeDtypeStruct:
+    """A type that loses nothing of either observation. Integers are stored signed."""
+    dtypes = [jnp.float32 if x.dtype == jnp.uint32 else x.dtype for x in (from_reset, from_step)]
+    return jax.ShapeDtypeStruct(from_reset.shape, jnp.promote_types(*dtypes))
+
+
+def _strong(value: Any, dtype: Any) -> jax.Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return value
     return jnp.asarray(value, dtype)

@@ -7,8 +7,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core.spaces import SpaceTree
+from jaxrl.envs import spaces
+
+_CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
 
 
 class Step(NamedTuple):
@@ -30,6 +34,7 @@ class Simulator(abc.ABC):
     obeys_limit_field: bool = True  # False if the env's own rule may read that field otherwise
     limit: int | None = None  # the time limit of an env without such a field
     default_limit: int | None = None  # stands in for `env.max_episode_steps`
+    may_repeat: bool = False  # a wrapper may take several of the env's own steps in one
     binary: bool = False  # every observed number is 0 or 1
     notes: tuple[str, ...] = ()
 
@@ -51,3 +56,23 @@ class Simulator(abc.ABC):
     def draw(self, state: Any, params: Any) -> Any:
         """An image or a Matplotlib figure of `state`; None if the env cannot be drawn."""
         return None
+
+
+def inner_steps(simulator: Simulator, params: Any) -> int:
+    """How far one step moves the env's own clock. This costs a compile."""
+    action = spaces.action_space(simulator.action_space(params))
+
+    def clocks(state: Any) -> list[jax.Array]:
+        return [
+            leaf
+            for path, leaf in jax.tree.leaves_with_path(state)
+            if jax.tree_util.keystr(path[-1:]) in _CLOCKS and jnp.ndim(leaf) == 0
+        ]
+
+    @jax.jit
+    def ticks(key: jax.Array) -> list[jax.Array]:
+        _, state = simulator.reset(key, params)
+        after = simulator.step(key, state, jnp.zeros(action.shape, action.dtype), params).state
+        return [b - a for a, b in zip(clocks(state), clocks(after), strict=True)]
+
+    return max([1, *(int(tick) for tick in ticks(jax.random.key(0)))])

@@ -13,7 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, EnvSpec, Space, SpaceTree
+from jaxrl.config.sections import EnvConfig
+from jaxrl.core.spaces import (
+    ACTION_MASK,
+    REVISION,
+    UNBOUNDED,
+    Box,
+    Discrete,
+    EnvSpec,
+    Space,
+    SpaceTree,
+    is_off_centre,
+)
+from jaxrl.envs.revisions import revision_of
 from jaxrl.errors import ConfigError
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
@@ -30,19 +42,24 @@ def stored_dtype(dtype: Any) -> str:
     return "int32" if dtype.kind in "iu" else "float32"
 
 
-def observation_space(space: Any) -> SpaceTree:
-    """Convert a declared observation space."""
+def observation_space(space: Any, wide: bool = False) -> SpaceTree:
+    """Convert a declared observation space.
+
+    With `wide`, integers whose bounds lie beyond int32 are stored as float32.
+    """
     kind = kind_of(space)
     if kind == "Dict":
         if not all(isinstance(name, str) for name in space.spaces):
             raise ConfigError("env.id: the keys of a Dict observation must be strings.")
-        return {name: observation_space(space.spaces[name]) for name in sorted(space.spaces)}
+        return {name: observation_space(space.spaces[name], wide) for name in sorted(space.spaces)}
     if kind == "Tuple":
-        return tuple(observation_space(part) for part in space.spaces)
+        return tuple(observation_space(part, wide) for part in space.spaces)
     if kind == "MultiBinary":
         return Box(_shape(space), "bool")
     if kind == "Box":
         dtype = stored_dtype(space.dtype)
+        if wide and dtype == "int32" and _beyond_int32(space.low, space.high).any():
+            dtype = "float32"
         return Box(_shape(space), dtype, dtype == "uint8" and bool(np.max(space.high) == 255))
     if kind is None:
         raise ConfigError(
@@ -52,11 +69,12 @@ def observation_space(space: Any) -> SpaceTree:
     return _choices(space)
 
 
-def action_space(space: Any) -> Space:
+def action_space(space: Any, revision: int = REVISION) -> Space:
     """Convert a declared action space."""
     kind = kind_of(space)
     if kind == "Box":
-        return Box(_shape(space))
+        dtype = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", None) or "float32")
+        return Box(_shape(space), dtype.name if revision > 1 else "float32")
     if kind == "MultiBinary":
         size = math.prod(_shape(space))
         return Discrete((2,) * size, (0,) * size, _shape(space))
@@ -77,6 +95,35 @@ def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
         for bound in (space.low, space.high)
     )
     return low, high
+
+
+def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """The flat float32 bounds of a Python env's Box, rounded towards its inside."""
+    with np.errstate(over="ignore"):
+        rounded = bounds(space, np)
+    if rounded is None:
+        return None
+    low, high = rounded
+    exact_low, exact_high = (
+        np.broadcast_to(x, _shape(space)).ravel() for x in (space.low, space.high)
+    )
+    return (
+        np.where(low < exact_low, np.nextafter(low, high), low),
+        np.where(high > exact_high, np.nextafter(high, low), high),
+    )
+
+
+def within(action: Space, bounds: tuple[Any, Any] | None, revision: int) -> Space:
+    """`action` with what follows from its first bounds: whether it is rescaled, and its dtype."""
+    if not isinstance(action, Box) or bounds is None or revision == 1:
+        return action
+    both = np.concatenate(bounds)
+    if (
+        action.dtype in ("int32", "uint32")
+        and (np.abs(both[np.abs(both) < UNBOUNDED]) > 2**31).any()
+    ):
+        action = Box(action.shape)  # as float32, until a Python env's own dtype can hold it
+    return dataclasses.replace(action, rescaled=is_off_centre(action, bounds))
 
 
 def plain(value: Any) -> Any:
@@ -105,22 +152,28 @@ def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
     return Box(value.shape, dtype, pixels=dtype == "uint8" and not small)
 
 
-def env_spec(observation: SpaceTree, action: Space, use_mask: bool) -> EnvSpec:
+def env_spec(observation: SpaceTree, action: Space, config: EnvConfig) -> EnvSpec:
     """The spec, which is masked if the observation has an `action_mask` entry."""
     has_mask = isinstance(observation, dict) and ACTION_MASK in observation
-    if not (use_mask and has_mask and isinstance(action, Discrete)):
-        return EnvSpec(observation, action)
+    revision = revision_of(config)
+    if not (config.use_action_mask and has_mask and isinstance(action, Discrete)):
+        return EnvSpec(observation, action, revision=revision)
     size = sum(math.prod(part.shape) for part in jax.tree.leaves(observation[ACTION_MASK]))
     if size != sum(action.sizes):
         raise ConfigError(
             f"env.id: the action mask has {size} entries, but {action} needs {sum(action.sizes)}, "
             "one per choice. Correct it, or set env.use_action_mask: false."
         )
-    return EnvSpec({**observation, ACTION_MASK: Box((size,), "bool")}, action, masked=True)
+    observation = {**observation, ACTION_MASK: Box((size,), "bool")}
+    return EnvSpec(observation, action, masked=True, revision=revision)
 
 
 def mask_note(source: str) -> str:
     return f"Invalid actions are masked by {source}; env.use_action_mask: false turns that off."
+
+
+def _beyond_int32(low: Any, high: Any) -> Any:
+    return (np.asarray(low, float) < -(2**31)) | (np.asarray(high, float) >= 2**31)
 
 
 def _shape(space: Any) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.errors import ConfigError
+from jaxrl.networks.images import layouts
 
 _LARGE_IMAGE = 36  # the smallest that the network of Mnih et al. 2015 fits
 
@@ -25,15 +26,6 @@ def flatten(features: Any) -> Array:
 
 def activation(config: NetworkConfig) -> Callable[[Array], Array]:
     return getattr(nn, config.activation)
-
-
-def _batch_last(image: Array) -> Array:
-    """`[C, H, W, B]`. With so few channels last, a CPU takes almost twice as long."""
-    if image.ndim == 3:
-        image = image[..., None]
-    _, a, b, c = image.shape
-    channels_first = a < min(b, c) and (b == c or a <= 4)
-    return image.transpose((1, 2, 3, 0) if channels_first else (3, 1, 2, 0))
 
 
 def _filters(config: NetworkConfig, side: int) -> list[tuple[int, int, int]]:
@@ -79,7 +71,7 @@ class Convolution(nn.Module):
 
 
 class CNN(nn.Module):
-    """Convolves every observation entry with two or three axes, and flattens the others."""
+    """Convolves every observation entry that is an image, and flattens the others."""
 
     config: NetworkConfig
     kernel_init: Any
@@ -87,24 +79,27 @@ class CNN(nn.Module):
     @nn.compact
     def __call__(self, features: Any) -> Array:
         leaves = jax.tree.leaves(features)
-        if not any(x.ndim in (3, 4) for x in leaves):
+        found = layouts(self.config.image_layout, [x.shape[1:] for x in leaves])
+        if not any(found):
             shapes = ", ".join(str(list(x.shape[1:])) for x in leaves)
             raise ConfigError(
                 f"network.torso: cnn needs an image, but the observation is {shapes}. Use mlp."
             )
+        entries = enumerate(zip(leaves, found, strict=True))
         return flatten(
-            [self.convolve(x, i) if x.ndim in (3, 4) else x for i, x in enumerate(leaves)]
+            [self.convolve(how.batch_last(x), i) if how else x for i, (x, how) in entries]
         )
 
     @nn.nowrap
     def convolve(self, x: Array, entry: int) -> Array:
-        x = _batch_last(x)
+        """`[C, H, W, B]` to `[B, F]`."""
         for i, (channels, size, stride) in enumerate(_filters(self.config, min(x.shape[1:3]))):
             if size > min(x.shape[1:3]):
                 raise ConfigError(
                     f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an "
                     "image of "
-                    f"{x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, or torso mlp."
+                    f"{x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, another "
+                    "network.image_layout, or torso mlp."
                 )
             x = Convolution(channels, size, stride, self.kernel_init, name=f"conv_{entry}_{i}")(x)
             if self.config.layer_norm:

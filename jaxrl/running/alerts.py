@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
+from jaxrl.build.interface import entries, size_advice
 from jaxrl.build.programs import Batch
+from jaxrl.training.population import fetch
 from jaxrl.training.program import Reading
-from jaxrl.training.state import Fault
+from jaxrl.training.state import Fault, State
 
 _FAR = 100.0  # times unit scale
+_DIM = 0.05  # of white; cell codes that are divided by 255 stay below it
 _FIXES = {
     Fault.OBSERVATION: "Check the env's observations",
     Fault.REWARD: "Check the env's rewards",
@@ -28,6 +32,8 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
             "agent.normalize_observations to true.",
             "observations",
         )
+    if 0 < observations < _DIM and not agent.normalize_observations:
+        yield from _small_observations(batch, observations)
     rewards = np.fmax.reduce(reading.metrics["reward_size"]) * agent.reward_scale
     # Small rewards are often a step cost beside a rare large one, so their bound is wider.
     if (rewards > _FAR or rewards < 0.1 / _FAR) and not getattr(agent, "normalize_rewards", False):
@@ -39,10 +45,30 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
         )
 
 
-def divergence_alerts(numbers: np.ndarray, before: Reading, after: Reading) -> Iterator[str]:
-    for i in np.flatnonzero(after.fault != before.fault):
+def _small_observations(batch: Batch, size: float) -> Iterator[tuple[str, str]]:
+    config = batch.group.config
+    parts = entries(config, batch.group.env)
+    start = f"Observations reach only about {size:.2g}, far below unit scale"
+    if not any(entry.scaled for entry in parts):
+        if size < 1 / _FAR:
+            yield f"{start}. Set agent.normalize_observations to true.", "observations"
+    elif config.network.scale_images is True or not any(entry.holds_codes for entry in parts):
+        # Otherwise the plan has said so.
+        fix = "If they are codes or counts, set network.scale_images to false."
+        yield f"{start}, once divided by 255. {fix}", "observations"
+
+
+def divergence_alerts(batch: Batch, before: Reading, after: Reading, state: State) -> Iterator[str]:
+    """Every process must call this, since it may read the state."""
+    members, normalized = batch.group.members, batch.group.config.agent.normalize_observations
+    diverged = np.flatnonzero(after.fault != before.fault).tolist()
+    seen = jax.tree.leaves(fetch(state.envs.obs, len(members))) if diverged else []
+    for i in diverged:
         fault = Fault(after.fault[i])
+        size = max(float(np.abs(np.float32(leaf[i])).max(initial=0)) for leaf in seen)
+        advice = size_advice(size, normalized) if fault == Fault.LOSS else None
         yield (
-            f"Member {numbers[i]} diverged in iteration {after.iteration[i] + 1:,}: a non-finite "
-            f"{fault.name.lower()}. It stops with its last good weights. {_FIXES[fault]}."
+            f"Member {members[i].number} diverged in iteration {after.iteration[i] + 1:,}: a "
+            f"non-finite {fault.name.lower()}. It stops with its last good weights. "
+            f"{advice or f'{_FIXES[fault]}.'}"
         )

@@ -146,7 +146,7 @@ class Driver:
         ]
         status = self._take(*self.program.run_chunk(self.state, self.hyper, bounds), len(bounds))
         seconds, until = self._count_time(before, running, status), marks[-1][0]
-        for text in alerts.divergence_alerts(self.numbers, before, self.reading):
+        for text in alerts.divergence_alerts(self.batch, before, self.reading, self.state):
             self.around.display.warn(text)
         if cadence.is_multiple(until, evaluation):
             self._evaluate(running & (self.reading.iteration == until))

@@ -112,7 +112,8 @@ def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:
         policy = policies.get(origin.member, origin.best)
         source = policies.members[origin.member].config
         pairs: list[tuple[str, Any, Any]] = [
-            ("network.activation", source.network.activation, config.network.activation)
+            (f"network.{key}", getattr(source.network, key), getattr(config.network, key))
+            for key in ("activation", "image_layout", "scale_images")
         ]
         for key in ("normalize_observations", "normalize_rewards"):
             pairs.append(
@@ -127,6 +128,6 @@ def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:
                 raise ConfigError(
                     f"that run has {key} {shown(to_data(theirs))}. Set the same here."
                 )
-        return policy.weights(batch.actor)
+        return policy.starting_weights(batch)
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from None

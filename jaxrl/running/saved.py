@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from jaxrl.agents.actor import NetworkActor
+from jaxrl.build.groups import Envs, first_bounds
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.build.programs import Batch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
-from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.spaces import Box, EnvSpec, action_frame
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.storage import trees
@@ -39,6 +40,11 @@ def layout_of(batches: Sequence[Batch]) -> list[dict[str, Any]]:
         }
         for batch in batches
     ]
+
+
+def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> Envs:
+    """What builds envs as they were for the run with this layout, or for a new run."""
+    return Envs(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else Envs()
 
 
 def policy_arrays(batch: Batch, settings: np.ndarray) -> dict[str, np.ndarray]:
@@ -84,6 +90,26 @@ class SavedPolicy(NamedTuple):
         if "policy.bounds.0" not in self.arrays:
             return None
         return self.arrays["policy.bounds.0"][self.row], self.arrays["policy.bounds.1"][self.row]
+
+    @property
+    def rescaled(self) -> bool:
+        return getattr(self.spec.action, "rescaled", False)
+
+    def envs(self) -> Envs:
+        """What builds envs that take this policy's actions as its own env did."""
+        return Envs(self.spec.revision, self.rescaled)
+
+    def starting_weights(self, batch: Batch) -> Weights:
+        """These weights for a new run, in which they give the same actions as before."""
+        weights, then, now = self.weights(batch.actor), self.spec.action, batch.actor.spec.action
+        if not (isinstance(then, Box) and isinstance(now, Box)) or then.rescaled == now.rescaled:
+            return weights
+        if then.rescaled:
+            assert self.bounds is not None
+            return batch.actor.remapped(weights, *action_frame(then, self.bounds))
+        centre, half = action_frame(now, first_bounds(batch.group.config.env, batch.group.env))
+        half = np.where(half > 0, half, 1)
+        return batch.actor.remapped(weights, -centre / half, 1 / half)
 
     def weights(self, actor: NetworkActor) -> Weights:
         saved, wanted = self.layout["parameters"], parameter_shapes(actor.shapes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ def settings_for(
 
 def check_spaces(group: Group, policy: SavedPolicy) -> None:
     now, then = group.env.spec, policy.spec
-    if now != then:
+    if (now.observation, now.action, now.masked) != (then.observation, then.action, then.masked):
         spaces = [jax.tree.map(str, (spec.observation, spec.action)) for spec in (then, now)]
         raise ConfigError(
             f"env: the policy was trained on the spaces {spaces[0]}, and this env has "
@@ -91,9 +92,9 @@ def score(
         [n for group in policies.layout for n in group["members"]] if member is None else [member]
     )
     saved = {number: policies.get(number, best) for number in numbers}
-    members, builder, results = changed_members(policies, numbers, overrides), Builder(), []
+    members, results = changed_members(policies, numbers, overrides), []
     with located(members[0].config):
-        for group in make_groups(members, builder.envs):
+        for builder, group in _groups(members, saved):
             check_spaces(group, saved[group.members[0].number])
             program, actor = builder.evaluator(group)
             own = [saved[each.number] for each in group.members]
@@ -115,6 +116,16 @@ def score(
                 _entry(each, *(x[i] for x in result[:3])) for i, each in enumerate(group.members)
             ]
     return sorted(results, key=lambda entry: entry["member"])
+
+
+def _groups(
+    members: list[Member], saved: dict[int, SavedPolicy]
+) -> Iterator[tuple[Builder, Group]]:
+    """A sweep over a Box's bounds can hold members whose actions are rescaled, and others."""
+    for rescaled in (False, True):
+        if some := [each for each in members if saved[each.number].rescaled == rescaled]:
+            builder = Builder(saved[some[0].number].envs())
+            yield from ((builder, group) for group in make_groups(some, builder.envs))
 
 
 def _entry(member: Member, mean: float, deviation: float, episodes: int) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def run(
     with located(config), contextlib.ExitStack() as stack:
         layout = files.read_json(resumed.layout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
-        batches = Builder().batches(members(config), starts)
+        batches = Builder(saved.envs_of(layout)).batches(members(config), starts)
         if resumed and primary:
             stack.enter_context(resumed.locked())
         checkpoints = _checkpoints(resumed, batches, layout, display)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl.core.control import select
-from jaxrl.core.spaces import env_action
+from jaxrl.core.spaces import action_mapping
 from jaxrl.core.types import Rollout, Weights
 from jaxrl.envs.protocol import EnvPool, Outcome
 from jaxrl.ops.rows import merge_axes
@@ -81,7 +81,7 @@ class Walk:
 
     def __init__(self, job: Job, pool: EnvPool, place: Place) -> None:
         self.job, self.pool, self.place = job, pool, place
-        self._space, self._bounds = job.env.spec.action, job.env.action_bounds({})
+        self._to_env = action_mapping(job.env.spec.action, job.env.action_bounds({}))
 
     @classmethod
     def at(cls, job: Job, pool: EnvPool, envs: Envs) -> Walk:
@@ -92,7 +92,7 @@ class Walk:
         before = self.place
         chosen, carry = choice or act(before.obs, time, before.memory(active))
         action = np.asarray(chosen)
-        obs, outcome = self.pool.step(env_action(self._space, action, self._bounds), active)
+        obs, outcome = self.pool.step(self._to_env(action), active)
         first = outcome.terminated | outcome.truncated
         if b"\0" in active.tobytes():  # `not active.all()`, without a NumPy reduction
             first = np.where(active, first, before.first)

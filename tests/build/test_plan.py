@@ -13,6 +13,7 @@ from jaxrl.config.agents import AGENTS
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.sweeps import members
+from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.training import iteration
 from tests.probes import Torso, config_for, flat_weights
 
@@ -22,7 +23,7 @@ from tests.probes import Torso, config_for, flat_weights
     [
         (
             {"agent.target_every_env_steps": 600, "agent.target_tau": 0.01},
-            "60,000 env steps (target_every_env_steps 600 / target_tau 0.01), which is 83%",
+            "60,000 env steps (target_every_env_steps 600 / target_tau 0.01), which is 97%",
         ),
         (
             {"agent.target_tau": 0.01, "stop": {"env_steps": None, "episodes": 3000}},
@@ -94,6 +95,8 @@ NETWORK = {
     "core": "gru",
     "head_hidden": [3],
     "shared": False,
+    "image_layout": "chw",
+    "scale_images": False,
 }
 
 
@@ -127,7 +130,7 @@ def test_every_network_key_changes_the_networks_outputs():
     base = config_for(
         "ppo", {"env.id": "Catch-bsuite", "network": {"torso": "cnn", "channels": [4]}}
     )
-    spec = Envs().get(base.env).spec
+    spec = EnvSpec(Box((6, 5, 4), "uint8", pixels=True), Discrete((3,), (0,)))
 
     def text(changes):
         actor = make_actor(load_config(base, {"network": changes}), spec)

@@ -39,7 +39,7 @@ def test_every_observation_space():
         (spaces.MultiDiscrete([2, 3], start=[1, 1]), [2, 3], 5),
         (spaces.MultiBinary(2), [1, 1], 2),
         (spaces.Box(-1, 2, (2, 1), np.float64), [[0.5], [2]], 2.5),
-        (spaces.Box(0, 9, (1,), np.int64), [2.7], 3),
+        (spaces.Box(0, 9, (1,), np.int64), [3], 3),
     ],
 )
 def test_every_action_space(space, action, total):

@@ -77,3 +77,40 @@ def test_a_snake_that_hits_the_wall_terminates():
 def test_drawing(name):
     frames, _ = record_episode(make(name), {}, lambda obs: np.int32(0), seed=0, max_steps=1)
     assert (frames[0] != frames[1]).any()
+
+
+def episode_wrapper(length):
+    kwargs = {"episode_length": length, "action_repeat": 2}
+    return {"id": "brax.envs.wrappers.training:EpisodeWrapper", "kwargs": kwargs}
+
+
+@pytest.mark.suites
+@pytest.mark.parametrize(("limit", "length"), [(None, 4), (2, 2), (6, 6)])
+def test_braxs_episode_wrapper_truncates_at_the_limit_in_force(limit, length):
+    stack = [episode_wrapper(8), "brax.envs.wrappers.training:AutoResetWrapper"]
+    env = make("brax:fast", wrappers=stack, max_episode_steps=limit, log_info=["truncation"])
+    first, _, outcome = play(env, np.ones((12, 1)))
+    ends = (np.arange(1, 13) % length == 0).tolist()
+    assert env.time_limit({}) == length
+    assert outcome.truncated.tolist() == outcome.info["truncation"].tolist() == ends
+    assert not outcome.terminated.any()
+    assert (outcome.next_obs[length - 1] != first).all()
+
+
+@pytest.mark.suites
+def test_a_fall_beneath_braxs_episode_wrapper_terminates():
+    env = make("brax:inverted_pendulum", wrappers=[episode_wrapper(4000)])
+    _, _, outcome = play(env, np.ones((20, 1)))
+    assert env.time_limit({}) == 2000
+    assert outcome.terminated.any() and not outcome.truncated.any()
+
+
+@pytest.mark.suites
+def test_the_suites_own_envs_see_a_shorter_limit():
+    craftax = make(
+        "craftax:Craftax-Classic-Symbolic-v1", max_episode_steps=2, log_info=["discount"]
+    )
+    _, _, outcome = play(craftax, [0, 0])
+    assert outcome.info["discount"].tolist() == [1, 0]  # Craftax logs its score where this is 0
+    assert outcome.truncated.tolist() == [0, 1]
+    assert make("navix:Navix-Empty-5x5-v0", max_episode_steps=2).simulator.env.max_steps == 2

@@ -8,6 +8,7 @@ from jaxrl import ConfigError
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.networks.cores import Core, Loops
+from jaxrl.networks.images import layouts
 from jaxrl.networks.products import product
 from jaxrl.networks.torsos import Convolution
 from tests.probes import Torso, agent_for
@@ -125,3 +126,13 @@ def test_the_users_module_gets_its_kwargs_in_each_tower(torso):
 def test_a_network_that_cannot_work_says_why(changes, message):
     with pytest.raises(ConfigError, match=message):
         shapes({"network": changes}, Box((3,), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "axes"), [("stacked_hwc", (0, 2, 3, 1)), ("chw", (0, 1, 2, 3))]
+)
+def test_stacked_frames_become_channels_of_the_same_pixels(setting, axes):
+    frames = np.arange(2 * 3 * 4 * 5).reshape(2, 3, 4, 5)  # frames, colours, rows, columns
+    image = frames.transpose(axes)
+    (layout,) = layouts(setting, [image.shape])
+    np.testing.assert_array_equal(layout.batch_last(image[None])[..., 0], frames.reshape(6, 4, 5))

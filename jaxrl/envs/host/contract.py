@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.config.names import user_traceback
+from jaxrl.core.spaces import Space, misfit
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 
 
@@ -15,9 +16,7 @@ class Leaf(NamedTuple):
     """One array of an observation."""
 
     path: tuple[str | int, ...]
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    valid: tuple[np.ndarray, np.ndarray] | None = None  # the lowest and highest of a Discrete
+    space: Space
     is_mask: bool = False
 
     def __str__(self) -> str:
@@ -101,7 +100,7 @@ def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
             "Make the two agree."
         ) from None
     value = _flat(obs) if leaf.is_mask else _array(obs)
-    if breach := _breach(leaf, value):
+    if breach := misfit(leaf.space, value):
         source = "action_space" if leaf.is_mask else "observation_space"
         raise ConfigError(
             f"env.id: {method} returned {leaf} {breach[0]}, but {source} calls for {breach[1]}. "
@@ -113,22 +112,6 @@ def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
 def described(value: Any) -> str:
     shape = getattr(value, "shape", None)
     return f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
-
-
-def _breach(leaf: Leaf, value: np.ndarray) -> tuple[str, str] | None:
-    """What was found and what was expected, if they differ."""
-    whole = leaf.dtype.kind in "iu"
-    if value.dtype.kind not in ("biu" if whole else "biuf"):
-        return f"of dtype {value.dtype}", "integers" if whole else "numbers"
-    if value.shape != leaf.shape:
-        return f"of shape {value.shape}", f"shape {leaf.shape}"
-    if leaf.valid and ((value < leaf.valid[0]) | (value > leaf.valid[1])).any():
-        return f"of {value}", f"values from {leaf.valid[0]} to {leaf.valid[1]}"
-    if leaf.dtype.kind != "f" and value.dtype != leaf.dtype:
-        with np.errstate(invalid="ignore"):
-            if (value.astype(leaf.dtype) != value).any():
-                return f"with values from {value.min()} to {value.max()}", f"dtype {leaf.dtype}"
-    return None
 
 
 def _array(value: Any) -> np.ndarray:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import pickle
 import random
 import time
+import tracemalloc
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.wrappers import TimeLimit
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
@@ -22,11 +23,15 @@ from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.contract import Contract, Leaf
 from jaxrl.envs.host.group import Batch, Group, close
+from jaxrl.envs.host.layers import attribute
+from jaxrl.envs.host.limits import own_limits, shortest
 from jaxrl.envs.host.pool import Pool
-from jaxrl.envs.host.recipe import Recipe, attribute, layers, shortest
+from jaxrl.envs.host.recipe import Recipe
 from jaxrl.envs.host.remote import RemoteGroups
 from jaxrl.envs.info import keys_of, unknown_key
 from jaxrl.envs.protocol import EnvPool, HostEnv, Params
+from jaxrl.envs.revisions import revision_of
+from jaxrl.envs.statistics import python_warnings
 from jaxrl.errors import ConfigError
 
 _MASK_SOURCES = {
@@ -53,24 +58,50 @@ class PythonEnv(HostEnv):
             )
         self._config = config
         wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
-        self.recipe = Recipe(config.id, config.kwargs, wrappers, config.max_episode_steps)
+        self.recipe = Recipe(
+            config.id, config.kwargs, wrappers, config.max_episode_steps, revision_of(config)
+        )
+        self._instance_bytes: int | None = None
         env, limit = self.recipe.build() if made is None else self.recipe.finish(made)
-        inner = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
-        self._limit = shortest(limit, *inner)
+        self._limit = shortest(limit, *own_limits(env))
         randomness = _global_randomness()
         try:
             self._describe(env)
             self._try_out(Group([env], limit, self.terms))
+            draws_globally = _global_randomness() != randomness
+            self.warnings = tuple(python_warnings(env, repeatable=not draws_globally))
         except FAILURES as error:
             raise contract.as_env_error(error) from None
         finally:
             close(env)
-        if _global_randomness() != randomness:
+        if draws_globally:
             self.recipe = dataclasses.replace(self.recipe, own_randomness=True)
             self.notes += (_RANDOMNESS_NOTE,)
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         return self._limit
+
+    def capped(self, steps: int) -> PythonEnv:
+        env = copy.copy(self)
+        env.recipe, env._limit = (
+            dataclasses.replace(self.recipe, cap=steps),
+            shortest(self._limit, steps),
+        )
+        return env
+
+    def instance_bytes(self) -> int:
+        if self._instance_bytes is None:
+            with contextlib.ExitStack() as stack:
+                if not tracemalloc.is_tracing():
+                    tracemalloc.start()
+                    stack.callback(tracemalloc.stop)
+                before = tracemalloc.get_traced_memory()[0]
+                group = Group.build(self.recipe, self.terms, 1)
+                pool = Pool(group, self.spec, self.terms.log_info)
+                stack.callback(pool.close)
+                pool.reset([0])
+                self._instance_bytes = max(0, tracemalloc.get_traced_memory()[0] - before)
+        return self._instance_bytes
 
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         return self._bounds
@@ -83,10 +114,13 @@ class PythonEnv(HostEnv):
         return Pool(Group.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
 
     def _describe(self, env: Any) -> None:
-        observation = spaces.observation_space(_declared(env, "observation_space"))
+        revision = self.recipe.revision
+        observation = spaces.observation_space(_declared(env, "observation_space"), revision > 1)
         declared = _declared(env, "action_space")
-        action = spaces.action_space(declared)
-        self._bounds = spaces.bounds(declared, np)
+        self._bounds = (
+            spaces.inner_bounds(declared) if revision > 1 else spaces.bounds(declared, np)
+        )
+        action = spaces.within(spaces.action_space(declared, revision), self._bounds, revision)
         source = None
         starts: tuple[int, ...] = ()
         if self._config.use_action_mask and isinstance(action, Discrete):
@@ -95,7 +129,9 @@ class PythonEnv(HostEnv):
             if source in ("method", "info"):
                 mask = Box((sum(action.sizes),), "bool")
                 observation = {ACTION_MASK: mask, "observation": observation}
-        self.spec = spaces.env_spec(observation, action, self._config.use_action_mask)
+        self.spec = spaces.env_spec(observation, action, self._config)
+        if revision > 1:
+            self.spec = dataclasses.replace(self.spec, action_dtype=np.dtype(declared.dtype).name)
         self.notes = (spaces.mask_note(_MASK_SOURCES[source]),) if source else ()
         self.terms = Contract(
             _leaves(self.spec),
@@ -113,6 +149,10 @@ class PythonEnv(HostEnv):
         batch = group.step(self._random_action(rng, first), _ONE)
         _check_finite(batch.next_obs, "step returned an observation")
         _check_finite([batch.reward], "step returned a reward")
+        self.peaks = tuple(
+            float(np.abs(np.asarray(pair, float)).max(initial=0))
+            for pair in zip(first, batch.next_obs, strict=True)
+        )
         missing, seen = self._search_info(group, batch, rng)
         for key in missing:
             # A key may belong to a rare event, which only a likely misspelling rules out.
@@ -169,18 +209,17 @@ def _leaves(spec: EnvSpec) -> tuple[Leaf, ...]:
     leaves = []
     for keys, space in jax.tree.leaves_with_path(spec.observation):
         path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
-        valid = None
-        if isinstance(space, Discrete):
-            low = np.reshape(space.starts, space.shape)
-            valid = (low, low + np.reshape(space.sizes, space.shape) - 1)
         is_mask = spec.masked and path == (ACTION_MASK,)
-        leaves.append(Leaf(path, space.shape, np.dtype(space.dtype), valid, is_mask))
+        leaves.append(Leaf(path, space, is_mask))
     return tuple(leaves)
 
 
 def _check_finite(arrays: list[np.ndarray], what: str) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
-        raise ConfigError(f"env.id: {what} with NaN or infinity. Return finite numbers.")
+        raise ConfigError(
+            f"env.id: {what} with NaN, infinity or a number beyond float32's 3.4e38. "
+            "Return finite numbers, nearer to unit scale."
+        )
 
 
 def _global_randomness() -> bytes:

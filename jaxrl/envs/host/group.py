@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.core.spaces import Box, cast_action
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract, pickling
+from jaxrl.envs.host.autoreset import final_observation
 from jaxrl.envs.host.contract import Contract
-from jaxrl.envs.host.recipe import Recipe, attribute, layers
-from jaxrl.envs.info import lookup, not_a_number
+from jaxrl.envs.host.layers import attribute, layers
+from jaxrl.envs.host.recipe import Recipe
+from jaxrl.envs.info import lookup, not_a_number, reported_cut
 from jaxrl.errors import ConfigError
 
 _FLAGS = (bool, np.bool_)
@@ -37,9 +40,12 @@ class Group:
         """`restore` needs the `recipe` that the envs were built from."""
         self._envs, self._limit, self._terms, self._recipe = list(envs), limit, terms, recipe
         self._steps = [0] * len(envs)
-        self._obs = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in terms.leaves]
-        first = terms.leaves[0]
-        self._plain = None if first.path or first.valid else (first.shape, first.dtype)
+        self._obs = [
+            np.zeros((len(envs), *leaf.space.shape), leaf.space.dtype) for leaf in terms.leaves
+        ]
+        path, space, _ = terms.leaves[0]
+        one_box = not path and isinstance(space, Box)
+        self._plain = (space.shape, np.dtype(space.dtype)) if one_box else None
         self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
         self.last_info: dict[str, Any] = {}
 
@@ -63,9 +69,7 @@ class Group:
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
         count, terms = len(self._envs), self._terms
-        if terms.action_dtype.kind != "f" and actions.dtype.kind == "f":
-            actions = np.rint(actions)
-        actions = actions.astype(terms.action_dtype)
+        actions = cast_action(actions, terms.action_dtype)
         rewards = np.zeros(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         logged = [np.full(count, np.nan, np.float32) for _ in terms.log_info]
@@ -129,9 +133,13 @@ class Group:
         if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
             terminated = contract.scalar(terminated, "terminated")
             truncated = contract.scalar(truncated, "truncated")
+        if terminated and reported_cut(info):
+            terminated, truncated = False, True
         self._steps[index] = steps = self._steps[index] + 1
         truncated = truncated or (self._limit is not None and steps >= self._limit)
         self.last_info = info
+        if terminated or truncated:
+            obs = final_observation(self._envs[index], obs, info)
         self._store(index, obs, info, "step", terminated)
         if self._mask is not None and not (terminated or truncated):
             self._check_mask(index, "step")
@@ -154,7 +162,7 @@ class Group:
             mask = info.get("action_mask") if source == "info" else None
             if source == "method" and not terminal:  # it need not work on a finished game
                 mask = attribute(self._envs[index], "action_masks")()
-            everything = np.ones(self._terms.leaves[self._mask].shape, bool)
+            everything = np.ones(self._terms.leaves[self._mask].space.shape, bool)
             obs = {"observation": obs, "action_mask": everything if mask is None else mask}
         for leaf, rows in zip(self._terms.leaves, self._obs, strict=True):
             rows[index] = contract.read(leaf, obs, method)

@@ -6,18 +6,20 @@ import copy
 import dataclasses
 import inspect
 import random
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from jaxrl.config.names import import_module, names_file, resolve
 from jaxrl.config.values import suggestion
 from jaxrl.envs.construct import blame, explain_arguments, instantiate, is_instance, own_copy, wrap
+from jaxrl.envs.host import limits
+from jaxrl.envs.host.autoreset import OneOfVector, is_vector
+from jaxrl.envs.host.layers import layers
+from jaxrl.envs.host.limits import shortest
 from jaxrl.errors import ConfigError
 
 GYMNASIUM = "gymnasium:"
@@ -29,7 +31,9 @@ class Recipe:
     kwargs: Mapping[str, Any]
     wrappers: tuple[tuple[Any, Mapping[str, Any]], ...]
     max_episode_steps: int | None
+    revision: int
     own_randomness: bool = False
+    cap: int | None = None  # a further limit, of which the env and its wrappers know nothing
 
     def build(self, drawn: bool = False) -> tuple[Any, int | None]:
         """A new env, and the time limit that the caller must apply to it."""
@@ -57,17 +61,21 @@ class Recipe:
 
     def finish(self, env: Any) -> tuple[Any, int | None]:
         """Apply the wrappers, and take off the outer ones that only check or count."""
-        if self.max_episode_steps:
-            for layer in layers(env):
-                if isinstance(layer, TimeLimit):
-                    layer._max_episode_steps = sys.maxsize
+        limit, shared = self.max_episode_steps, self.revision > 1
+        if limit and shared:
+            limits.state_limit(env, limit)
+        elif limit:
+            limits.lift_limits(env, deep=False)
         for name, kwargs in self.wrappers:
             env = wrap(env, resolve(name, "env.wrappers"), kwargs)
-        limit = self.max_episode_steps
-        while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
+        while type(env) in limits.BOOKKEEPING:
             limit = shortest(limit, getattr(env, "_max_episode_steps", None))
             env = env.env
-        return OwnRandomness(env) if self.own_randomness else env, limit
+        if is_vector(env):
+            env = OneOfVector(env)
+        if self.max_episode_steps and shared:
+            env = limits.enforce_limit(env, self.max_episode_steps)
+        return OwnRandomness(env) if self.own_randomness else env, shortest(limit, self.cap)
 
 
 class OwnRandomness:
@@ -94,22 +102,6 @@ class OwnRandomness:
             self._state = random.getstate()
             np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
             random.setstate(state)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """`env` and what it wraps, from the outside in."""
-    while hasattr(env, "step"):
-        yield env
-        env = getattr(env, "__dict__", {}).get("env")
-
-
-def attribute(env: Any, name: str) -> Any:
-    """The outermost layer's `name`, or None. Gymnasium's wrappers do not forward attributes."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
-
-
-def shortest(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit and limit < sys.maxsize), default=None)
 
 
 def _registered(name: str, kwargs: Mapping[str, Any], drawn: bool) -> Any:

@@ -15,6 +15,7 @@ from gymnasium import spaces as gym
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.spaces import ACTION_MASK, Box, SpaceTree
 from jaxrl.envs.construct import call
+from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.envs.simulator import Simulator, Step
 from jaxrl.envs.spaces import plain, stored_dtype
@@ -27,7 +28,9 @@ class Jumanji(Simulator):
         self.default_limit = getattr(env, "time_limit", None)
         if self.default_limit:
             limit = config.max_episode_steps or self.default_limit
-            env.time_limit = max(self.default_limit, limit + 1)
+            # A wrapper may take several of the env's steps in one.
+            only_lengthen = config.wrappers or revision_of(config) == 1
+            env.time_limit = max(self.default_limit if only_lengthen else 0, limit + 1)
         self.env = wrapped(env, config)
         self._example = plain(jax.eval_shape(self.env.reset, jax.random.key(0))[1].observation)
         self._spec = self.env.action_spec

@@ -13,9 +13,10 @@ from navix.rendering.cache import RenderingCache
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.core.spaces import Box, SpaceTree
-from jaxrl.envs.construct import call
+from jaxrl.envs.construct import blame, call
+from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.simulator import Simulator, Step, inner_steps
 from jaxrl.envs.suites import check_name, wrapped
 from jaxrl.errors import ConfigError
 
@@ -27,9 +28,9 @@ _VIEWS = {
 
 
 class Navix(Simulator):
-    def __init__(self, env: Any, config: EnvConfig) -> None:
-        self.limit = max(env.max_steps, config.max_episode_steps or 0)
-        env = env.replace(max_steps=self.limit, disable_autoreset=True)
+    def __init__(self, env: Any, config: EnvConfig, max_steps: int) -> None:
+        self.limit = max_steps
+        env = env.replace(max_steps=max_steps, disable_autoreset=True)
         self.env = wrapped(env, config)
         # Under vmap, `step` computes a reset even when it is turned off.
         self._step = self.env.step if config.wrappers else env._step
@@ -74,4 +75,10 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
             )
         kwargs["observation_fn"] = _VIEWS[view]
     env = call(navix.registry()[name], kwargs, "env.id", "env.kwargs")
-    return SimulatedEnv(Navix(env, config), config)
+    limit = config.max_episode_steps
+    if limit and revision_of(config) == 1:
+        limit = max(limit, env.max_steps)
+    elif limit and config.wrappers:
+        with blame("env.wrappers", "tracing the env"):
+            limit *= inner_steps(Navix(env, config, env.max_steps), None)
+    return SimulatedEnv(Navix(env, config, limit or env.max_steps), config)

@@ -1,0 +1,60 @@
+"""The true final observation of a Python env that starts its next episode by itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gymnasium.vector import VectorEnv, utils
+
+from jaxrl.envs.host.layers import is_wrapped
+from jaxrl.errors import ConfigError
+
+# Where Gymnasium, gymnax and Stable-Baselines3 put it in info.
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+
+def final_observation(env: Any, obs: Any, info: dict[str, Any]) -> Any:
+    """The last observation of an episode whose last step returned `obs` and `info`.
+
+    One in `info` counts only if no wrapper lies above the env, since none would have changed it.
+    """
+    for key in _FINAL_KEYS:
+        if info.get(key) is not None:
+            return obs if is_wrapped(env) else info[key]
+    return obs
+
+
+def is_vector(env: Any) -> bool:
+    return isinstance(env, VectorEnv)
+
+
+class OneOfVector:
+    """A vector env of one env, as an env that leaves resetting to its caller.
+
+    Its spaces keep their leading axis of 1.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        if env.num_envs != 1:
+            count = env.num_envs
+            env.close()
+            raise ConfigError(
+                f"env.id: this is a vector env of {count} envs, and jaxrl makes the copies itself. "
+                f"Name a single env, and set collect.num_envs to {count}."
+            )
+        self.env = env
+        self._start: Any = None  # of the episode that the env has begun by itself
+
+    def reset(self, seed: int | None = None) -> Any:
+        start, self._start = self._start, None
+        return start if start is not None and seed is None else self.env.reset(seed=seed)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if "final_obs" in info:  # AutoresetMode.SAME_STEP
+            info = dict(info)
+            final, last_info = info.pop("final_obs"), info.pop("final_info", {})
+            self._start, space = (obs, info), self.env.single_observation_space
+            obs = utils.concatenate(space, list(final), utils.create_empty_array(space, 1))
+            info = last_info
+        return obs, reward, terminated, truncated, info

@@ -1,0 +1,27 @@
+"""Building an env as it was for a run of an earlier revision (`EnvSpec.revision`).
+
+Under revision 1:
+
+- A Box action is clipped but never rescaled. It is float32 until a Python env's own step.
+- Integer observations are int32 whatever their bounds, and a JAX env's have their reset's dtype.
+- `env.max_episode_steps` cuts an episode from outside, unseen by the env and its wrappers.
+- Brax's `AutoResetWrapper` stays in place, and the limit of its `EpisodeWrapper` is not read.
+"""
+
+from __future__ import annotations
+
+from jaxrl.config.sections import EnvConfig
+from jaxrl.core.spaces import REVISION
+
+
+class _Revised(EnvConfig):
+    revision: int = REVISION
+
+
+def at_revision(config: EnvConfig, revision: int) -> EnvConfig:
+    """A config from which every adapter builds its env under `revision`."""
+    return _Revised.model_construct(**dict(config), revision=revision)
+
+
+def revision_of(config: EnvConfig) -> int:
+    return config.revision if isinstance(config, _Revised) else REVISION

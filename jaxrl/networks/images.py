@@ -1,0 +1,61 @@
+"""Which entries of an observation a CNN takes for images, and how it reads their axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+_MOST_COLOURS = 4
+
+
+class Layout(NamedTuple):
+    """An image is `[..., H, W, C]` or `[..., C, H, W]`. Stacked frames become more channels."""
+
+    shape: tuple[int, ...]  # of one image, with at least three axes
+    channels_first: bool
+    doubtful: bool = False  # guessed from a shape that could well mean another layout
+
+    @property
+    def name(self) -> str:
+        return "chw" if self.channels_first else "stacked_hwc" if len(self.shape) > 3 else "hwc"
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """The height, the width and the number of channels."""
+        height, width = self.shape[-2:] if self.channels_first else self.shape[-3:-1]
+        return height, width, math.prod(self.shape) // (height * width)
+
+    def batch_last(self, images: Array) -> Array:
+        """`[B, ...]` as `[C, H, W, B]`. With so few channels last, a CPU takes twice as long."""
+        height, width, channels = self.size
+        if self.channels_first:
+            return images.reshape(-1, channels, height, width).transpose(1, 2, 3, 0)
+        if len(self.shape) == 3:
+            return images.reshape(-1, *self.shape).transpose(3, 1, 2, 0)
+        stacked = images.transpose(1, 4, 2, 3, 0)
+        return stacked.reshape(channels, height, width, -1)
+
+
+def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[Layout | None]:
+    """The layout of each entry under `network.image_layout`; None for one that is no image.
+
+    An image has two to four axes. Beside one with fewer, `auto` takes none with four for an image.
+    """
+    stacks = setting != "auto" or not any(len(shape) in (2, 3) for shape in shapes)
+    most = 4 if stacks else 3
+    return [_layout(setting, shape) if 2 <= len(shape) <= most else None for shape in shapes]
+
+
+def _layout(setting: str, shape: tuple[int, ...]) -> Layout:
+    if len(shape) == 2:
+        return Layout((*shape, 1), False)
+    if setting != "auto":
+        # A stack with three axes holds frames without colours, which are then its channels.
+        return Layout(shape, setting == "chw" or (setting == "stacked_hwc" and len(shape) == 3))
+    a, b, c = shape[-3:]
+    if a < min(b, c) and (b == c or a <= _MOST_COLOURS):
+        return Layout(shape, True, doubtful=b != c and c <= _MOST_COLOURS)
+    return Layout(shape, False, doubtful=not (c < min(a, b) or a == b != c or c == 1))
