@@ -10,27 +10,33 @@ from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.values import suggestion
 
-# jaxrl's key: the names that RLlib, Stable-Baselines3 and CleanRL use for it.
+# jaxrl's key: the names that RLlib, Stable-Baselines3, CleanRL and Brax use for it. A name that
+# stands twice means the first key that the agent has.
 FOREIGN = {
     "agent.name": "algo algorithm run",
     "agent.learning_rate": "lr lr_schedule anneal_lr",
+    "agent.gamma": "discounting discount",
+    "agent.reward_scale": "reward_scaling",
     "agent.max_grad_norm": "grad_clip",
-    "agent.epochs": "num_sgd_iter num_epochs n_epochs update_epochs",
+    "agent.epochs": "num_sgd_iter num_epochs n_epochs update_epochs num_updates_per_batch",
     "agent.minibatch_size": "sgd_minibatch_size batch_size",
+    "agent.batch_size": "train_batch_size train_batch_size_per_learner minibatch_size",
     "agent.gae_lambda": "lambda lambda_ lam",
-    "agent.clip_range": "clip_param clip_coef clip_eps",
-    "agent.clip_value": "clip_vloss clip_range_vf vf_clip_param",
-    "agent.entropy_coef": "ent_coef entropy_coeff entropy_coeff_schedule",
+    "agent.q_lambda": "lambda lambda_ lam",
+    "agent.clip_range": "clip_param clip_coef clip_eps clipping_epsilon",
+    "agent.clip_value": "clip_vloss",
+    "agent.entropy_coef": "ent_coef entropy_coeff entropy_coeff_schedule entropy_cost",
     "agent.value_coef": "vf_coef vf_loss_coeff",
-    "agent.target_kl": "kl_target",
     "agent.normalize_advantages": "norm_adv normalize_advantage",
     "agent.normalize_observations": "norm_obs observation_filter",
     "agent.normalize_rewards": "norm_reward",
     "agent.initial_log_std": "log_std_init",
     "agent.shuffle": "shuffle_sequences shuffle_batch_per_epoch",
     "agent.sequence_length": "max_seq_len",
-    "agent.replay_capacity": "buffer_size replay_buffer_config",
-    "agent.warmup_env_steps": "learning_starts num_steps_sampled_before_learning_starts",
+    "agent.replay_capacity": "buffer_size replay_buffer_config max_replay_size",
+    "agent.warmup_env_steps": (
+        "learning_starts num_steps_sampled_before_learning_starts min_replay_size"
+    ),
     "agent.env_steps_per_update": "train_freq train_frequency gradient_steps training_intensity",
     "agent.target_every_env_steps": (
         "target_update_interval target_network_frequency target_network_update_freq"
@@ -47,16 +53,18 @@ FOREIGN = {
         "num_workers n_envs num_rollout_workers num_env_runners num_envs_per_worker "
         "num_envs_per_env_runner"
     ),
-    "collect.steps_per_env": "n_steps num_steps rollout_fragment_length train_batch_size",
+    "collect.steps_per_env": "n_steps num_steps rollout_fragment_length unroll_length",
     "collect.episodes_per_env": "batch_mode",
-    "stop.env_steps": "total_timesteps timesteps_total n_timesteps num_env_steps_sampled_lifetime",
+    "stop.env_steps": (
+        "total_timesteps timesteps_total n_timesteps num_timesteps num_env_steps_sampled_lifetime"
+    ),
     "stop.iterations": "training_iteration num_iterations",
     "stop.episodes": "episodes_total",
     "stop.mean_return": "episode_reward_mean episode_return_mean reward_threshold",
     "stop.seconds": "time_total_s",
     "env.id": "env_id env_name",
     "env.kwargs": "env_config env_kwargs",
-    "env.max_episode_steps": "horizon",
+    "env.max_episode_steps": "horizon episode_length",
     "network.hidden": "fcnet_hiddens net_arch hiddens",
     "network.activation": "fcnet_activation activation_fn",
     "network.core": "use_lstm",
@@ -72,7 +80,31 @@ FOREIGN = {
     "log.tensorboard": "tensorboard_log",
     "log.wandb": "track",
 }
-_OURS = {name: ours for ours, names in FOREIGN.items() for name in names.split()}
+# Names with no counterpart, for which the key with the closest spelling would mislead.
+_DIFFERENT = {
+    "train_batch_size train_batch_size_per_learner": (
+        "An iteration trains on collect.num_envs times collect.steps_per_env env steps. Set those"
+    ),
+    "vf_clip_param": (
+        "RLlib caps the squared value error with it, which jaxrl does not do (agent.clip_value "
+        "limits the change of the value). Remove it"
+    ),
+    "clip_range_vf": "With agent.clip_value, the value's change is clipped to agent.clip_range",
+    "kl_target kl_coeff use_kl_loss": (
+        "jaxrl has no KL penalty. PPO's agent.target_kl ends an iteration's epochs early instead"
+    ),
+    "clip_rewards clip_reward reward_clip": (
+        "Clip rewards with a wrapper in env.wrappers, or scale them with agent.reward_scale"
+    ),
+    "clip_actions clip_action normalize_actions": (
+        "Actions are always kept within the bounds of a Box. Remove it"
+    ),
+    "clip_obs": "agent.normalize_observations clips observations to ±10 deviations",
+    "use_gae": "PPO always uses it. agent.gae_lambda 1 gives plain returns",
+    "num_gpus num_gpus_per_learner device cuda": (
+        "jaxrl uses the devices that JAX sees, up to runtime.devices"
+    ),
+}
 
 
 def subsection(annotation: typing.Any) -> type[Section] | None:
@@ -95,14 +127,20 @@ def unknown_key(key: str, agent: str) -> str:
     parent, _, name = key.rpartition(".")
     keys = list(all_keys(agent))
     owners = [other for other, section in AGENTS.items() if name in section.model_fields]
-    ours = _OURS.get(name.lower().replace("-", "_"))
-    if parent == "agent" and owners and ours not in keys:
+    word = name.lower().replace("-", "_")
+    named = [ours for ours, names in FOREIGN.items() if word in names.split()]
+    ours = next((other for other in named if other in keys), None)
+    if parent == "agent" and owners and not ours:
         return f"{agent} has no such key; it belongs to {' and '.join(owners)}. Remove it"
     elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     if elsewhere:
         return f"unknown key. Did you mean {' or '.join(elsewhere)}?"
     if ours:
         return f"unknown key. jaxrl calls this {ours} (docs/migrating.md gives the units)"
+    if advice := next((text for names, text in _DIFFERENT.items() if word in names.split()), None):
+        return f"unknown key. {advice}"
+    if named:
+        return f"unknown key. jaxrl calls this {named[0]}, which {agent} does not have. Remove it"
     siblings = [other for other in keys if other.rpartition(".")[0] == parent]
     names = [other.rpartition(".")[2] for other in siblings]
     return "unknown key." + (suggestion(name, names) or f" The keys here are {', '.join(names)}")
