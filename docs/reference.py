@@ -4,8 +4,8 @@ from pathlib import Path
 
 from jaxrl.config.agents import AGENTS
 from jaxrl.config.hints import subsection
-from jaxrl.config.loading import to_yaml
 from jaxrl.config.schema import Config
+from jaxrl.config.stored import to_yaml
 from jaxrl.config.sweeps import to_data
 
 PAGE = Path(__file__).with_name("config.md")

@@ -16,7 +16,7 @@ from jaxrl.build.groups import make_groups
 from jaxrl.build.programs import Batch, Builder, devices_for
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import located
+from jaxrl.config.validation import doubts, located
 from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
@@ -58,6 +58,8 @@ class Trainer:
 
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
         self.config = load_config(config, overrides)
+        for text in doubts(self.config):
+            Display().warn(text)
         runtime.start(self.config.runtime)
         builder, self._batches = Builder(), list[Batch]()
         with located(self.config):

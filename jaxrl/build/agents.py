@@ -19,6 +19,7 @@ from jaxrl.agents.descent import Descent, Gradient, autodiff
 from jaxrl.agents.epochs import Epochs
 from jaxrl.config.agents import DQNConfig, OnPolicyConfig, PPOConfig, PQNConfig
 from jaxrl.config.names import resolve, user_traceback
+from jaxrl.config.objects import usable
 from jaxrl.config.schema import Config, window
 from jaxrl.config.values import suggestion
 from jaxrl.core.reductions import Shards
@@ -53,7 +54,8 @@ def _rule(config: Config, spec: EnvSpec) -> Rule:
 def _own_torso(config: Config) -> Callable[..., nn.Module] | None:
     if config.network.torso in ("mlp", "cnn"):
         return None
-    target, kwargs = resolve(config.network.torso, "network.torso"), config.network.kwargs
+    target = resolve(config.network.torso, "network.torso")
+    kwargs = usable(config.network.kwargs, "network.kwargs")
     frozen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value
         for key, value in own_copy(kwargs).items()

@@ -18,6 +18,7 @@ from jaxrl.build.warnings import warnings_for
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config, window
 from jaxrl.config.sweeps import to_data
+from jaxrl.config.validation import doubts
 from jaxrl.config.values import Schedule
 
 
@@ -36,7 +37,7 @@ def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
         "device_kind": jax.devices()[0].device_kind,
         "memory_bytes": max(batch.bytes for batch in batches),
         "groups": groups,
-        "warnings": list(dict.fromkeys(warnings)),
+        "warnings": [*doubts(batches[0].group.config), *dict.fromkeys(warnings)],
     }
 
 

@@ -79,7 +79,8 @@ class PPOConfig(OnPolicyConfig):
     normalize_rewards: Flag = False
     """Divide rewards by the running deviation of the discounted return, then clip them to ±10."""
     initial_log_std: Annotated[float, reads(Limits(-20, 5))] = 0.0
-    """With Box actions: the log of the policy's first standard deviation."""
+    """With Box actions: the log of the policy's first standard deviation. For a Box that is not
+    centred on zero, the unit is half its width."""
 
 
 class PQNConfig(OnPolicyConfig):

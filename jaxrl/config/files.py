@@ -1,33 +1,28 @@
-"""Text to plain data: YAML, TOML and JSON, with the line of every key."""
+"""A config file to plain data, with the line of every key."""
 
 from __future__ import annotations
 
-import codecs
-import json
+import contextlib
+import decimal
+import itertools
 import re
 import tomllib
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+import chardet
+import rapidjson
 
+from jaxrl.config.bounds import MAX_BYTES, MAX_DEPTH, too_deep
+from jaxrl.config.doubts import doubtful, read_float
+from jaxrl.config.yaml_reader import Document, KeyPath, YamlReader
 from jaxrl.errors import ConfigError
 
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 200_000  # after aliases are expanded
-KeyPath = tuple[str, ...]
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Word processors and web pages put these where a file needs plain characters.
 _PLAIN = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""})
-_SCALAR_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
-
-
-class Document(NamedTuple):
-    data: Any
-    lines: dict[KeyPath, int]
+_MOST_LINES = 300  # keys of a TOML or JSON file whose line is looked for
 
 
 def read_file(path: Path) -> Document:
@@ -38,169 +33,111 @@ def read_file(path: Path) -> Document:
         raise ConfigError(f"{path}: {error.strerror}. Give a readable config file.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may have {MAX_BYTES:,} bytes. Move data out of it.")
-    text = re.sub(r"\r+\n?", "\n", _decode(raw)).translate(_PLAIN).rstrip("\x1a\0")
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
+    text = raw.decode(found or "utf-8", "replace")
+    text = re.sub(r"\r+\n?", "\n", text).translate(_PLAIN).rstrip("\x1a\0")
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # from a chat
     if not text.strip():
         return Document(None, {})
-    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
+    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower())
     try:
-        return parse(text, str(path))
+        document = (parse or YamlReader().parse)(text, str(path))
+        if found == "Windows-1252":
+            _map_scalars(document.data, lambda value: _refuse_two_readings(value, path))
     except RecursionError:
         raise too_deep(str(path)) from None
+    return document
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
-def too_deep(source: str) -> ConfigError:
-    return ConfigError(
-        f"{source}: values are nested more than {MAX_DEPTH} deep, or contain themselves. "
-        "Flatten them."
-    )
-
-
-def parse_yaml(text: str, source: str) -> Document:
-    # The scanner is quadratic in the depth of brackets, so that is bounded first.
-    if re.search(rf"(?:[\[{{][^\[\]{{}}]*){{{4 * MAX_DEPTH}}}", text):
-        raise too_deep(source)
-    yaml = YAML(typ="safe", pure=True)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            root = yaml.compose(text)
-            reader = _YamlReader(yaml, source)
-            return Document(None if root is None else reader.read(root, ()), reader.lines)
-    except RecursionError:
-        raise too_deep(source) from None
-    except (YAMLError, AssertionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        fix = (
-            "Indent with spaces, not tabs"
-            if r"'\t'" in problem
-            else "Check indents, colons and brackets"
-        )
-        where = f"{source}:{mark.line + 1}" if mark else source
-        raise ConfigError(f"{where}: not valid YAML: {problem}. {fix}.") from None
-
-
-class _YamlReader:
-    """Builds data from YAML's node graph, where depth, size and duplicates can be seen."""
-
-    def __init__(self, yaml: YAML, source: str) -> None:
-        self.yaml, self.source = yaml, source
-        self.lines: dict[KeyPath, int] = {}
-        self.values = 0
-
-    def fail(self, node: Node, message: str) -> ConfigError:
-        return ConfigError(f"{self.source}:{node.start_mark.line + 1}: {message}")
-
-    def read(self, node: Node, path: KeyPath, depth: int = 0) -> Any:
-        self.values += 1
-        if depth > MAX_DEPTH:
-            raise too_deep(self.source)
-        if self.values > MAX_VALUES:
-            raise self.fail(node, f"more than {MAX_VALUES:,} values. Use fewer nested aliases.")
-        tag = str(node.tag)
-        if not tag.startswith("tag:yaml.org,2002:") or "python/" in tag:
-            raise self.fail(node, f"the tag {tag} is not read. Write a plain value.")
-        if isinstance(node, MappingNode):
-            return self.mapping(node, path, depth + 1)
-        if isinstance(node, SequenceNode):
-            return [self.read(v, (*path, str(i)), depth + 1) for i, v in enumerate(node.value)]
-        try:
-            return (
-                self.yaml.constructor.construct_object(node) if tag in _SCALAR_TAGS else node.value
+def _refuse_two_readings(value: Any, path: Path) -> None:
+    """One stray byte makes a UTF-8 file a Windows-1252 one, in which its values read otherwise."""
+    with contextlib.suppress(UnicodeError):
+        if isinstance(value, str) and (other := value.encode("cp1252").decode()) != value:
+            raise ConfigError(
+                f"{path}: the file mixes UTF-8 with another encoding, so a value can be read as "
+                f"{other[:60]!r} or as {value[:60]!r}. Save the file as UTF-8."
             )
-        except (ValueError, KeyError, IndexError):
-            raise self.fail(
-                node, f"cannot read {node.value[:40]!r}. Correct or quote it."
-            ) from None
 
-    def mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
-        merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
-        for key_node, value_node in node.value:
-            key = self.read(key_node, path, depth)
-            if isinstance(key, dict | list):
-                raise self.fail(key_node, "a key must be a word or a number. Check the brackets.")
-            if key == "<<":
-                bases = self.read(value_node, path, depth)
-                for base in bases if isinstance(bases, list) else [bases]:
-                    if not isinstance(base, dict):
-                        raise self.fail(key_node, "<< merges keys. Give it the alias of a mapping.")
-                    merged = {**base, **merged}
-                continue
-            inner = (*path, *str(key).split("."))
-            if key in own:
-                first = self.lines.get(inner, node.start_mark.line + 1)
-                raise self.fail(
-                    key_node, f"{'.'.join(inner)}: already set on line {first}. Remove one of them."
-                )
-            self.lines[inner] = key_node.start_mark.line + 1
-            own[key] = self.read(value_node, inner, depth)
-        return {**merged, **own}
+
+def _map_scalars(data: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(data, dict):
+        return {key: _map_scalars(value, change) for key, value in data.items()}
+    return [_map_scalars(x, change) for x in data] if isinstance(data, list) else change(data)
 
 
 def _parse_toml(text: str, source: str) -> Document:
+    # The parser is quadratic in the parts of a dotted key, so those are bounded first.
+    part = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
+    if re.search(rf"(?m)(?:^|[\[{{,])(?:{part}){{{4 * MAX_DEPTH}}}", text):
+        raise too_deep(source)
     try:
-        data = tomllib.loads(text)
+        data = tomllib.loads(text, parse_float=read_float)
     except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
         where = f"{source}:{line[1]}" if line else source
-        quoted = f" Correct `{text.splitlines()[int(line[1]) - 1].strip()[:60]}`." if line else ""
+        quoted = f" Correct `{text.split(chr(10))[int(line[1]) - 1].strip()[:60]}`." if line else ""
         raise ConfigError(f"{where}: not valid TOML: {error}.{quoted}") from None
-    return Document(data, _find_lines(data, text))
+    return Document(_map_scalars(data, _toml_null), _find_lines(data, text))
+
+
+def _toml_null(value: Any) -> Any:
+    if value != "null":
+        return value
+    return doubtful(
+        value,
+        '"null" is passed on as text: only jaxrl\'s own keys take it for null. Leave the key out, '
+        "or set it to null in an override.",
+    )
 
 
 def _parse_json(text: str, source: str) -> Document:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                found = re.finditer(rf'"{re.escape(key)}"\s*:', text)
-                lines = [str(text.count("\n", 0, match.start()) + 1) for match in found] or ["1"]
-                raise ConfigError(
-                    f"{source}:{lines[-1]}: {key}: set twice in one object (see lines "
-                    f"{', '.join(lines[:10])}). Remove one of them."
-                )
-            result[key] = value
-        return result
+    class Decoder(rapidjson.Decoder):
+        def start_object(self) -> Any:
+            return []  # filled with pairs, so that a repeated key shows
 
-    # Comments and trailing commas become blanks, which keeps the line numbers.
-    string = r'"(?:[^"\\\n]|\\.)*"'
-    for extra in (r"//[^\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*[\]}])"):
-        text = re.sub(f"(?s)({string})|{extra}", lambda m: m[1] or re.sub(".", " ", m[0]), text)
+        def end_object(self, pairs: Any) -> Any:
+            result: dict[str, Any] = {}
+            for key, value in pairs:
+                if key in result:
+                    found = itertools.islice(re.finditer(rf'"{re.escape(key)}"\s*:', text), 10)
+                    lines = [str(text.count("\n", 0, match.start()) + 1) for match in found] or [
+                        "1"
+                    ]
+                    raise ConfigError(
+                        f"{source}:{lines[-1]}: {key}: set twice in one object (see lines "
+                        f"{', '.join(lines)}). Remove one of them."
+                    )
+                result[key] = value
+            return result
+
     try:
-        data = json.loads(text, object_pairs_hook=unique)
+        data = Decoder(
+            number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,  # a Decimal keeps its spelling
+            parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS,
+        )(text)
     except ConfigError:
         raise
     except ValueError as error:
-        where = f"{source}:{getattr(error, 'lineno', 1)}"
-        problem = getattr(error, "msg", "a number is too long")
-        raise ConfigError(f"{where}: not valid JSON: {problem}. Check quotes and commas.") from None
+        at = re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error))
+        line = text.encode().count(b"\n", 0, int(at[1]) if at else 0) + 1
+        raise ConfigError(
+            f"{source}:{line}: not valid JSON: {at[2] if at else error}. Check quotes and commas."
+        ) from None
+    data = _map_scalars(data, lambda x: read_float(str(x)) if isinstance(x, decimal.Decimal) else x)
     return Document(data, _find_lines(data, text))
 
 
-def _find_lines(data: Any, text: str, path: KeyPath = (), start: int = 0) -> dict[KeyPath, int]:
+def _find_lines(data: Any, text: str) -> dict[KeyPath, int]:
     """Parsers of TOML and JSON keep no lines, so look for each key after its parent."""
-    lines: dict[KeyPath, int] = {}
-    if isinstance(data, Mapping) and len(path) < 4:
-        for key, value in list(data.items())[:100]:
-            pattern = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-])({re.escape(key)})["']?\s*[:=.\]]""")
-            if match := pattern.search(text, text.rfind("\n", 0, start) + 1):
-                inner = (*path, *key.split("."))
-                lines[inner] = text.count("\n", 0, match.start(1)) + 1
-                lines |= _find_lines(value, text, inner, match.start(1))
-    return lines
+
+    def find(data: Any, path: KeyPath, start: int) -> Iterator[tuple[KeyPath, int]]:
+        if isinstance(data, Mapping) and len(path) < 4:
+            for key, value in itertools.islice(data.items(), 100):
+                name = re.escape(key[:100])
+                pattern = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-])({name})["']?\s*[:=.\]]""")
+                match = pattern.search(text, text.rfind("\n", 0, start) + 1, start + 100_000)
+                at, inner = match.start(1) if match else start, (*path, *key.split(".", MAX_DEPTH))
+                yield inner, text.count("\n", 0, at) + 1
+                yield from find(value, inner, at)
+
+    return dict(itertools.islice(find(data, (), 0), _MOST_LINES))

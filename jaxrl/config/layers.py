@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl.config.files import MAX_DEPTH, KeyPath, too_deep
+from jaxrl.config.bounds import MAX_DEPTH, MAX_DIGITS, MAX_KEY, MAX_SIZE, size_of, too_deep
+from jaxrl.config.doubts import Doubtful, doubtful
 from jaxrl.config.names import names_file
+from jaxrl.config.objects import Imported
 from jaxrl.config.values import is_null
+from jaxrl.config.yaml_reader import KeyPath
 from jaxrl.errors import ConfigError
 
 # Mappings whose own keys are dotted config keys.
@@ -26,6 +29,8 @@ _SECTIONS = (
     "checkpoint",
     "runtime",
 )
+_NAMES = ("env.id", "network.torso", "env.wrappers", "env.wrappers.id")
+_BITS_PER_DIGIT = 3.33
 _PAIRS = [
     ("collect", "steps_per_env", "episodes_per_env"),
     ("agent", "num_minibatches", "minibatch_size"),
@@ -53,27 +58,51 @@ def make_layer(data: Mapping[Any, Any], places: dict[KeyPath, str], folder: Path
     """Nest dotted keys, and make the paths of files absolute, trying `folder` first."""
     nested: dict[str, Any] = {}
     for path, value in _entries(_plain(data, places[()]), ()):
+        if len(path) > MAX_DEPTH:
+            raise too_deep(places[()])
         target = nested
         for name in path[:-1]:
             target = target.setdefault(name, {}) if isinstance(target, dict) else target
         key = ".".join(path)
         if not isinstance(target, dict) or path[-1] in target:
             raise ConfigError(f"{place_of(places, key)}: {key}: set twice. Remove one of them.")
-        target[path[-1]] = _anchored(key, value, folder)
+        target[path[-1]] = map_paths(value, lambda given: _anchored(given, folder), key)
     return Layer(nested, places)
 
 
-def _plain(value: Any, source: str, depth: int = 0) -> Any:
-    """A copy with only Python's own containers and numbers."""
-    if depth > MAX_DEPTH:
-        raise too_deep(source)
-    if isinstance(value, Mapping):
-        return {key: _plain(item, source, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_plain(item, source, depth + 1) for item in value]
-    if type(value).__module__ == "numpy" and not getattr(value, "ndim", 1):
-        return value.item()
-    return fspath(value) if isinstance(value, PathLike) else value
+def _plain(data: Any, source: str) -> Any:
+    """A copy with only Python's own containers and numbers, and within the limits of a config."""
+    size = 0
+
+    def count(more: int) -> None:
+        nonlocal size
+        size += more
+        if size > MAX_SIZE:
+            raise ConfigError(
+                f"{source}: more than {MAX_SIZE:,} values. Pass data as a NumPy array or a file."
+            )
+
+    def copy(value: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise too_deep(source)
+        if isinstance(value, list | tuple | range):
+            count(len(value[: MAX_SIZE + 1]))
+            return [copy(item, depth + 1) for item in value]
+        if isinstance(value, str):
+            count(size_of(value) - 1)
+        elif isinstance(value, int):
+            if value.bit_length() > MAX_DIGITS * _BITS_PER_DIGIT:
+                raise ConfigError(f"{source}: a number has over {MAX_DIGITS:,} digits. Quote it.")
+        elif isinstance(value, Mapping):
+            count(len(value))
+            if any(len(str(copy(key, depth))) > MAX_KEY for key in value):
+                raise ConfigError(f"{source}: a key has over {MAX_KEY:,} characters. Shorten it.")
+            return {key: copy(item, depth + 1) for key, item in value.items()}
+        if type(value).__module__ == "numpy" and not getattr(value, "ndim", 1):
+            return value.item()
+        return fspath(value) if isinstance(value, PathLike) else value
+
+    return copy(data, 0)
 
 
 def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -90,25 +119,33 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
             yield path, value
 
 
-def _anchored(key: str, value: Any, folder: Path) -> Any:
-    def anchor(path: str) -> str:
-        try:
-            beside = folder / Path(path).expanduser()
-            return str((beside if beside.exists() else Path(path).expanduser()).resolve())
-        except (OSError, ValueError, RuntimeError):
-            return path  # reported when it is opened
+def _anchored(path: str, folder: Path) -> str:
+    if isinstance(path, Doubtful):  # it was followed to its new place
+        return path
+    try:
+        beside = folder / Path(path).expanduser()
+        return str((beside if beside.exists() else Path(path).expanduser()).resolve())
+    except (OSError, ValueError, RuntimeError):
+        return path  # reported when it is opened
 
-    key = key.removeprefix("sweep.").removeprefix("tune.space.")
+
+def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    """The value of a dotted key, with `change` applied to the path of each file or run in it."""
+    key = key.removeprefix(".").removeprefix("sweep.").removeprefix("tune.space.")
     if isinstance(value, list):
-        return [_anchored(key, item, folder) for item in value]
+        return [map_paths(item, change, key) for item in value]
     if isinstance(value, dict):
-        return {name: _anchored(f"{key}.{name}", item, folder) for name, item in value.items()}
+        return {name: map_paths(item, change, f"{key}.{name}") for name, item in value.items()}
     if key in ("init_from", "init_from.run") and isinstance(value, str) and not is_null(value):
-        return anchor(value)
-    if key in ("env.id", "network.torso", "env.wrappers", "env.wrappers.id") and names_file(value):
-        file, _, name = value.strip().rpartition(":")
-        return f"{anchor(file)}:{name}"
-    return value
+        return change(value)
+    if not names_file(value) or not (key in _NAMES or isinstance(value, Imported)):
+        return value
+    file, _, name = value.strip().rpartition(":")
+    named = f"{(changed := change(file))}:{name}"
+    if isinstance(value, Imported):
+        return Imported(named)
+    marked = next((x for x in (changed, value) if isinstance(x, Doubtful)), None)
+    return doubtful(named, marked.doubt, anywhere=True) if marked else named
 
 
 def stack(base: Layer, top: Layer) -> Layer:
@@ -122,8 +159,10 @@ def stack(base: Layer, top: Layer) -> Layer:
 def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
     if path == ("init_from",) and isinstance(base, str) and isinstance(top, dict):
         base = {"run": base}
-    replaces = not isinstance(base, dict) or not isinstance(top, dict) or "unit" in top
-    if replaces or (not top and path in _FREE) or path[:-1] in DOTTED:
+    if not isinstance(base, dict) or not isinstance(top, dict):
+        return top
+    is_schedule = "unit" in top and "kwargs" not in path
+    if is_schedule or (not top and path in _FREE) or path[:-1] in DOTTED:
         return top
     rivals = {_RIVAL.get((*path, key)) for key, value in top.items() if not is_null(value)}
     result = {key: value for key, value in base.items() if key not in rivals}

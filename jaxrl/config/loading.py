@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.representer import SafeRepresenter
-
-from jaxrl.config.files import parse_yaml, read_file
+from jaxrl.config.files import read_file
 from jaxrl.config.layers import Layer, make_layer, place_of, stack
 from jaxrl.config.schema import Config
+from jaxrl.config.stored import readable_yaml, reopened
 from jaxrl.config.sweeps import layer_of, resolved_data, validate_with_sweep
 from jaxrl.config.values import shown, suggestion
+from jaxrl.config.yaml_reader import YamlReader
 from jaxrl.errors import ConfigError
 
 MAX_EXTENDS = 16
@@ -61,12 +59,13 @@ def _file_layer(path: Path, chain: tuple[Path, ...]) -> Layer:
         cause = "loops" if path.resolve() in chain else f"is over {MAX_EXTENDS} files long"
         names = " -> ".join(file.name for file in (*chain, path))
         raise ConfigError(f"{chain[-1]}: extends: the chain {names} {cause}. Remove one extends.")
-    data, lines = read_file(path)
+    data, lines, resolved = read_file(path)
     if not isinstance(data, dict):
         raise ConfigError(
             f"{path}: expected keys and values like `agent: {{name: ppo}}`, got "
             f"{'an empty file' if data is None else shown(data)}."
         )
+    data = reopened(data, path) if resolved else data
     places = {(): str(path)} | {key: f"{path}:{line}" for key, line in lines.items()}
     return _extended(make_layer(data, places, path.parent), path.parent, (*chain, path.resolve()))
 
@@ -103,6 +102,7 @@ def _claim(
 
 def _parse_words(words: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
+    reader = YamlReader()
     for word in [words] if isinstance(words, str) else words:
         key, equals, text = (part.strip() for part in word.partition("="))
         if not key or not equals:
@@ -112,30 +112,15 @@ def _parse_words(words: Sequence[str]) -> dict[str, Any]:
             )
         if key in values:
             raise ConfigError(f"command line: {key}: set twice. Remove one of them.")
-        values[key] = parse_yaml(text, f"command line: {key}").data
+        if text.startswith("#"):
+            raise ConfigError(
+                f"command line: {key}: # starts a comment in YAML. For text, write "
+                f"\"{key}='{text}'\"."
+            )
+        values[key] = reader.parse(text, f"command line: {key}", tuple(key.split("."))).data
     return values
 
 
-def to_yaml(data: Mapping[str, Any]) -> str:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Representer = _Representer
-    yaml.default_flow_style = None
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 100
-    text = io.StringIO()
-    yaml.dump(dict(data), text)
-    return text.getvalue()
-
-
-class _Representer(SafeRepresenter):
-    """One key per line, but a schedule or a range on one; and no aliases."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_mapping(self, tag: Any, mapping: Any, flow_style: Any = None) -> Any:
-        return super().represent_mapping(tag, mapping, "unit" in mapping or "low" in mapping)
-
-
 def resolved_yaml(config: Config) -> str:
-    return to_yaml(resolved_data(config))
+    """The text of a run's `config.yaml`."""
+    return readable_yaml(resolved_data(config, exact=True))

@@ -52,7 +52,7 @@ def import_module(where: str, key: str) -> ModuleType:
             return _import_file(Path(where).resolve())
         _search(os.getcwd())
         return importlib.import_module(where)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
             raise ConfigError(
                 f"{key}: there is no module {where}. Install it, or name its file as "
@@ -67,7 +67,11 @@ def name_of(target: Any) -> str:
     name = getattr(target, "__qualname__", None)
     if module is None or name is None or "<" in name:
         return f"<{name or type(target).__qualname__}>"
-    if module.__name__ == "__main__":  # importing the script again would start its run again
+    # Importing the script again would start its run again, and a method's name loses its object.
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if module.__name__ == "__main__" or found != target:
         return f"<{name}>"
     from_file = module.__name__.startswith(_FILE_MODULE)
     return f"{module.__file__ if from_file else module.__name__}:{name}"

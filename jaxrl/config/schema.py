@@ -23,7 +23,15 @@ from jaxrl.config.sections import (
     StopConfig,
     TuneConfig,
 )
-from jaxrl.config.values import EMPTY_IF_NULL, Schedule, count, shown, suggestion, to_choice
+from jaxrl.config.values import (
+    EMPTY_IF_NULL,
+    NONE_IF_NULL,
+    Schedule,
+    count,
+    shown,
+    suggestion,
+    to_choice,
+)
 
 MAX_MEMBERS = 100_000
 MAX_STEPS_PER_ITERATION = 2**30
@@ -63,9 +71,9 @@ class Config(Section):
     log: LogConfig = LogConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     runtime: RuntimeConfig = RuntimeConfig()
-    tune: TuneConfig | None = None
+    tune: Annotated[TuneConfig | None, NONE_IF_NULL] = None
     """The search that `jaxrl tune` runs. `jaxrl train` does not read it."""
-    pbt: PBTConfig | None = None
+    pbt: Annotated[PBTConfig | None, NONE_IF_NULL] = None
     """Population-based training, for PPO and PQN."""
 
     # What the user wrote, without defaults: a sweep or an override may change the defaults too.

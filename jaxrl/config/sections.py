@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from jaxrl.config.doubts import unmarked
 from jaxrl.config.section import (
     Conflict,
     Flag,
@@ -20,14 +21,17 @@ from jaxrl.config.section import (
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
     MAX_COUNT,
+    NONE_IF_NULL,
     Limits,
     Range,
     choice,
     count,
+    is_null,
     listed,
     reads,
     shown,
     suggestion,
+    to_choice,
     to_flag,
     to_number,
     to_range,
@@ -35,7 +39,7 @@ from jaxrl.config.values import (
 )
 
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
-Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL]
+Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL, AfterValidator(unmarked)]
 OptionalCount = Annotated[int | None, count(optional=True)]
 Widths = Annotated[tuple[int, ...], listed(Limits(1, 2**20, whole=True))]
 OptionalWidths = Annotated[
@@ -47,6 +51,7 @@ Seconds = Annotated[float | None, reads(Limits(0, above=True), optional=True)]
 def _to_param(value: Any) -> Any:
     if isinstance(value, Mapping) and "unit" in value:
         return to_schedule(value, Limits())
+    value = unmarked(value)
     if isinstance(value, str):
         try:
             number = to_number(value)
@@ -73,6 +78,17 @@ def _to_flag_or_auto(value: Any) -> bool | str:
         return "auto" if str(value).strip().lower() == "auto" else to_flag(value)
     except ValueError:
         raise ValueError(f"expected auto, true or false, got {shown(value)}") from None
+
+
+def _to_wandb(value: Any) -> Any:
+    if isinstance(value, dict | Section):
+        return value
+    try:
+        return {} if not is_null(value) and to_flag(value) else None
+    except ValueError:
+        raise ValueError(
+            f"expected true, false or keys like {{project: mine}}, got {shown(value)}"
+        ) from None
 
 
 def _short_form(key: str) -> BeforeValidator:
@@ -103,7 +119,7 @@ class EnvConfig(Section):
     """Treat the time limit as the task's true end: do not bootstrap through it."""
     wrappers: Annotated[
         tuple[Annotated[WrapperConfig, _short_form("id")], ...],
-        BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [] if v is None else [v]),
+        BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [] if is_null(v) else [v]),
     ] = ()
     """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
     log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
@@ -123,7 +139,8 @@ class NetworkConfig(Section):
     """Dense layers before the core. DQN and PQN default to [120, 84], a CNN to [128], and your
     own module to none."""
     activation: Annotated[str, choice(*ACTIVATIONS)] = "tanh"
-    """`tanh`, `relu`, `gelu`, `silu` or `elu`. DQN, PQN and a CNN default to `relu`."""
+    """`tanh`, `relu`, `gelu`, `silu` (or `swish`) or `elu`. DQN, PQN and a CNN default to
+    `relu`."""
     layer_norm: Flag = False
     """Normalise each hidden layer before its activation. PQN defaults to true."""
     channels: OptionalWidths = None
@@ -200,12 +217,14 @@ class EvaluateConfig(Section):
 
 
 class WandbConfig(Section):
-    project: Annotated[str, reads(to_text)] = "jaxrl"
-    """The project to log to."""
+    project: OptionalText = None
+    """The project to log to. null: `WANDB_PROJECT`, or else `jaxrl`."""
     entity: OptionalText = None
     """The team or user."""
-    mode: Annotated[str, choice("online", "offline")] = "online"
-    """`online` or `offline`."""
+    mode: Annotated[
+        str | None, reads(lambda v: to_choice(v, ("online", "offline", "disabled")), optional=True)
+    ] = None
+    """`online`, `offline` or `disabled`. null: `WANDB_MODE`, or else W&B's own setting."""
 
 
 class LogConfig(Section):
@@ -213,10 +232,7 @@ class LogConfig(Section):
     """Iterations between rows of `metrics.csv`. null: about 100 rows per member."""
     tensorboard: Flag = False
     """Also write TensorBoard events into the run folder."""
-    wandb: Annotated[
-        WandbConfig | None,
-        BeforeValidator(lambda v: {} if v is True else None if v is False else v),
-    ] = None
+    wandb: Annotated[WandbConfig | None, BeforeValidator(_to_wandb)] = None
     """Also log to Weights & Biases: true, or the keys below."""
 
 
@@ -241,7 +257,8 @@ class DistributedConfig(Section):
     detect: Flag = False
     """Let JAX read the three from SLURM, Open MPI, Kubernetes or a TPU pod's metadata."""
     timeout_seconds: Annotated[int, count(2)] = 100
-    """How long a silent process is waited for before the others exit."""
+    """How long a silent process is waited for before the others exit; at the start, three times
+    as long."""
 
     @model_validator(mode="after")
     def _complete(self) -> DistributedConfig:
@@ -265,8 +282,9 @@ class RuntimeConfig(Section):
     members_per_batch: OptionalCount = None
     """The most members to train at once. null: as many as fit in memory."""
     compile_cache: Flag = True
-    """Keep compiled programs on disk, in `JAX_COMPILATION_CACHE_DIR` or `~/.cache/jaxrl`."""
-    distributed: DistributedConfig | None = None
+    """Keep compiled programs on disk, in `JAX_COMPILATION_CACHE_DIR` or `~/.cache/jaxrl`, unless
+    JAX's own cache is turned off."""
+    distributed: Annotated[DistributedConfig | None, NONE_IF_NULL] = None
     """Train across several processes or hosts."""
 
 
@@ -308,4 +326,4 @@ class PBTConfig(Section):
     """A copied setting moves up or down by this share of its range."""
 
 
-OptionalInitFrom = Annotated[InitFrom | None, _short_form("run")]
+OptionalInitFrom = Annotated[InitFrom | None, _short_form("run"), NONE_IF_NULL]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import datetime
+import hashlib
 import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl.config.bounds import MAX_SWEEP_SIZE, size_of
+from jaxrl.config.doubts import is_free, unmarked
 from jaxrl.config.layers import Layer, flatten, make_layer, merge, place_of
-from jaxrl.config.names import name_of
+from jaxrl.config.objects import Tagged, Unsaved, is_small_array, saved
 from jaxrl.config.schema import MAX_MEMBERS, Config
 from jaxrl.config.section import Section
 from jaxrl.config.validation import validate
@@ -17,6 +21,7 @@ from jaxrl.config.values import Range, Schedule, shown
 from jaxrl.errors import ConfigError
 
 MAX_POINTS = 10_000
+_SCALARS = (str, int, float, bool, type(None))
 # These describe the run as a whole.
 WHOLE_RUN = (
     "extends",
@@ -78,15 +83,28 @@ def _points(layer: Layer) -> list[Point]:
             raise ConfigError(
                 f"{where}: sweep.{key}: expected a list of values like [1, 2], got {shown(values)}."
             )
-    if (size := math.prod(map(len, sweep.values()))) > MAX_POINTS:
-        raise ConfigError(
-            f"{place_of(places, 'sweep')}: sweep: the grid has {size:,} points, and the limit is "
-            f"{MAX_POINTS:,}. Sweep fewer values, or use jaxrl tune."
-        )
+    _check_size(layer.data, sweep, place_of(places, "sweep"))
     grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     points = [point_at(Layer(layer.data, places), settings) for settings in grid]
     _refuse_repeats(points, places)
     return points
+
+
+def _check_size(data: dict[str, Any], sweep: dict[str, list[Any]], where: str) -> None:
+    points = math.prod(map(len, sweep.values()))
+    if points > MAX_POINTS:
+        many = f"{points:,}" if points < 10**18 else "over 10^18"
+        raise ConfigError(
+            f"{where}: sweep: the grid has {many} points, and the limit is {MAX_POINTS:,}. Sweep "
+            "fewer values, or use jaxrl tune."
+        )
+    size = points * size_of({key: value for key, value in data.items() if key != "sweep"})
+    size += sum(points // len(values) * size_of(values) for values in sweep.values())
+    if size > MAX_SWEEP_SIZE:
+        raise ConfigError(
+            f"{where}: sweep: its {points:,} points hold more than {MAX_SWEEP_SIZE:,} values "
+            "together. Sweep fewer, or move data out of the config."
+        )
 
 
 def point_at(layer: Layer, settings: Mapping[str, Any]) -> Point:
@@ -109,8 +127,10 @@ def _read(config: Config, key: str, typed: Any) -> Any:
 def _refuse_repeats(points: list[Point], places: Mapping[tuple[str, ...], str]) -> None:
     seen = set()
     for point in points:
-        identity = tuple(repr(value) for name, value in point.config if name != "sweep")
-        if identity in seen:
+        sections = [value for name, value in point.config if name != "sweep"]
+        identity = hashlib.sha256(ascii(sections).encode()).digest()
+        # Objects that could not be saved differ, although they read alike.
+        if identity in seen and not any(isinstance(x, Unsaved) for x in point.settings.values()):
             values = ", ".join(f"{key}={shown(value)}" for key, value in point.settings.items())
             raise ConfigError(
                 f"{place_of(places, 'sweep')}: sweep: {values} would be trained twice. Remove the "
@@ -119,31 +139,47 @@ def _refuse_repeats(points: list[Point], places: Mapping[tuple[str, ...], str]) 
         seen.add(identity)
 
 
-def to_data(value: Any) -> Any:
-    """A config, or any part of one, as data that YAML and JSON can hold."""
+def to_data(value: Any, exact: bool = False, _argument: bool = False) -> Any:
+    """A config, or any part of one, as data that YAML and JSON can hold.
+
+    With `exact` it is for `config.yaml` alone, and holds the user's objects as `saved` does.
+    """
+    value = unmarked(value) if isinstance(value, str | int | float) else value
     if isinstance(value, Schedule | Range):
         return value.to_data()
     if isinstance(value, Section | Mapping):
-        return {key: to_data(item) for key, item in dict(value).items()}
+        items = {unmarked(key): item for key, item in dict(value).items()}
+        if not all(type(key) in _SCALARS for key in items):
+            return Unsaved("<dict>")
+        return {
+            key: to_data(item, exact, _argument or is_free(str(key).split(".")))
+            for key, item in items.items()
+        }
     if isinstance(value, list | tuple):
-        return [to_data(item) for item in value]
-    if value is None or isinstance(value, str | int | float):
+        return [to_data(item, exact, _argument) for item in value]
+    if type(value) in (*_SCALARS, Unsaved):
         return value
-    small_array = hasattr(value, "tolist") and getattr(value, "size", math.inf) <= 1000
-    return value.tolist() if small_array else name_of(value)
+    if exact and _argument:
+        return saved(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if is_small_array(value):
+        return to_data(value.tolist())
+    name = saved(value)
+    return name.data if isinstance(name, Tagged) else name
 
 
-def resolved_data(config: Config) -> dict[str, Any]:
+def resolved_data(config: Config, exact: bool = False) -> dict[str, Any]:
     """Every key with its value, except the defaults that differ between points of the sweep."""
     points = [point.config for point in _points(layer_of(config))]
-    data = to_data(points[0])
+    data = to_data(points[0], exact)
     first = flatten(data)
     varying: set[str] = set()
     for point in points[1:]:
-        other = flatten({name: to_data(value) for name, value in point if name != "sweep"})
+        other = flatten(to_data({name: value for name, value in point if name != "sweep"}, exact))
         keys = (key for key in first.keys() | other.keys() if not key.startswith("sweep."))
         varying |= {key for key in keys if first.get(key, ...) != other.get(key, ...)}
-    given = flatten(to_data(config._given))
+    given = flatten(to_data(config._given, exact))
     for key in sorted(varying):
         *parents, name = key.split(".")
         section = data

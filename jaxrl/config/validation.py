@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jaxrl.config.doubts import doubts_in
 from jaxrl.config.hints import unknown_key
 from jaxrl.config.layers import Layer, place_of
 from jaxrl.config.schema import Config
@@ -47,6 +48,13 @@ def _describe(problem: Mapping[str, Any], agent: str) -> tuple[str, str]:
     if isinstance(cause, Conflict):
         return f"{key}.{cause.key}".lstrip("."), str(cause)
     return key, str(cause or problem["msg"])
+
+
+def doubts(config: Config) -> list[str]:
+    """Warnings about values, also swept ones, that may not be what the user meant to write."""
+    found = {id(value): (key, value.doubt) for key, value in doubts_in(config._given)}
+    lines = (f"{place_of(config._places, key)}: {key}: {doubt}" for key, doubt in found.values())
+    return list(dict.fromkeys(lines))[:_MAX_PROBLEMS]
 
 
 @contextmanager

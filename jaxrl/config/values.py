@@ -11,11 +11,20 @@ from typing import Any
 
 from pydantic import BeforeValidator, PlainValidator
 
+from jaxrl.config.doubts import DOTTED_THOUSANDS, DottedNumber
+
 UNITS = ("iterations", "env_steps", "fraction")
 MAX_COUNT = 2**53
 MAX_KNOTS = 256
 MAX_FLOAT = 3e38  # training computes in float32
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, ]\d{3})+")
+# Other words for a choice. YAML 1.1 writers turn on, off and none into true, false and null.
+_SYNONYMS = {
+    "on": ("true", "yes"),
+    "off": ("false", "no"),
+    "none": ("null", "false", "no", "off"),
+    "silu": ("swish",),
+}
 
 
 def shown(value: Any) -> str:
@@ -78,6 +87,12 @@ class Limits:
     def __call__(self, value: Any) -> Any:
         if self.whole and isinstance(value, str) and _GROUPED.fullmatch(value.strip()):
             value = re.sub("[, ]", "", value)
+        typed = value.spelling if isinstance(value, DottedNumber) else value
+        if self.whole and isinstance(typed, str) and DOTTED_THOUSANDS.fullmatch(typed.strip()):
+            raise ValueError(
+                f"the point in {typed} can be a decimal point or mark thousands. Write a whole "
+                f"number without one, like {typed.replace('.', '_')}"
+            )
         result = to_number(value)
         inside = self.low <= result <= self.high and not (self.above and result == self.low)
         if not inside or (self.whole and not result.is_integer()):
@@ -141,9 +156,9 @@ def to_schedule(data: Mapping[Any, Any], limits: Limits) -> Schedule:
 
 
 def to_choice(value: Any, options: tuple[str, ...]) -> str:
-    # YAML 1.1 writers turn on, off and none into true, false and null.
-    word = {True: "on", False: "off", None: "none"}[value] if _is_word(value) else value
-    word = str(word).strip().lower()
+    word = str(value).strip().lower()
+    if word not in options:
+        word = next((option for option in options if word in _SYNONYMS.get(option, ())), word)
     if word not in options:
         raise ValueError(
             f"expected one of {', '.join(options)}; got {shown(value)}.{suggestion(word, options)}"
@@ -167,14 +182,41 @@ def reads(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValidat
     return PlainValidator(lambda value: None if optional and is_null(value) else read(value))
 
 
+def one_or_several(text: str) -> str | None:
+    """The complaint about an item of a list, such as `256 256`, that can be one number or several.
+
+    A group that starts with 0 is no number of its own, and `1,536` is how English writes one.
+    """
+    if not _GROUPED.fullmatch(text) or re.search(r"[, ]0|^\d,\d{3}$", text):
+        return None
+    groups = re.split("[, ]", text)
+    return (
+        f"{text} can be one number or {len(groups)}. Write {'_'.join(groups)} for one, or "
+        f"[{', '.join(groups)}]"
+    )
+
+
 def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValidator:
     """A list, of which a lone item is the short form."""
 
+    def read_one(item: Any) -> Any:
+        if isinstance(item, str) and isinstance(read, Limits):
+            if problem := one_or_several(item.strip()):
+                raise ValueError(problem)
+            if re.fullmatch(r"\d+( \d+)+", item) and not _GROUPED.fullmatch(item):
+                raise ValueError(f"put commas between the numbers: [{', '.join(item.split())}]")
+        return read(item)
+
     def read_all(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str) and "," in value:  # 64,64 without its brackets
+            if re.search(r"\d,0\d\d|\b\d,\d{3}\b", value) and isinstance(read, Limits):
+                raise ValueError(
+                    f"a comma in {value} can mark thousands or separate numbers. Write a list "
+                    "like [1024, 512]"
+                )
             value = value.strip("()").split(",")
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(map(read, items))
+        return tuple(map(read_one, items))
 
     return reads(read_all, optional=optional)
 
@@ -228,4 +270,5 @@ def to_range(data: Any) -> Range:
     return result
 
 
-EMPTY_IF_NULL = BeforeValidator(lambda value: {} if value is None else value)
+EMPTY_IF_NULL = BeforeValidator(lambda value: {} if is_null(value) else value)
+NONE_IF_NULL = BeforeValidator(lambda value: None if is_null(value) else value)

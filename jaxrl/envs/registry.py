@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
+from jaxrl.config.stored import usable_env
 from jaxrl.envs import suites
 from jaxrl.envs.construct import instantiate, is_instance, label
 from jaxrl.envs.host.env import PythonEnv
@@ -15,6 +16,7 @@ from jaxrl.errors import ConfigError
 
 
 def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
+    config = usable_env(config)
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
         prefix, colon, rest = name.partition(":")

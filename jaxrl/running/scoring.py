@@ -17,8 +17,9 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.layers import has
 from jaxrl.config.loading import Overrides, override_layer
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import located
+from jaxrl.config.validation import doubts, located
 from jaxrl.errors import ConfigError
+from jaxrl.running.display import Display
 from jaxrl.running.saved import Policies, SavedPolicy
 from jaxrl.training.job import ENV_PARAM
 
@@ -40,13 +41,10 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
     for member in (policies.members[number] for number in numbers):
         if id(member.config) not in configs:
             layer = layer_of(member.config)
-            swept = {
-                key: value for key, value in member.settings.items() if not has(change.data, key)
-            }
-            point = point_at(layer._replace(places={**layer.places, **change.places}), swept).config
-            configs[id(member.config)] = point_at(
-                layer_of(point), {**change.data, **_NEUTRAL}
-            ).config
+            layer = layer._replace(places={**layer.places, **change.places})
+            configs[id(member.config)] = point_at(layer, {**change.data, **_NEUTRAL}).config
+    for text in doubts(next(iter(configs.values()))):
+        Display().warn(text)
     return [
         policies.members[n]._replace(config=configs[id(policies.members[n].config)])
         for n in numbers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,22 +39,26 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs into the caller's own W&B run, if one is open and fits the config, or else a new one."""
+
     def __init__(self, config: Config, folder: Path) -> None:
         import wandb
 
-        options: Any = dict(config.log.wandb or {})
-        # One id per run folder, so that a resumed run continues its page.
-        identity = zlib.crc32(f"{folder}{(folder / 'run.json').stat().st_mtime_ns}".encode())
-        resume: Any = "allow" if options["mode"] == "online" else None
-        self.run = wandb.init(
-            **options,
-            id=f"{identity:08x}",
-            resume=resume,
-            name=folder.name,
-            dir=str(folder),
-            config=resolved_data(config),
-            settings=wandb.Settings(console="off", silent=True),
+        chosen = {key: value for key, value in config.log.wandb or () if value is not None}
+        callers: Any = wandb.run
+        self.borrowed = callers is not None and all(
+            getattr(callers.settings, key) == value for key, value in chosen.items()
         )
+        if self.borrowed:
+            self.run = callers
+        else:
+            options = _wandb_defaults(folder, chosen.get("mode")) | chosen
+            if callers is not None:  # beside the caller's, which a plain init would finish
+                options |= {"reinit": "create_new", "id": _wandb_id(folder)}
+            quiet = _unless_set({"console": "off", "silent": True})
+            self.run = wandb.init(
+                **options, config=resolved_data(config), settings=wandb.Settings(**quiet)
+            )
         self.known: set[str] = set()
 
     def write(self, series: str, env_steps: int, values: dict[str, float]) -> None:
@@ -63,7 +68,29 @@ class WeightsAndBiases:
         self.run.log({f"{series}/{name}": value for name, value in values.items()})
 
     def close(self) -> None:
-        self.run.finish()
+        if not self.borrowed:
+            self.run.finish()
+
+
+def _wandb_id(folder: Path) -> str:
+    """One per run folder, so that a resumed run continues its page."""
+    started = (folder / "run.json").stat().st_mtime_ns
+    return f"{zlib.crc32(os.fsencode(f'{folder}{started}')):08x}"
+
+
+def _wandb_defaults(folder: Path, mode: str | None) -> dict[str, Any]:
+    online = (mode or os.environ.get("WANDB_MODE") or "online") == "online"
+    options = {"project": "jaxrl", "id": _wandb_id(folder), "name": folder.name, "dir": str(folder)}
+    return _unless_set(options | ({"resume": "allow"} if online else {}))
+
+
+def _unless_set(options: dict[str, Any]) -> dict[str, Any]:
+    """An argument of `wandb.init` would beat the user's variable, such as `WANDB_PROJECT`."""
+    return {
+        name: value
+        for name, value in options.items()
+        if not os.environ.get("WANDB_RUN_ID" if name == "id" else f"WANDB_{name.upper()}")
+    }
 
 
 SINKS: dict[str, Callable[[Config, Path], Sink]] = {

@@ -38,16 +38,6 @@ JSON = """{
 TEXTS = {"yaml": YAML, "toml": TOML, "json": JSON}
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, suffix="yaml", *overrides):
-        path = tmp_path / f"a.{suffix}"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_config(path, overrides)
-
-    return read
-
-
 def check(config):
     assert (config.agent.name, config.agent.learning_rate) == ("ppo", 0.001)
     assert config.agent.epochs.knots == ((0, 5), (100, 20))
@@ -86,6 +76,43 @@ def test_as_people_type_it(read, old, new):
 @pytest.mark.parametrize("suffix", TEXTS)
 def test_in_a_markdown_fence(read, suffix):
     check(read(f"```{suffix}\n{TEXTS[suffix]}\n```\n", suffix))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("word", ["café", "Größe ÄÖÜäöüß", "±10 µs ½ § «€»"])
+def test_values_keep_their_letters(read, encoding, word):
+    config = read(f"{YAML}env.kwargs.name: {word}\n".encode(encoding))
+    assert config.env.kwargs == {"name": word}
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [b"\xff", b"\x81", "学习率".encode("gbk"), "学習率、です".encode("shift_jis"), b"\n\x1a"],
+)
+def test_the_bytes_of_a_comment_do_not_matter(read, comment):
+    check(read(YAML.encode() + b"# " + comment))
+
+
+def test_a_stray_byte_never_garbles_a_value(read):
+    text = b"# it\x92s\n" + YAML.replace("CartPole-v1", "café.py:Env").encode()
+    with pytest.raises(ConfigError, match=r"'café\.py:Env' or as .* Save the file as UTF-8"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "message"),
+    [
+        ("yaml", 'seed: 1\nenv: {id: "\\UFFFFFFFF"}', r":2: .*UFFFFFFFF is no character"),
+        ("yaml", 'env: {id: "\\U00110000"}', "single quotes"),
+        ("yaml", 'env: {id: "C:\\Users\\env.py:Env"}', "single quotes"),
+        ("yaml", 'env: {id: "\\ud800"}', "Correct or quote it"),
+        ("toml", 'env.id = "\\UFFFFFFFF"', ":1: not valid TOML"),
+        ("json", '{"é": "éééééé",\n"env": "C:\\data"\n}', ":2: not valid JSON: Invalid escape"),
+    ],
+)
+def test_a_bad_escape_gets_a_message(read, suffix, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text, suffix)
 
 
 def test_json_with_comments_and_a_trailing_comma(read):

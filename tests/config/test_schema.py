@@ -1,4 +1,5 @@
 import contextlib
+import operator
 
 import pytest
 from hypothesis import given, settings
@@ -32,6 +33,15 @@ def load(*overrides, agent="ppo"):
         ("agent.sgd_minibatch_size=3", "calls this agent.minibatch_size"),
         ("num_workers=3", "calls this collect.num_envs"),
         ("total_timesteps=3", "calls this stop.env_steps"),
+        ("agent.name=dqn agent.train_batch_size=32", "calls this agent.batch_size"),
+        ("agent.name=dqn agent.minibatch_size=32", "calls this agent.batch_size"),
+        ("agent.train_batch_size=4000", "collect.num_envs times collect.steps_per_env"),
+        ("agent.name=pqn agent.lambda=0.5", "calls this agent.q_lambda"),
+        ("agent.unroll_length=5", "calls this collect.steps_per_env"),
+        ("agent.clip_rewards=true", "a wrapper in env.wrappers"),
+        ("agent.vf_clip_param=10", "caps the squared value error"),
+        ("agent.buffer_size=10", "which ppo does not have"),
+        ("log.wandb=mine", "expected true, false or keys"),
         ("agent.double=true", "belongs to dqn"),
         ("gamma=0.9", r"agent.gamma\?"),
         ("agent.minibatch_size=3 agent.num_minibatches=2", "exactly one of"),
@@ -65,6 +75,36 @@ def test_a_huge_sweep_is_refused_before_it_is_expanded():
 
 def test_a_list_without_brackets():
     assert load("network.hidden=64,128").network.hidden == (64, 128)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("log.wandb=no", None),
+        ("log.wandb=Off", None),
+        ("log.wandb='null'", None),
+        ("runtime.distributed='null'", None),
+        ("init_from=None", None),
+        ("pbt=none", None),
+        ("env.wrappers='null'", ()),
+        ("network.activation=Swish", "silu"),
+        ("network.core=no", "none"),
+        ("runtime.kernels=no", "off"),
+        ("runtime.kernels=true", "on"),
+        ("network.scale_images=no", False),
+        ("network.scale_images=Auto", "auto"),
+    ],
+)
+def test_other_words_for_a_value(override, expected):
+    key = override.partition("=")[0]
+    assert operator.attrgetter(key)(load(override)) == expected
+
+
+def test_an_argument_called_unit_is_no_schedule():
+    assert load_config(load("env.kwargs.size=3"), ["env.kwargs.unit=cm"]).env.kwargs == {
+        "size": 3,
+        "unit": "cm",
+    }
 
 
 def test_hints_name_keys_that_exist():

@@ -1,0 +1,113 @@
+"""Values whose spelling suggests that the user meant something else.
+
+A parser knows the spelling, and only the key that takes the value knows whether it matters: `no`
+is false for a flag of jaxrl's, but an env is given the text. So a parser returns such a value as a
+`Doubtful` subclass of its type, which passes through layers and sweeps like the plain value.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+# How much of Europe writes thousands.
+DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+_MEANT = {
+    **dict.fromkeys(("no", "off"), "false"),
+    **dict.fromkeys(("yes", "on"), "true"),
+    **dict.fromkeys(("none", "nil"), "null"),
+    **{"inf": ".inf", "+inf": ".inf", "-inf": "-.inf", "nan": ".nan"},
+}
+
+
+class Doubtful:
+    """`doubt` is the warning. Unless `anywhere`, it holds only for values that no schema reads."""
+
+    plain: type
+    doubt: str
+    anywhere: bool
+
+
+class _Text(Doubtful, str):
+    plain = str
+
+
+class _Whole(Doubtful, int):
+    plain = int
+
+
+class _Real(Doubtful, float):
+    plain = float
+
+
+class DottedNumber(_Real):
+    """A number such as 500.000, which has a decimal point or a mark for thousands."""
+
+    spelling: str
+
+
+def doubtful(value: str | float, doubt: str, *, anywhere: bool = False) -> Any:
+    kind = _Text if isinstance(value, str) else _Whole if isinstance(value, int) else _Real
+    marked = kind(value)
+    marked.doubt, marked.anywhere = doubt, anywhere
+    return marked
+
+
+def unmarked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {unmarked(key): unmarked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unmarked(item) for item in value]
+    return value.plain(value) if isinstance(value, Doubtful) else value
+
+
+def read_float(spelling: str) -> float:
+    if not DOTTED_THOUSANDS.fullmatch(spelling):
+        return float(spelling)
+    number = DottedNumber(spelling)
+    number.spelling, number.anywhere = spelling, False
+    number.doubt = (
+        f"{spelling} is read as {number:g}. Write {spelling.replace('.', '_')} if the point marks "
+        f"thousands, or else {number:g}."
+    )
+    return number
+
+
+def read_word(word: str) -> str:
+    """Text that YAML gives without quotes."""
+    if word.lower() in _MEANT:
+        meant = f"Write {_MEANT[word.lower()]} if you mean that"
+    elif re.fullmatch(r"[-+]?\d+(([., ]|, )\d+)+", word) and re.search(r"[, ]|\.000$", word):
+        meant = "Write a number like 1000 or 0.5, or a list like [1, 2]"
+    elif re.fullmatch(r"\([-+\d., ]*\)", word):
+        meant = f"Write [{word[1:-1]}] for a list"
+    else:
+        return word
+    return doubtful(
+        word,
+        f'{word} is passed on as text, which Python takes for true. {meant}, or "{word}" '
+        "in quotes for the text.",
+    )
+
+
+def is_free(path: Sequence[str]) -> bool:
+    """Whether a value under these keys goes to the user's own code."""
+    return "kwargs" in path or "params" in path
+
+
+def doubts_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Doubtful]]:
+    """The values of a config's data that deserve their warning, each with its dotted key."""
+    if isinstance(data, Mapping):
+        for key, value in data.items():
+            yield from doubts_in(value, (*path, *str(key).split(".")))
+    elif isinstance(data, list):
+        for value in data:
+            yield from doubts_in(value, path)
+    elif isinstance(data, DottedNumber):
+        # Counts refuse these. Other keys do take fractions, so only a round number is suspect.
+        round_end = "000" if is_free(path) else "00" if path[-1].endswith("seconds") else None
+        if round_end and data.spelling.endswith(round_end):
+            yield ".".join(path), data
+    elif isinstance(data, Doubtful) and (data.anywhere or is_free(path)):
+        yield ".".join(path), data

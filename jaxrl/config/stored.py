@@ -1,0 +1,157 @@
+"""A run's `config.yaml`: writing it, reading it again after a move, and comparing it."""
+
+from __future__ import annotations
+
+import filecmp
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
+
+from jaxrl.config.bounds import MAX_BYTES, MAX_VALUES, size_of
+from jaxrl.config.doubts import Doubtful, doubtful, is_free, read_word
+from jaxrl.config.layers import flatten, map_paths
+from jaxrl.config.names import names_file
+from jaxrl.config.objects import UNSAVED, Tagged, Unsaved, usable
+from jaxrl.config.sections import EnvConfig
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = None
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 100
+    text = io.StringIO()
+    yaml.dump(dict(data), text)
+    return text.getvalue()
+
+
+class _Representer(SafeRepresenter):
+    """One key per line, but a schedule or a range on one; and no aliases."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_mapping(self, tag: Any, mapping: Any, flow_style: Any = None) -> Any:
+        return super().represent_mapping(tag, mapping, "unit" in mapping or "low" in mapping)
+
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, Tagged) and isinstance(data.data, list):
+            return self.represent_sequence(data.tag, data.data, flow_style=True)
+        if isinstance(data, Tagged):
+            return self.represent_scalar(data.tag, data.data, style="'")
+        if isinstance(data, Unsaved):
+            return super().represent_data(str(data))
+        if isinstance(data, str) and _needs_quotes(data):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
+
+
+def _needs_quotes(text: str) -> bool:
+    """Whether, without them, the text would read back with a warning or as an unsaved value."""
+    return isinstance(read_word(text), Doubtful) or bool(UNSAVED.fullmatch(text))
+
+
+def readable_yaml(data: dict[str, Any]) -> str:
+    """`data` as a file within the limits of a config. Its largest arguments give way for that."""
+    largest = sorted(_arguments(data), key=lambda at: size_of(at[0][at[1]]))
+    while True:
+        # Writing is slow, so it is not tried on what cannot fit.
+        text = to_yaml(data) if size_of(data) <= MAX_VALUES or not largest else None
+        if text is not None and (len(text.encode()) <= MAX_BYTES or not largest):
+            return text
+        holder, name = largest.pop()
+        holder[name] = Unsaved(f"<{type(holder[name]).__name__}>")
+
+
+def _arguments(data: Any, inside: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Each argument of an env, wrapper or network, as its container and its index there."""
+    if isinstance(data, dict | list):
+        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+            if inside:
+                yield data, name
+            else:
+                yield from _arguments(value, is_free(str(name).split(".")))
+
+
+def reopened(data: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The data of a config that jaxrl wrote, as it must be read today and in its present place."""
+    network, log = data.get("network"), data.get("log")
+    wandb = log.get("wandb") if isinstance(log, dict) else None
+    first_release = isinstance(network, dict) and not {"image_layout", "scale_images"} & {*network}
+    if first_release and isinstance(wandb, dict):
+        # It wrote these defaults as if they had been chosen, so they would beat W&B's variables.
+        for key, default in (("mode", "online"), ("project", "jaxrl")):
+            if wandb.get(key) == default:
+                wandb[key] = None
+    return map_paths(data, lambda path: _followed(path, file))
+
+
+def _followed(old: str, file: Path) -> str:
+    """Where a file or a run that the config names is now, if it has moved along with the config."""
+    if os.path.exists(old) or not (old.startswith("/") or old[1:3] == ":\\"):
+        return old
+    parts = re.split(r"[/\\]", old)[1:][-32:]
+    places = [*file.resolve().parents, Path.cwd()]
+    for start, place in itertools.product(range(len(parts)), places):
+        new = place.joinpath(*parts[start:])
+        # A shared folder such as /tmp can hold anybody's code.
+        if os.path.exists(new) and new.stat().st_uid == file.stat().st_uid:
+            return doubtful(str(new), f"{old} is gone, so {new} is used.", anywhere=True)
+    return old
+
+
+def usable_env(config: EnvConfig) -> EnvConfig:
+    """`config` with the values that the env and its wrappers must get."""
+    wrappers = tuple(
+        each.model_copy(update={"kwargs": usable(each.kwargs, f"env.wrappers.{i}.kwargs")})
+        for i, each in enumerate(config.wrappers)
+    )
+    kwargs, params = usable(config.kwargs, "env.kwargs"), usable(config.params, "env.params")
+    return config.model_copy(update={"kwargs": kwargs, "params": params, "wrappers": wrappers})
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """The dotted keys in which two results of `resolved_data` describe different runs.
+
+    It is no change to give a value again that could not be saved, or a file's new place.
+    """
+    old, new = flatten(before), flatten(after)
+    unsaved = tuple(f"{key}." for key, value in old.items() if _is_unsaved(value))
+    return [
+        key
+        for key in {**old, **new}
+        if not key.startswith(unsaved) and not _same(old.get(key, {}), new.get(key, {}), key)
+    ]
+
+
+def _is_unsaved(value: Any) -> bool:
+    return isinstance(value, str) and bool(UNSAVED.fullmatch(value))
+
+
+def _same(old: Any, new: Any, key: str) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[name], new[name], key) for name in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new, itertools.repeat(key)))
+    if old == new or (old != old and new != new):
+        return True
+    if _is_unsaved(old):
+        return not _is_unsaved(new)
+    if names_file(old) and names_file(new):
+        (was, _, name), (now, _, new_name) = old.rpartition(":"), new.rpartition(":")
+        gone = not os.path.isfile(was)
+        return name == new_name and (gone or (os.path.isfile(now) and filecmp.cmp(was, now, False)))
+    paths = (
+        isinstance(old, str)
+        and isinstance(new, str)
+        and key.endswith(("init_from.run", "init_from"))
+    )
+    return paths and not os.path.exists(old)
