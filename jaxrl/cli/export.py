@@ -37,8 +37,8 @@ def export(
     best: Best = False,
 ) -> None:
     """Write one member's greedy policy as a file that JAX runs without jaxrl."""
-    _refuse_other_format(out)
     RunFolder.existing(folder).prepare_output(out)
+    _refuse_other_format(out)
 
     from jaxrl.api.policy import exported
     from jaxrl.api.run import load

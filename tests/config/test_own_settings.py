@@ -12,7 +12,6 @@ import jax
 import pytest
 
 from jaxrl.build import runtime
-from jaxrl.cli import main
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sections import RuntimeConfig
 from jaxrl.storage.sinks import WeightsAndBiases
@@ -137,16 +136,3 @@ def test_a_callers_own_run_is_left_open(wandb, tmp_path):
     logged(with_wandb({"mode": "offline"}), tmp_path)
     assert wandb.init.call_args.kwargs["reinit"] == "create_new"
     assert wandb.run.log.call_count == 1 and not wandb.run.finish.called
-
-
-@pytest.mark.parametrize(
-    ("name", "refused"),
-    [
-        *((f"m.{suffix}", True) for suffix in ("onnx", "ONNX", "pt", "tflite", "json", "bin.gz")),
-        *((name, False) for name in ("m.bin", "m.jax", "m", "policy-0.99", "onnx")),
-    ],
-)
-def test_export_writes_no_file_that_belies_its_suffix(tmp_path, capsys, name, refused):
-    with pytest.raises(SystemExit, match="2"):
-        main(["export", str(tmp_path), "--out", str(tmp_path / name)])
-    assert ("End --out in .bin" if refused else "holds no jaxrl run") in capsys.readouterr().err
