@@ -18,7 +18,8 @@ from jaxrl.running import training
 from jaxrl.running.display import Display
 from jaxrl.running.resuming import open_policies
 from jaxrl.running.saved import Policies
-from jaxrl.storage import files
+from jaxrl.running.surroundings import Callbacks
+from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.table import read_metrics
 
@@ -69,13 +70,14 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    callbacks: training.Callbacks = (),
+    callbacks: Callbacks = (),
     progress: bool = True,
 ) -> Run:
     """Train a preset, a config file, a dict or a `Config`. Without `out`, nothing is written.
 
     Each callback is called at each log point, and stops the run by returning True. On Ctrl-C or
-    SIGTERM the run is saved, and then KeyboardInterrupt or SystemExit is raised.
+    SIGTERM the run is saved, and then KeyboardInterrupt or SystemExit is raised. If an env, an
+    evaluation or a callback fails, the run is saved too, and the error has it as `error.run`.
     """
     if resume and out is None:
         raise ConfigError("resume needs the run's folder. Pass it as out=.")
@@ -83,18 +85,24 @@ def train(
     outcome = training.run(
         config, overrides, folder, resume=resume, callbacks=callbacks, progress=progress
     )
+    run = Run(outcome.summary, outcome.policies, folder.metrics if folder else outcome.metrics)
+    if outcome.error:
+        vars(outcome.error)["run"] = run
+        raise outcome.error
     if outcome.signal:
         raise (
             KeyboardInterrupt
             if outcome.signal == signal.SIGINT
             else SystemExit(128 + outcome.signal)
         )
-    return Run(outcome.summary, outcome.policies, folder.metrics if folder else outcome.metrics)
+    return run
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, also while it is written. This imports no env and unpickles nothing."""
     folder = RunFolder.existing(path)
     return Run(
-        files.read_json(folder.summary), open_policies(folder, Display().warn), folder.metrics
+        documents.read(folder.summary, documents.Summary),
+        open_policies(folder, Display().warn),
+        folder.metrics,
     )

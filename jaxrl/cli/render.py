@@ -23,7 +23,7 @@ def render(
     seed: Seed = 0,
 ) -> None:
     """Draw one greedy episode as a GIF."""
-    out = out or folder / f"member-{member}.gif"
+    out = out or folder.expanduser() / f"member-{member}.gif"
     if out.suffix.lower() != ".gif":
         raise ConfigError(f"{out}: render writes a GIF. End --out in .gif.")
     RunFolder.existing(folder).prepare_output(out)

@@ -33,7 +33,7 @@ def report(
 ) -> None:
     """Plot learning curves and diagnostics, and print the final table."""
     runs = _named([RunFolder.existing(folder) for folder in folders])
-    out = out or folders[0] / "report.html"
+    out = out or folders[0].expanduser() / "report.html"
     kind = out.suffix.lower().lstrip(".")
     if kind not in ("html", "png", "svg"):
         raise ConfigError(f"{out}: a report is HTML, PNG or SVG. End --out in .html, .png or .svg.")
@@ -42,14 +42,16 @@ def report(
 
     from jaxrl.cli.tables import table
     from jaxrl.report import page, plots
-    from jaxrl.report.series import HEADER, split_run
+    from jaxrl.report.series import HEADER, NEEDED, split_run
+    from jaxrl.report.statistics import METHOD
+    from jaxrl.storage import documents
     from jaxrl.storage.table import read_metrics
 
     series = []
     for name, run in runs.items():
-        members = files.read_json(run.summary)["members"]
+        members = documents.read(run.summary, documents.Summary)["members"]
         prefix = name if len(runs) > 1 or not members[0]["settings"] else ""
-        series += split_run(prefix, members, read_metrics(run.metrics))
+        series += split_run(prefix, members, read_metrics(run.metrics, NEEDED))
     note = ""
     if len(series) > plots.MOST_CURVES:
         note = f"Only the {plots.MOST_CURVES} best of {len(series):,} settings are drawn."
@@ -59,7 +61,7 @@ def report(
     rows = [each.table_row() for each in series]
     configs = {name: run.config.read_text("utf-8", "replace") for name, run in runs.items()}
     files.replace(out, page.page(picture, rows, configs, note) if kind == "html" else picture)
-    print(f"{table(HEADER, rows)}\n{page.METHOD}\n{out}")
+    print(f"{table(HEADER, rows)}\n{METHOD}\n{out}")
 
 
 def _named(runs: list[RunFolder]) -> dict[str, RunFolder]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl.config.values import by_setting
+from jaxrl.report.statistics import METHOD, summarize
 
 Entry = Mapping[str, Any]
 
@@ -17,13 +17,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def spread(values: Sequence[float | None]) -> str:
-    known = [value for value in values if value is not None]
-    if len(known) < 2:
-        return f"{known[0]:.5g}" if known else "-"
-    return f"{statistics.median(known):.5g} ({min(known):.5g} to {max(known):.5g})"
 
 
 def _extent(values: Sequence[int]) -> str:
@@ -38,7 +31,8 @@ def closing_table(summary: Entry) -> str:
             f"{reason} ({n})" if len(reasons) > 1 else reason for reason, n in reasons.items()
         )
         returns = [
-            spread([member[key] for member in members]) for key in ("eval_return", "train_return")
+            summarize([member[key] for member in members])
+            for key in ("eval_return", "train_return")
         ]
         rows.append(
             [
@@ -53,7 +47,7 @@ def closing_table(summary: Entry) -> str:
         table(["setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by"], rows)
     ]
     if any(row[1] != 1 for row in rows):
-        lines.append("Returns are the median over seeds (lowest to highest).")
+        lines.append(METHOD)
     if overshoot := max(member.get("overshoot_env_steps", 0) for member in summary["members"]):
         lines.append(
             f"Finishing the last episodes took up to {overshoot:,} env steps beyond the budget."

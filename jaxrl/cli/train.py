@@ -58,6 +58,8 @@ def _run(config: str, overrides: list[str] | None, folder: RunFolder, resume: bo
     from jaxrl.running import training
 
     outcome = training.run(config, overrides, folder, resume=resume)
+    if outcome.error:
+        raise outcome.error
     members = outcome.summary["members"]
     if jax.process_index() == 0:
         print(closing_table(outcome.summary))

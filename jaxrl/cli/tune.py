@@ -2,7 +2,6 @@
 
 import importlib.util
 import shlex
-import signal
 
 import typer
 
@@ -10,14 +9,6 @@ from jaxrl.cli.arguments import ConfigArgument, OutFolder, Overrides
 from jaxrl.cli.train import new_folder
 from jaxrl.errors import ConfigError
 from jaxrl.storage.folder import RunFolder
-
-
-class _Terminated(BaseException):
-    """SIGTERM, as KeyboardInterrupt is Ctrl-C."""
-
-
-def _terminate(number: int, frame: object) -> None:
-    raise _Terminated
 
 
 def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = None) -> None:
@@ -30,27 +21,18 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
             'tune needs Optuna. Install the extra: pip install ".[tune]" in a clone of jaxrl.'
         )
 
-    from jaxrl.cli.tables import spread
     from jaxrl.config.values import label
+    from jaxrl.report.statistics import summarize
     from jaxrl.tuning import search
 
-    # Training listens for signals itself. Between its rounds the study is on disk, so just leave.
-    before = signal.signal(signal.SIGTERM, _terminate)
-    try:
-        result = search.tune(loaded, folder)
-    except _Terminated:
-        result = search.Result({}, signal.SIGTERM)
-    except KeyboardInterrupt:
-        result = search.Result({}, signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    result = search.tune(loaded, folder)
     if result.signal:
         print(
             f"Interrupted. Continue with the same command and --out {shlex.quote(str(folder.path))}"
         )
         raise typer.Exit(128 + result.signal)
     summary, members = result.summary, result.summary["members"]
-    returns = spread(
+    returns = summarize(
         [
             member["eval_return" if loaded.evaluate.episodes else "train_return"]
             for member in members
@@ -59,7 +41,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
     print("Trials: " + ", ".join(f"{count} {name}" for name, count in summary["trials"].items()))
     print(f"Best: trial {summary['best_trial']}, {label(summary['settings'])}")
     print(
-        f"Return in the search: {summary['search_return']:.5g}; median on {len(members)} fresh "
-        f"seeds: {returns}"
+        f"Return in the search: {summary['search_return']:.5g}; interquartile mean on "
+        f"{len(members)} fresh seeds: {returns}"
     )
     print(f"Train it with: jaxrl train {shlex.quote(str(folder.path / 'best.yaml'))}")

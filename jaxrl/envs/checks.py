@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxrl.core.spaces import ACTION_MASK, Discrete, env_action
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
+from jaxrl.envs.protocol import Params
 from jaxrl.envs.simulator import Step
 from jaxrl.errors import ConfigError
 
@@ -62,13 +64,16 @@ def check_shapes(first: Any, step: Step, log_info: Sequence[str]) -> None:
             raise not_a_number(key, _described(value))
 
 
-def check_values(env: SimulatedEnv) -> None:
+def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
     """Run a few steps. This costs a compile, so it is only for code that the user wrote.
 
-    It sets `env.peaks`.
+    It sets `env.peaks` and `env.calls_python`.
     """
     with blame("env.id", "running the env"):
-        first, (steps, stale) = jax.device_get(jax.jit(lambda: _trial(env))())
+        if env.trial is None:  # compiled once, for any values of the traced params
+            lowered = jax.jit(functools.partial(_trial, env)).lower(env.bind.example())
+            env.trial, env.calls_python = lowered.compile(), "callback" in lowered.as_text()
+        first, (steps, stale) = jax.device_get(env.trial(params or env.bind.example()))
     results = {
         "reset returned an observation": first,
         "step returned an observation": jax.tree.map(lambda leaf: leaf[0], steps.next_obs),
@@ -89,8 +94,8 @@ def check_values(env: SimulatedEnv) -> None:
     )
 
 
-def _trial(env: SimulatedEnv) -> Any:
-    params, key = env.bind.example(), jax.random.key(0)
+def _trial(env: SimulatedEnv, params: Params) -> Any:
+    key = jax.random.key(0)
     fresh = env.reset(key, params)
 
     def advance(carry: Any, _: None) -> tuple[Any, Any]:

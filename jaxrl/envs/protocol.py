@@ -39,6 +39,7 @@ class Env(abc.ABC):
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
     peaks: tuple[float, ...] = ()
+    calls_python = False  # from inside the compiled program, which an exception there would end
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:
@@ -51,6 +52,9 @@ class Env(abc.ABC):
     @abc.abstractmethod
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         """The flat float32 lower and upper bounds of a Box action; None for a discrete one."""
+
+    def check(self, params: Mapping[str, float]) -> None:  # noqa: B027 (most have no such params)
+        """Repeat the start-up check with other values of the traced params."""
 
 
 class JaxEnv(Env):

@@ -27,6 +27,8 @@ from jaxrl.envs.statistics import jax_warnings
 class SimulatedEnv(JaxEnv):
     """The state is the simulator's and the episode's step count, which is None if unused."""
 
+    trial: Any = None  # the compiled start-up check, if this env has one
+
     def __init__(self, simulator: Simulator, config: EnvConfig) -> None:
         self.simulator = simulator
         self._config = config
@@ -65,6 +67,10 @@ class SimulatedEnv(JaxEnv):
         env = copy.copy(self)
         env._limit = min(steps, self._limit or steps)
         return env
+
+    def check(self, params: Mapping[str, float]) -> None:
+        if self.trial is not None:
+            checks.check_values(self, {name: np.float32(x) for name, x in params.items()})
 
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         if isinstance(self.spec.action, Discrete):

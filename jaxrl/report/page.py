@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 from jaxrl.report.series import HEADER
+from jaxrl.report.statistics import METHOD
 
-METHOD = "Figures are the interquartile mean over seeds, with a 95% bootstrap interval."
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
        max-width: 1100px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }

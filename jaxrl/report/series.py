@@ -15,6 +15,7 @@ from jaxrl.report.statistics import Estimate, interquartile_mean, summarize
 
 AXES = {"env_steps": "env_steps", "iterations": "iteration", "seconds": "seconds"}
 HEADER = ("setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by")
+NEEDED = ("env_steps", "episodes", "seconds", "train_return")  # columns of metrics.csv
 _POINTS = 120
 
 
@@ -25,12 +26,13 @@ class Series:
     rows: pd.DataFrame  # theirs in metrics.csv
 
     def has(self, metric: str) -> bool:
-        return metric in self.rows and bool(self.rows[metric].notna().any())
+        column = self.rows.get(metric)
+        return column is not None and column.dtype.kind in "iuf" and bool(column.notna().any())
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate]:
         """Each seed is interpolated between its rows, and left out before and after them."""
         rows = self.rows[np.isfinite(self.rows[metric])]
-        if metric == "train_return" and "episodes" in rows:
+        if metric == "train_return":
             rows = _with_short_ends_pooled(rows)
         rows = rows[["member", AXES[axis], metric]]
         grid = np.unique(rows[AXES[axis]].to_numpy(float))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+METHOD = "Figures are the interquartile mean over seeds, with a 95% bootstrap interval."
 _RESAMPLES = 1000
 
 

@@ -6,11 +6,10 @@ point inside it, and another thread makes the rows from those while the next chu
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,36 +20,22 @@ from jaxrl.build.programs import EVALUATION_LIMIT, Batch
 from jaxrl.config.sweeps import to_data
 from jaxrl.core import counters
 from jaxrl.core.types import Weights
-from jaxrl.running import alerts, cadence, rows, saved
-from jaxrl.running.display import Display
+from jaxrl.errors import JaxrlError
+from jaxrl.running import alerts, cadence, resuming, rows, saved
 from jaxrl.running.ledger import Ledger
-from jaxrl.running.recorder import Recorder
-from jaxrl.running.signals import Interruption
+from jaxrl.running.recorder import CLOCKS
+from jaxrl.running.surroundings import Surroundings
 from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.table import Rows
 from jaxrl.training.evaluation import Evaluation
-from jaxrl.training.population import STATE_SPECS, fetch
+from jaxrl.training.host import CutShort
+from jaxrl.training.population import fetch
 from jaxrl.training.program import Bound, Reading, Status
 from jaxrl.training.state import State
 from jaxrl.training.stopping import REASONS
 
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """What a callback is given at each log point."""
-
-    iteration: int
-    seconds: float
-    metrics: dict[str, np.ndarray]  # the new rows of metrics.csv, by column
-
-
-@dataclasses.dataclass
-class Surroundings:
-    recorder: Recorder
-    display: Display
-    interruption: Interruption
-    callbacks: Sequence[Callable[[Progress], Any]]
+_MOST_COPIED = 2**25  # bytes of state that a CPU copies, to train on while it is written
 
 
 def stop_rules(batch: Batch) -> list[Any]:
@@ -81,37 +66,26 @@ class Driver:
         }
         self.limits = {key: np.array(values, float) for key, values in limits.items()}
         self.pace = cadence.Pace()
+        # Evaluations from before a resume, which may have had other settings.
+        self._inherited = self.ledger.evaluated.copy()
 
     def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
         began = time.perf_counter()
-        self.state = (
-            self.program.init(self.hyper, weights)
-            if checkpoint is None
-            else self._restore(checkpoint)
-        )
+        if checkpoint is None:
+            self.state = self.program.init(self.hyper, weights)
+        else:
+            warn = self.around.display.warn
+            self.state, self.ledger = resuming.restored(checkpoint, self.batch, self.hyper, warn)
+            self._inherited = self.ledger.evaluated.copy()
         self._take(*self.program.warm_up(self.state, self.hyper), 1)
         if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
             self._evaluation()  # compiled now, so that the clock does not count it
         self.record["compile_seconds"] += time.perf_counter() - began
 
-    def _restore(self, checkpoint: Checkpoint) -> State:
-        arrays, like, count = (
-            checkpoint.arrays(""),
-            self.program.shapes(self.hyper),
-            len(self.numbers),
-        )
-        self.ledger = Ledger.from_named(arrays, count, self.batch.actor.weight_shapes)
-        placed = self.program.population.place(
-            trees.from_named("state", arrays, like, count), STATE_SPECS
-        )
-        state, envs = trees.data_as_keys(placed, like), saved.unpack_envs(arrays)
-        return self.program.restore_envs(state, self.hyper, envs, self.around.display.warn)
-
     def _take(self, state: State, status: Status, bounds: int) -> Status:
         """Go on from a chunk's result. Returns its status at each bound, on the host."""
-        self.state = state
         status = jax.tree.map(lambda x: x[:, :bounds], fetch(status, len(self.numbers)))
-        self.reading = Reading.of(self.program.job, status.at(-1))
+        self.state, self.reading = state, Reading.of(self.program.job, status.at(-1))
         return status
 
     @property
@@ -131,7 +105,7 @@ class Driver:
             if (
                 waited or cadence.is_multiple(until, every.every_iterations)
             ) and self.running.any():
-                self.save(finished=False)
+                self._save(self._record(None))
                 saved_at = self.record["train_seconds"]
             around.recorder.check()
 
@@ -144,13 +118,22 @@ class Driver:
             self._bound(running, until, due, cadence.is_multiple(until, selection))
             for until, due in marks
         ]
-        status = self._take(*self.program.run_chunk(self.state, self.hyper, bounds), len(bounds))
+        # A chunk uses its state up. If an env's callback into Python fails, the original is left.
+        fragile = self.batch.group.env.calls_python
+        state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
+        try:
+            status = self._take(*self.program.run_chunk(state, self.hyper, bounds), len(bounds))
+        except CutShort as cut:
+            self._count_time(before, running, self._take(cut.state, cut.status, 1))
+            raise cut.error from cut.error.__cause__
         seconds, until = self._count_time(before, running, status), marks[-1][0]
         for text in alerts.divergence_alerts(self.batch, before, self.reading, self.state):
             self.around.display.warn(text)
-        if cadence.is_multiple(until, evaluation):
-            self._evaluate(running & (self.reading.iteration == until))
-        self._log(bounds, status, seconds)
+        try:
+            if cadence.is_multiple(until, evaluation):
+                self._evaluate(running & (self.reading.iteration == until))
+        finally:
+            self._log(bounds, status, seconds)
         return until
 
     def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
@@ -202,7 +185,7 @@ class Driver:
             return
         new = make(*points[0])
         self.around.recorder.log([new])
-        self._call_back(new)
+        self.around.call_back(new, self.record["train_seconds"])
 
     def _rows(
         self,
@@ -219,18 +202,6 @@ class Driver:
         return rows.log_rows(
             self.numbers, self.columns, reading, seconds[:, bound], evaluations, which
         )
-
-    def _call_back(self, new: Rows) -> None:
-        progress = Progress(
-            int(new["iteration"].max()),
-            self.record["train_seconds"],
-            {k: x.copy() for k, x in new.items()},
-        )
-        answers = [callback(progress) for callback in self.around.callbacks]
-        self.around.interruption.by_callback = any(
-            isinstance(a, bool | np.bool_) and a for a in answers
-        )
-        self.around.interruption.agree(0)
 
     def _evaluation(self) -> Evaluation:
         state, settings = self.state, self.program.settings(self.state, self.hyper)
@@ -274,14 +245,42 @@ class Driver:
         mean = returns.mean() if returns.size else np.nan
         self.around.display.update(done or None, (steps - steps_before) / seconds, mean, left)
 
-    def finish(self) -> dict[str, np.ndarray]:
-        """The closing evaluation and checkpoint. Returns the arrays of the policies."""
-        began, finished = time.perf_counter(), not self.running.any()
-        if not self.around.interruption.signal:
-            self.around.display.closing()
-            self._evaluate(self.ledger.evaluated != self.reading.iteration)
-        self.record["closing_seconds"] += time.perf_counter() - began
-        self.save(finished=finished and not self.around.interruption.signal, last=True)
+    def finish(self) -> None:
+        """Save, and only once that is on disk evaluate, which runs the user's code and may fail."""
+        around, signal = self.around, self.around.interruption.signal
+        finished = not (self.running.any() or signal)
+        due = (self.ledger.evaluated != self.reading.iteration) | (
+            self.ledger.evaluated == self._inherited
+        )
+        evaluates = bool(due.any() and self.config.evaluate.episodes and not signal)
+        around.display.closing()
+        self._save(self._record("interrupted", finished and not evaluates))
+        around.recorder.check(0)
+        if evaluates:
+            began = time.perf_counter()
+            self.program.close()  # some envs, such as a robot, can be open only once
+            self._evaluate(due)
+            self.record["closing_seconds"] += time.perf_counter() - began
+            record = self._record("interrupted", finished)
+            around.recorder.amend(self.index, self.ledger.to_named(), record)
+
+    def rescue(self) -> bool:
+        """After an error, save what has been trained since the last checkpoint, if that can be
+        done. Returns whether the state is still whole."""
+        around = self.around
+        together = jax.process_count() == 1 or around.interruption.callback_failed
+        if not together or any(x.is_deleted() for x in jax.tree.leaves(self.state)):
+            return False
+        can_save = around.recorder.recover()
+        kept = [entry["iterations"] for entry in around.recorder.records[self.index]["members"]]
+        if can_save and kept != self.reading.iteration.tolist():
+            with contextlib.suppress(JaxrlError):  # the first error is the one to report
+                self._save(self._record("error"))
+                around.recorder.check(0)
+        return True
+
+    def policies(self) -> dict[str, np.ndarray]:
+        """The arrays that a run without a folder keeps."""
         weights = trees.to_named(saved.FINAL, fetch(self.state.learner.weights, len(self.numbers)))
         return weights | self._host_arrays()
 
@@ -289,24 +288,29 @@ class Driver:
         settings = fetch(self.program.settings(self.state, self.hyper), len(self.numbers))
         return self.ledger.to_named() | saved.policy_arrays(self.batch, settings)
 
-    def save(self, *, finished: bool, last: bool = False) -> None:
-        # The device starts a new window only for members that are still running at a log point.
-        written = self.ledger.logged == self.reading.iteration
-        self.state = self.program.clear_windows(self.state, written)
-        unfinished = "interrupted" if last else None
+    def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:
+        """`unfinished` is the `stopped_by` of the members that could go on."""
         reasons = [
             REASONS[code] or (unfinished if going else "seconds")
             for code, going in zip(self.reading.stop_code, self.running, strict=True)
         ]
-        envs = self.program.save_envs() if self.around.recorder.folder else None
-        self.record |= {
+        return {
+            **{key: self.record[key] for key in CLOCKS},
             "members": rows.entries(self.batch, self.reading, self.ledger, reasons),
             "logged": list(zip(self.numbers.tolist(), self.ledger.logged.tolist(), strict=True)),
             "finished": stop_rules(self.batch) if finished else None,
-            "envs_saved": envs is not None,
         }
 
-        def arrays() -> dict[str, Any]:
-            return trees.to_named("state", self.state) | self._host_arrays() | saved.pack_envs(envs)
+    def _save(self, record: dict[str, Any]) -> None:
+        # The device starts a new window only for members that are still running at a log point.
+        written = self.ledger.logged == self.reading.iteration
+        self.state = self.program.clear_windows(self.state, written)
 
-        self.around.recorder.save(self.index, arrays, dict(self.record))
+        def arrays() -> dict[str, Any]:
+            envs = saved.pack_envs(self.program.save_envs())
+            return trees.to_named("state", self.state) | self._host_arrays() | envs
+
+        self.around.recorder.save(self.index, arrays, record)
+        size = sum(x.nbytes for x in jax.tree.leaves(self.state))
+        if size > _MOST_COPIED and jax.default_backend() == "cpu":
+            self.around.recorder.check(0)

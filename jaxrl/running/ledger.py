@@ -37,9 +37,11 @@ class Ledger:
     def note(
         self, result: Evaluation, iterations: np.ndarray, weights: Weights, which: np.ndarray
     ) -> None:
-        """Take the evaluation of some members. The later of two equally good policies is kept."""
+        """Take the evaluation of some members. The later of two equally good policies is kept,
+        and a policy that is evaluated again takes its new return."""
         mean = result.mean[: len(which)]
-        better = which & np.isfinite(mean) & ~(mean < self.best_return)
+        again = self.best_iteration == iterations
+        better = which & np.isfinite(mean) & (again | ~(mean < self.best_return))
         self.evaluated[which], self.eval_return[which] = iterations[which], mean[which]
         self.best_return[better], self.best_iteration[better] = mean[better], iterations[better]
         for best, new in zip(jax.tree.leaves(self.best), jax.tree.leaves(weights), strict=True):

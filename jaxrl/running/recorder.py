@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl.build.programs import Batch
 from jaxrl.config.schema import Config
@@ -20,6 +22,7 @@ from jaxrl.storage.sinks import Sinks
 from jaxrl.storage.table import Rows, Table
 from jaxrl.version import VERSION
 
+CLOCKS = ("compile_seconds", "train_seconds", "closing_seconds")
 _MOST_PENDING = 8
 
 
@@ -45,12 +48,12 @@ class Recorder:
         self.sinks = Sinks(config, members, self.writes.path if self.writes else None, warn)
         self._thread = ThreadPoolExecutor(1, "jaxrl-recorder")
         self._pending: list[Future[None]] = []
-        self._failed = False
+        self._failed = self._saving = False
         self.write_summary()
 
     def _later(self, *steps: Callable[[], None]) -> None:
         def run() -> None:
-            # After a lost row, a checkpoint would make the gap in the log permanent.
+            # After a lost row nothing more is written, until `recover` says that the run ends.
             if not self._failed:
                 self._failed = True
                 for step in steps:
@@ -63,6 +66,15 @@ class Recorder:
         """Raise what has failed, and wait until at most so many writes are pending."""
         while self._pending and (len(self._pending) > most or self._pending[0].done()):
             self._pending.pop(0).result()
+
+    def recover(self) -> bool:
+        """Forget failed writes, so that a run which they end can still save its weights.
+
+        Returns False if it was a checkpoint that failed: its last writes may still be under way.
+        """
+        concurrent.futures.wait(self._pending)
+        self._pending, self._failed = [], False
+        return not self._saving
 
     def log(self, points: Iterable[Rows]) -> None:
         """Write each log point's rows. If `points` is lazy, they are made on the thread too."""
@@ -77,12 +89,26 @@ class Recorder:
     def save(
         self, index: int, arrays: Callable[[], dict[str, Any]], record: dict[str, Any]
     ) -> None:
+        """Start a checkpoint of one batch. `check(0)` waits until it is on disk."""
         self.check(0)
-        self.records[index] = record
-        if self.folder is not None:
-            keep = self.batches[index].group.config.checkpoint.keep
-            commit = Checkpoints(self.folder.checkpoints(index)).save(arrays(), record, keep)
-            self._later(self.table.sync, commit, self.write_summary)
+        if self.folder is None:
+            self.records[index] = record
+            return
+        keep = self.batches[index].group.config.checkpoint.keep
+        named, self._saving = arrays(), True
+        commit = Checkpoints(self.folder.checkpoints(index)).save(named, record, keep)
+        self._later(self.table.sync, commit, lambda: self._note(index, record))
+
+    def amend(self, index: int, arrays: Mapping[str, np.ndarray], record: dict[str, Any]) -> None:
+        """Add the closing evaluation to the checkpoint that was saved before it."""
+        self.check(0)
+        if self.writes is not None:
+            Checkpoints(self.writes.checkpoints(index)).amend(arrays, record)
+        self._note(index, record)
+
+    def _note(self, index: int, record: dict[str, Any]) -> None:
+        self.records[index], self._saving = record, False
+        self.write_summary()
 
     def summary(self) -> dict[str, Any]:
         members = sorted(
@@ -108,10 +134,7 @@ class Recorder:
             },
             "devices": max(batch.program.population.mesh.size for batch in self.batches),
             "device_kind": jax.devices()[0].device_kind,
-            **{
-                key: sum(record[key] for record in self.records)
-                for key in ("compile_seconds", "train_seconds", "closing_seconds")
-            },
+            **{key: sum(record[key] for record in self.records) for key in CLOCKS},
             "groups": groups,
         }
 
@@ -129,5 +152,5 @@ def blank_record(batch: Batch) -> dict[str, Any]:
         "members": [rows.blank_entry(member) for member in batch.group.members],
         "logged": [],
         "finished": None,
-        **dict.fromkeys(("compile_seconds", "train_seconds", "closing_seconds"), 0.0),
+        **dict.fromkeys(CLOCKS, 0.0),
     }

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxrl.build.groups import settings_of
 from jaxrl.build.programs import Batch
 from jaxrl.config.layers import Layer, flatten, merge
 from jaxrl.config.loading import Overrides, Source, load_config, load_layer
 from jaxrl.config.schema import Config, has_budget
-from jaxrl.config.sections import Budget
+from jaxrl.config.sections import Budget, RuntimeConfig
+from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import resolved_data, to_data, validate_with_sweep
-from jaxrl.config.values import shown
+from jaxrl.config.values import Schedule, shown
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
-from jaxrl.running.saved import Policies
-from jaxrl.storage import files
+from jaxrl.running.ledger import Ledger
+from jaxrl.running.saved import Policies, unpack_envs
+from jaxrl.storage import documents, trees
+from jaxrl.storage.arrays import to_devices
+from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.folder import RunFolder
+from jaxrl.training.job import ENV_PARAM
+from jaxrl.training.population import STATE_SPECS
+from jaxrl.training.state import Hyper, State
 
 _MAY_CHANGE = (
     "stop.",
@@ -26,14 +39,14 @@ _MAY_CHANGE = (
     "evaluate.",
     "tune",
     "env.workers",
-    "runtime.",
+    *(f"runtime.{key}" for key in RuntimeConfig.model_fields if key != "env_shards"),
 )
 _BUDGETS = tuple(Budget.model_fields)
 
 
 def continued(folder: RunFolder, source: Source, overrides: Overrides | None) -> Config:
     """The config with which a run goes on. `fraction` schedules keep the budget that they had."""
-    old, layer = load_config(folder.config), load_layer(source, overrides)
+    old, layer = load_config(_last_run(folder)), load_layer(source, overrides)
     stop, pinned = (layer.data.get(name) for name in ("stop", "schedule_budget"))
     before = old.schedule_budget if has_budget(old.schedule_budget) else old.stop
     swept = [key for key in _BUDGETS if f"stop.{key}" in old.sweep]
@@ -60,19 +73,31 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     return _checked(folder, old, new)
 
 
+def _last_run(folder: RunFolder) -> Path:
+    """The config that the run had, whatever was done to `config.yaml` since. A run of the first
+    release has only that file until it is resumed."""
+    return folder.config_lock if folder.config_lock.is_file() else folder.config
+
+
+def _forbidden_changes(old: Config, new: Config, free: tuple[str, ...]) -> str:
+    """A line for each changed key, except for those that start with one of `free`."""
+    data = resolved_data(old), resolved_data(new)
+    before, after = map(flatten, data)
+    return "".join(
+        f"\n  {key}: {shown(before.get(key))} -> {shown(after.get(key))}"
+        for key in changed_keys(*data)
+        if not key.startswith(free)
+    )
+
+
 def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
-    before, after = flatten(resolved_data(old)), flatten(resolved_data(new))
-    keys = [key for key in {**before, **after} if before.get(key, {}) != after.get(key, {})]
-    fixed = [key for key in keys if not key.startswith(_MAY_CHANGE) or key == "runtime.env_shards"]
-    if not fixed and list(old.sweep) != list(new.sweep):
+    changes = _forbidden_changes(old, new, _MAY_CHANGE)
+    if not changes and list(old.sweep) != list(new.sweep):
         raise ConfigError(
             f"sweep: its order numbers the members, and in {folder.path} it is "
             f"{', '.join(old.sweep)}. Keep that."
         )
-    if fixed:
-        changes = "".join(
-            f"\n  {key}: {shown(before.get(key))} -> {shown(after.get(key))}" for key in fixed
-        )
+    if changes:
         other = (
             "start a new run from its weights with init_from"
             if folder.has_checkpoint
@@ -97,9 +122,59 @@ def check_budgets(batch: Batch, entries: Sequence[dict[str, Any]]) -> None:
                 )
 
 
+def check_settings(batch: Batch, checkpoint: Checkpoint) -> None:
+    """For a run that has no record of its config: what its checkpoint knows must be unchanged."""
+    group, saved = batch.group, checkpoint.arrays("policy.settings")["policy.settings"]
+    searched, now = group.config.pbt.space if group.config.pbt else {}, group.hyper().table.value
+    for i, (member, entry) in enumerate(
+        zip(group.members, checkpoint.manifest["members"], strict=True)
+    ):
+        pairs = {"seed": (entry["seed"], member.seed)} | {
+            name if name.startswith(ENV_PARAM) else f"agent.{name}": (saved[i, j], now[i, j, 0])
+            for j, (name, value) in enumerate(settings_of(member.config, group.env).items())
+            if not isinstance(value, Schedule)
+        }
+        for key, (before, after) in pairs.items():
+            if before != after and key not in searched:
+                raise ConfigError(
+                    f"{key}: member {member.number} was trained with {before!s}, not {after!s}. "
+                    "Undo that change, or start a new run from its weights with init_from."
+                )
+
+
+def restored(
+    checkpoint: Checkpoint, batch: Batch, hyper: Hyper, warn: Callable[[str], None]
+) -> tuple[State, Ledger]:
+    """A batch's state on this run's devices, with its Python envs as they were."""
+    program, count = batch.program, len(batch.group.members)
+    like, rows = program.shapes(hyper), np.minimum(np.arange(program.population.padded), count - 1)
+
+    def place(spec: Any, x: Any) -> jax.Array:
+        if isinstance(x, np.ndarray):  # an empty one, which is not stored
+            return program.population.place(x, spec)
+        return to_devices(x, rows, program.population.shardings(spec))
+
+    with checkpoint.reading():
+        stored = trees.from_named("state", checkpoint.stored("state."), like, count)
+        state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), stored)
+    ledger = Ledger.from_named(checkpoint.arrays("ledger."), count, batch.actor.weight_shapes)
+    envs = unpack_envs(checkpoint.arrays("host."))
+    return program.restore_envs(trees.data_as_keys(state, like), hyper, envs, warn), ledger
+
+
 def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
-    layout = files.read_json(folder.layout)["groups"]
-    return Policies.in_folder(folder, load_config(folder.config), layout, warn)
+    layout = documents.read(folder.layout, documents.Layout)["groups"]
+    config, last_run = load_config(folder.config), _last_run(folder)
+    if not filecmp.cmp(last_run, folder.config, shallow=False) and (
+        changes := _forbidden_changes(
+            load_config(last_run), config, (*_MAY_CHANGE, "runtime.", "env.")
+        )
+    ):
+        raise ConfigError(
+            f"{folder.config} has been edited, and no longer describes the saved policies:"
+            f"{changes}\nUndo that, or copy {last_run.name} over it."
+        )
+    return Policies.in_folder(folder, config, layout, warn)
 
 
 def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:

@@ -18,6 +18,8 @@ class Interruption:
         self.received = 0  # by this process, at any moment
         self.signal = 0  # as all processes have agreed
         self.by_callback = False
+        self.callback_failed = False
+        self.insisted = False  # a second Ctrl-C, which does not wait for a save
 
     def __bool__(self) -> bool:
         return bool(self.signal or self.by_callback)
@@ -38,13 +40,16 @@ class Interruption:
 
     def _note(self, number: int, frame: Any) -> None:
         if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait for a save
+            self.insisted = True
+            raise KeyboardInterrupt
         self.received = self.received or number
 
     def agree(self, seconds: float) -> float:
         """Take up any process's signal, and return the longest of their `seconds`."""
-        values = np.array([self.received, self.by_callback, seconds], np.float32)
+        own = [self.received, self.by_callback, self.callback_failed, seconds]
+        values = np.array(own, np.float32)
         if jax.process_count() > 1:
             values = multihost_utils.process_allgather(values).max(0)
-        self.signal, self.by_callback = int(values[0]), bool(values[1])
-        return float(values[2])
+        self.signal = int(values[0])
+        self.by_callback, self.callback_failed = map(bool, values[1:3])
+        return float(values[3])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,20 +17,20 @@ from jaxrl.build.explanation import explain
 from jaxrl.build.plan import make_plan
 from jaxrl.build.programs import Batch, Builder
 from jaxrl.config.loading import Overrides, Source, load_config, resolved_yaml
+from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
 from jaxrl.config.validation import located
-from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.errors import ConfigError, JaxrlError, StorageError
 from jaxrl.running import resuming, saved
 from jaxrl.running.display import Display
-from jaxrl.running.driver import Driver, Progress, Surroundings, stop_rules
+from jaxrl.running.driver import Driver, stop_rules
 from jaxrl.running.recorder import Recorder, blank_record
 from jaxrl.running.signals import Interruption
-from jaxrl.storage import files
+from jaxrl.running.surroundings import Callbacks, Surroundings
+from jaxrl.storage import documents, files, table
 from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl.storage.folder import RunFolder
-
-Callbacks = Sequence[Callable[[Progress], Any]]
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class Outcome:
     policies: saved.Policies
     metrics: io.BytesIO  # if there is no folder
     signal: int
+    error: BaseException | None  # what ended the run early, for the caller to raise
 
 
 def run(
@@ -48,6 +50,7 @@ def run(
     resume: bool = False,
     callbacks: Callbacks = (),
     progress: bool = True,
+    interruption: Interruption | None = None,
 ) -> Outcome:
     resumed = folder if folder and resume and folder.holds_run else None
     config = (
@@ -61,11 +64,13 @@ def run(
     primary = jax.process_index() == 0
     display = Display(progress=progress and primary, warnings=primary)
     with located(config), contextlib.ExitStack() as stack:
-        layout = files.read_json(resumed.layout)["groups"] if resumed else None
+        layout = documents.read(resumed.layout, documents.Layout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         batches = Builder(saved.envs_of(layout)).batches(members(config), starts)
         if resumed and primary:
             stack.enter_context(resumed.locked())
+        if resumed:
+            table.check_log(resumed.metrics)
         checkpoints = _checkpoints(resumed, batches, layout, display)
         weights = [
             None if c else resuming.first_weights(b, display.warn)
@@ -82,7 +87,11 @@ def run(
             if not resumed:  # only now, so that bad input leaves no folder behind
                 stack.enter_context(folder.locked())
             _write_start(folder, config, batches, resumed is not None)
-        return train_batches(config, batches, folder, display, callbacks, checkpoints, weights)
+        interruption = Interruption() if interruption is None else interruption
+        with interruption.listening():
+            return train_batches(
+                config, batches, folder, display, interruption, callbacks, checkpoints, weights
+            )
 
 
 def _checkpoints(
@@ -102,6 +111,8 @@ def _checkpoints(
         found.append(checkpoint := store.newest(display.warn))
         if checkpoint is not None:
             resuming.check_budgets(batch, checkpoint.manifest["members"])
+            if not folder.config_lock.exists():
+                resuming.check_settings(batch, checkpoint)
         if jax.process_index() == 0:
             store.set_aside_damaged()
     return found
@@ -112,9 +123,9 @@ def _write_start(folder: RunFolder, config: Config, batches: list[Batch], resume
         folder.require_unused(False)  # again, now that no other process can start here
         files.write_json(folder.layout, {"groups": saved.layout_of(batches)})
     # How processes find each other belongs to one launch, not to the run.
-    files.replace(
-        folder.config, resolved_yaml(load_config(config, {"runtime.distributed": None})).encode()
-    )
+    text = resolved_yaml(load_config(config, {"runtime.distributed": None})).encode()
+    files.replace(folder.config, text)
+    files.replace(folder.config_lock, text)
 
 
 @contextlib.contextmanager
@@ -137,45 +148,69 @@ def train_batches(
     batches: Sequence[Batch],
     folder: RunFolder | None,
     display: Display,
+    interruption: Interruption,
     callbacks: Callbacks = (),
     checkpoints: Sequence[Checkpoint | None] | None = None,
     weights: Sequence[Any] | None = None,
 ) -> Outcome:
+    """Train each batch in turn. `interruption` must be listening already."""
     checkpoints, weights = checkpoints or [None] * len(batches), weights or [None] * len(batches)
     records = [
         c.manifest if c else blank_record(b) for b, c in zip(batches, checkpoints, strict=True)
     ]
     in_memory: dict[int, saved.Arrays] = {}
-    interruption, recorder = (
-        Interruption(),
-        Recorder(config, batches, folder, records, display.warn),
-    )
-    with contextlib.closing(recorder), interruption.listening():
+    recorder, error = Recorder(config, batches, folder, records, display.warn), None
+    with contextlib.closing(recorder):
+        interruption.agree(0)
         around = Surroundings(recorder, display, interruption, callbacks)
         for index, batch in enumerate(batches):
             if records[index]["finished"] == stop_rules(batch):
                 continue
-            if interruption:
-                records[index]["members"] = [
-                    e | {"stopped_by": "interrupted"} for e in records[index]["members"]
-                ]
+            if interruption or error:
+                left = "error" if error else "interrupted"
+                entries = [e | {"stopped_by": left} for e in records[index]["members"]]
+                records[index] = records[index] | {"members": entries}
                 continue
             title = f"group {index + 1}/{len(batches)}" if len(batches) > 1 else "training"
             with display.task(title), contextlib.closing(batch.program):
                 driver = Driver(index, batch, around)
                 driver.start(checkpoints[index], weights[index])
-                driver.train()
-                policies = driver.finish()
-            if folder is None:
-                in_memory[index] = policies
+                error = _train(driver)
+            if folder is None or error:  # an error may have kept the folder from being written
+                in_memory[index] = driver.policies()
             del driver  # its state must be gone before the next batch's is made
-        recorder.check(0)
-        recorder.write_summary()
+        with contextlib.suppress(*[StorageError] if error else []):
+            recorder.write_summary()
         interruption.agree(0)
     layout = saved.layout_of(batches)
-    found = (
-        saved.Policies.in_folder(folder, config, layout, display.warn)
-        if folder
-        else saved.Policies(config, layout, in_memory.get)
+    on_disk = folder and saved.Policies.in_folder(folder, config, layout, display.warn)
+    found = saved.Policies(
+        config,
+        layout,
+        lambda i: on_disk.read(i) if on_disk and i not in in_memory else in_memory.get(i),
     )
-    return Outcome(recorder.summary(), found, recorder.table.memory, interruption.signal)
+    return Outcome(recorder.summary(), found, recorder.table.memory, interruption.signal, error)
+
+
+def _train(driver: Driver) -> BaseException | None:
+    """Train and finish a batch. If that fails, save what there is, and return the error."""
+    around = driver.around
+    try:
+        driver.train()
+        driver.finish()
+        return None
+    except BaseException as error:
+        if around.interruption.insisted or not driver.rescue():
+            raise
+        folder, members = around.recorder.folder, around.recorder.records[driver.index]["members"]
+        if folder and (iterations := max(entry["iterations"] for entry in members)):
+            around.display.warn(
+                f"The run has failed, and is saved up to iteration {iterations:,}. When the cause "
+                f"is mended, continue with: jaxrl resume {shlex.quote(str(folder.path))}"
+            )
+        if isinstance(error, SystemExit):  # it would pass for a run that ended well
+            return JaxrlError(
+                f"The run's own code called sys.exit({error.code!r}). To stop a run, return True "
+                f"from a callback.\n{user_traceback(error)}"
+            )
+        return error

@@ -1,55 +1,82 @@
-"""One group's checkpoints: Orbax arrays and a manifest, in a folder that appears whole."""
+"""One group's checkpoints: arrays and a manifest, in a folder that appears whole."""
 
 from __future__ import annotations
 
-import logging
+import contextlib
+import dataclasses
+import io
+import itertools
+import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
+import tensorstore as ts
 from jax.experimental import multihost_utils
 
 from jaxrl.errors import ConfigError
-from jaxrl.storage import files
+from jaxrl.storage import arrays as stored_arrays
+from jaxrl.storage import documents, files
 
 MANIFEST = "manifest.json"
 
 
-def _orbax() -> Any:
-    import orbax.checkpoint  # slow, and not needed by a run that has no folder
-
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures are raised as well
-    return orbax.checkpoint
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    sums = {}
-    for path in sorted((folder / "arrays").rglob("*")):
-        if path.is_file():
-            checksum = 0
-            with path.open("rb") as file:
-                while block := file.read(2**22):
-                    checksum = zlib.crc32(block, checksum)
-            sums[path.relative_to(folder).as_posix()] = checksum
-    return sums
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
-class Checkpoint(NamedTuple):
+class _ByName(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise ConfigError(f"The checkpoint's {MANIFEST} lists no {name}. Restore it from a copy.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
     path: Path
     manifest: dict[str, Any]
 
-    def arrays(self, *prefixes: str) -> dict[str, np.ndarray]:
-        """Those whose names start so, on the host: they open on any devices."""
-        ocp = _orbax()
+    @classmethod
+    def intact(cls, path: Path) -> Checkpoint:
+        """Raises a ConfigError that says what is wrong. Files that it does not list are ignored."""
+        checkpoint = cls(path, documents.read(path / MANIFEST, documents.Manifest))
+        with checkpoint.reading():
+            for name, checksum in checkpoint.manifest["checksums"].items():
+                if _checksum(path / name) != checksum:
+                    raise ValueError(f"{name} has changed")
+            checkpoint.stored("")
+        return checkpoint
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError:
+            raise
+        except (OSError, ValueError) as error:
+            name = getattr(error, "filename", None) or self.path
+            raise ConfigError(f"Could not read {name}: {files.cause_of(error)}.") from None
+
+    def stored(self, *prefixes: str) -> dict[str, ts.TensorStore]:
+        """The arrays whose names start so, still on disk."""
         names = [name for name in self.manifest["arrays"] if name.startswith(prefixes)]
-        as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
-        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), as_numpy, partial_restore=True)
-        with ocp.PyTreeCheckpointer() as reader:
-            return reader.restore(self.path / "arrays", args=wanted)
+        found = _ByName(stored_arrays.open_arrays(self.path / "arrays", names))
+        if amendment := self.manifest.get("amendment"):
+            with np.load(self.path / amendment) as newer:
+                found |= {name: ts.array(newer[name]) for name in names if name in newer}
+        return found
+
+    def arrays(self, *prefixes: str) -> dict[str, np.ndarray]:
+        """The same on the host, whatever devices they were saved from."""
+        with self.reading():
+            return _ByName({name: np.asarray(x) for name, x in self.stored(*prefixes).items()})
 
 
 class Checkpoints:
@@ -57,78 +84,106 @@ class Checkpoints:
         self.folder = folder
         self.damaged: list[Path] = []
 
-    def _numbered(self) -> Iterator[Path]:
+    def _numbered(self) -> list[Path]:
         """Newest first."""
-        found = (path for path in self.folder.glob("*") if path.name.isdigit())
-        return iter(sorted(found, key=lambda path: -int(path.name)))
+        found = (path for path in self.folder.glob("*") if path.name.isdecimal() and path.is_dir())
+        return sorted(found, key=lambda path: -int(path.name))
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest that is intact."""
-        self.damaged = []
+        self.damaged, causes = [], []
         for path in self._numbered():
             try:
-                manifest = files.read_json(path / MANIFEST)
-                if manifest.get("checksums") == _checksums(path):
-                    if self.damaged:
-                        warn(
-                            f"The checkpoint {self.damaged[0]} is damaged. Using the earlier "
-                            f"{path.name}."
-                        )
-                    return Checkpoint(path, manifest)
-            except files.NewerFormat:
+                checkpoint = Checkpoint.intact(path)
+            except documents.NewerFormat:
                 raise
-            except (ConfigError, OSError):
-                pass
-            self.damaged.append(path)
-        if self.damaged:
+            except ConfigError as error:
+                self.damaged.append(path)
+                causes.append(str(error).removesuffix(" Restore it from a copy."))
+                continue
+            if causes:
+                warn(
+                    f"The checkpoint {self.damaged[0]} is damaged. Using the earlier {path.name}. "
+                    f"{causes[0]}"
+                )
+            return checkpoint
+        if causes:
             raise ConfigError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or remove "
-                "them to train these members from the start."
+                f"Every checkpoint in {self.folder} is damaged. {causes[0]} Restore it from a "
+                "copy, or move the checkpoints elsewhere to train these members from the start."
             )
         return None
 
     def set_aside_damaged(self) -> None:
-        """So that they do not count among those that are kept."""
+        """So that they do not count among those that are kept. None is ever removed."""
         for path in self.damaged:
+            names = (path.with_suffix(f".damaged{n or ''}") for n in itertools.count())
             with files.writing(path):
-                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-                path.rename(path.with_suffix(".damaged"))
+                path.rename(next(name for name in names if not os.path.lexists(name)))
 
     def save(
         self, arrays: dict[str, Any], manifest: dict[str, Any], keep: int
     ) -> Callable[[], None]:
-        """Copy the arrays off the devices and start writing. Every process calls this.
+        """Start writing the arrays. Every process calls this.
 
-        The returned function waits for the writing and makes the checkpoint count.
+        The returned function waits for the writing, reads all of it back, makes the checkpoint
+        count, and only then removes those beyond the newest `keep`.
         """
-        ocp, partial, primary = _orbax(), self.folder / "partial", jax.process_index() == 0
-        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
-        with files.writing(self.folder, ValueError):
+        partial, primary, names = self.folder / "partial", jax.process_index() == 0, list(arrays)
+
+        @contextlib.contextmanager
+        def writing() -> Iterator[None]:
+            try:
+                with files.writing(self.folder, ValueError):
+                    yield
+            except BaseException:
+                if primary:
+                    shutil.rmtree(partial, ignore_errors=True)
+                raise
+
+        with writing():
             if primary:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
             if jax.process_count() > 1:
                 multihost_utils.sync_global_devices("checkpoint")
-            writer.save(partial / "arrays", args=ocp.args.PyTreeSave(arrays))
+            wait = stored_arrays.start_writing(partial / "arrays", arrays)
 
         def commit() -> None:
-            try:
-                with files.writing(self.folder, ValueError):
-                    writer.close()
-                    if primary:
-                        self._commit(partial, {**manifest, "arrays": list(arrays)}, keep)
-            finally:
+            with writing():
+                wait()
                 if primary:
-                    shutil.rmtree(partial, ignore_errors=True)
+                    self._commit(partial, {**manifest, "arrays": names}, keep)
 
         return commit
 
     def _commit(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
-        files.write_json(partial / MANIFEST, {**manifest, "checksums": _checksums(partial)})
+        written = sorted(path for path in (partial / "arrays").rglob("*") if path.is_file())
+        checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in written}
+        manifest = {**manifest, "checksums": checksums, "amendment": None}
+        files.write_json(partial / MANIFEST, manifest)
         for path in (*partial.rglob("*"), partial):
             files.sync(path)
-        older = list(self._numbered())
+        for stored in Checkpoint(partial, manifest).stored("").values():
+            stored_arrays.read_through(stored)
+        older = self._numbered()
         partial.rename(self.folder / f"{int(older[0].name) + 1 if older else 1:06d}")
         files.sync(self.folder)
         for path in older[keep - 1 :]:
             shutil.rmtree(path.rename(partial))  # a half-deleted one must not look damaged
+
+    def amend(self, arrays: Mapping[str, np.ndarray], manifest: dict[str, Any]) -> None:
+        """Give the checkpoint that was just saved newer values of some arrays and manifest keys.
+
+        The rest is not written again, and a kill leaves it as it was or wholly amended.
+        """
+        path, name, content = self._numbered()[0], "amendment.npz", io.BytesIO()
+        saved = documents.read(path / MANIFEST, documents.Manifest)
+        np.savez(content, allow_pickle=False, **arrays)
+        files.replace(path / name, [content.getbuffer()])
+        checksums = {**saved["checksums"], name: zlib.crc32(content.getbuffer())}
+        with files.writing(path):
+            files.sync(path)
+        files.write_json(
+            path / MANIFEST, {**saved, **manifest, "checksums": checksums, "amendment": name}
+        )

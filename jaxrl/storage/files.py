@@ -6,13 +6,21 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl.errors import ConfigError, StorageError
+from jaxrl.errors import StorageError
 
 FORMAT = 1
+
+
+def cause_of(error: Exception) -> str:
+    """In one short line. TensorStore's errors go on with details, in brackets."""
+    text = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+    code = re.search(r"os_error_code='(\d+)'", text)
+    return os.strerror(int(code[1])) if code else re.split(r" \[\w+[ =]", text)[0][:300]
 
 
 @contextlib.contextmanager
@@ -22,10 +30,9 @@ def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except failures as error:
-        cause = getattr(error, "strerror", None) or str(error).splitlines()[0][:300]
         raise StorageError(
-            f"Could not write {path}: {cause}. Free some space or choose a writable folder. "
-            "What was saved before is unharmed."
+            f"Could not write {path}: {cause_of(error)}. Free some space or choose a writable "
+            "folder. What was saved before is unharmed."
         ) from error
 
 
@@ -39,7 +46,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace(path: Path, content: bytes | Iterable[bytes]) -> None:
+def replace(path: Path, content: bytes | Iterable[bytes | memoryview]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -66,22 +73,3 @@ def json_text(data: Any) -> str:
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
     replace(path, json_text({"format": FORMAT, **data}).encode())
-
-
-class NewerFormat(ConfigError):
-    pass
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(path.read_bytes())
-        newer = data["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged"
-        raise ConfigError(f"Could not read {path}: {cause}. Restore it from a copy.") from None
-    if newer:
-        raise NewerFormat(
-            f"{path} has format {data['format']}, and this jaxrl reads up to {FORMAT}. Upgrade "
-            "jaxrl."
-        )
-    return data

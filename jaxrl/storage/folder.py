@@ -11,24 +11,28 @@ import filelock
 
 from jaxrl.errors import ConfigError
 from jaxrl.storage.files import writing
+from jaxrl.storage.paths import refuse_url
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.config = self.path / "config.yaml"
+        self.config_lock = self.path / "config.lock.yaml"  # the config as jaxrl last wrote it
         self.layout = self.path / "run.json"
         self.metrics = self.path / "metrics.csv"
         self.summary = self.path / "summary.json"
+        if not self.holds_run:
+            refuse_url(path)
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> RunFolder:
         folder = cls(path)
-        if (folder.path / "tune.json").is_file():
-            winner = next((str(run) for run in Path(path).glob("trial-*")), "none yet")
+        if os.path.isfile(folder.path / "tune.json"):
+            winner = next((str(run) for run in folder.path.glob("trial-*")), "none yet")
             raise ConfigError(f"{path} holds a study, not a run. Give its winner's run: {winner}.")
         if not folder.holds_run:
-            cause = "holds no jaxrl run" if folder.path.exists() else "does not exist"
+            cause = "holds no jaxrl run" if os.path.exists(folder.path) else "does not exist"
             raise ConfigError(f"{path} {cause}. Give the folder that `jaxrl train` wrote.")
         return folder
 
@@ -57,7 +61,13 @@ class RunFolder:
             )
         if os.path.exists(self.path) and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Choose a folder for --out.")
-        names = (self.config, self.metrics, self.summary, self.path / "checkpoints")
+        names = (
+            self.config,
+            self.config_lock,
+            self.metrics,
+            self.summary,
+            self.path / "checkpoints",
+        )
         if not self.holds_run and (taken := [path.name for path in names if os.path.exists(path)]):
             raise ConfigError(
                 f"{self.path} has a {taken[0]} that a run would overwrite. Choose another --out."
@@ -82,11 +92,13 @@ class RunFolder:
 
     def prepare_output(self, path: Path) -> None:
         """Make room for a file that is made from this run, and must not replace a part of it."""
+        refuse_url(path)
         target = path.resolve()
-        own = [file.resolve() for file in (self.config, self.layout, self.metrics, self.summary)]
+        parts = (self.config, self.config_lock, self.layout, self.metrics, self.summary)
+        own = [file.resolve() for file in parts]
         if target in own or target.is_relative_to((self.path / "checkpoints").resolve()):
             raise ConfigError(f"{path} is part of the run. Choose another --out.")
-        if target.is_dir():
+        if os.path.isdir(target):
             raise ConfigError(f"{path} is a folder. Give --out a file name.")
         with writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)

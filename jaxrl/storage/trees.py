@@ -41,16 +41,19 @@ def to_named(prefix: str, tree: Any) -> dict[str, Any]:
     }
 
 
-def from_named(prefix: str, arrays: Mapping[str, np.ndarray], like: Any, members: int) -> Any:
-    """The tree `like`, whose first axis is members. Keys come back as their data."""
+def from_named(prefix: str, arrays: Mapping[str, Any], like: Any, members: int) -> Any:
+    """The tree `like`, whose first axis is members. Keys come back as their data.
 
-    def find(path: Any, wanted: Any) -> np.ndarray:
+    `arrays` are NumPy's, or still on disk.
+    """
+
+    def find(path: Any, wanted: Any) -> Any:
         name, shape = _name(prefix, path), (members, *wanted.shape[1:])
         if 0 in shape:
             return np.zeros(shape, wanted.dtype)
         found = arrays[name][:members] if name in arrays else None
-        if found is None or (found.shape, found.dtype) != (shape, wanted.dtype):
-            has = "nothing" if found is None else f"{found.dtype}{list(found.shape)}"
+        if found is None or (found.shape, found.dtype.name) != (shape, wanted.dtype.name):
+            has = "nothing" if found is None else f"{found.dtype.name}{list(found.shape)}"
             raise ConfigError(
                 f"The checkpoint has {has} for {name}, and the run needs "
                 f"{wanted.dtype}{list(shape)}. "

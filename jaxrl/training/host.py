@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import Env, EnvPool, HostEnv
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.networks.products import plain_products
 from jaxrl.ops import inlining
 from jaxrl.ops.transcript import Transcript, transcribe
@@ -44,6 +44,13 @@ class Opening(NamedTuple):
     choice: Choice
 
 
+class CutShort(Exception):
+    """An env's `error` ended a chunk. The state and status are of the last whole iteration."""
+
+    def __init__(self, error: BaseException, state: State, status: Status) -> None:
+        self.error, self.state, self.status = error, state, status
+
+
 class HostProgram(Program):
     """All members live on one device, and all their envs in one pool."""
 
@@ -53,6 +60,8 @@ class HostProgram(Program):
         self._formats: tuple[ByteFormat, ByteFormat] | None = None  # of a step and of a place
         self._transcripts: dict[Any, Transcript | None] = {}
         self._members = population.padded
+        self._evaluation_envs = max(job.num_envs, _EVALUATION_ENVS)
+        self._training_pool = ("training", job.num_envs)
         self._loop_shardings = population.shardings((Loop(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
@@ -169,6 +178,15 @@ class HostProgram(Program):
     def advance(
         self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
     ) -> tuple[State, Status]:
+        state, status, error = self._advance(state, hyper, bound, donate)
+        if error is not None:
+            raise error
+        return state, status
+
+    def _advance(
+        self, state: State, hyper: Hyper, bound: Bound, donate: bool
+    ) -> tuple[State, Status, BaseException | None]:
+        """To the bound, or to the start of the iteration in which an env fails, with its error."""
         iterate = self._jit_step(
             ("iterate", donate),
             self._iterate,
@@ -177,18 +195,46 @@ class HostProgram(Program):
         )
         walk, compile_only = Walk.at(self.job, self.pool, state.envs), not bound.until.any()
         loop, given, opening = self._begin(state, hyper, bound.until)
+        error = None
         while np.count_nonzero(quota := np.asarray(opening.quota)) or compile_only:
-            loop, opening = iterate(loop, given, self._collect(walk, loop, opening, quota))
+            try:
+                walked = self._collect(walk, loop, opening, quota)
+            except BaseException as failure:
+                error, bound = failure, Bound(bound.until, np.zeros_like(bound.flush))
+                self._pools.pop(self._training_pool).close()  # its envs are ahead of the state
+                break
+            loop, opening = iterate(loop, given, walked)
             compile_only = False
+            del walked  # before the next rollout is made
         state, status = self._jit_update("close", self._close, False)(loop.bundle, hyper, bound)
-        return state._replace(memory=loop.memory), status
+        return state._replace(memory=loop.memory), status, error
 
     def run_chunk(
         self, state: State, hyper: Hyper, bounds: Sequence[Bound]
     ) -> tuple[State, Status]:
         (bound,) = bounds
-        state, status = self.advance(state, hyper, bound)
-        return state, jax.tree.map(lambda x: np.asarray(x)[:, None], status)
+        state, status, error = self._advance(state, hyper, bound, True)
+        status = jax.tree.map(lambda x: np.asarray(x)[:, None], status)
+        if error is not None:
+            raise CutShort(error, state, status)
+        return state, status
+
+    def _evaluation_pool(self, episodes: int) -> tuple[EnvPool, np.ndarray]:
+        """The envs, and the episodes that each of a member's is to play."""
+        quota = quotas(episodes, self._evaluation_envs)
+        try:
+            return self._pool("evaluation", self.evaluation_env, len(quota)), quota
+        except JaxrlError as error:
+            if len(quota) > self.job.num_envs:  # perhaps no more can be open than training has
+                self._evaluation_envs = self.job.num_envs
+                return self._evaluation_pool(episodes)
+            if self._training_pool not in self._pools:
+                raise
+            raise ConfigError(
+                "evaluate.every_iterations: this needs more envs beside those that train, and "
+                "they could not be made. Remove the key: the closing evaluation waits until the "
+                f"others are closed.\n{error}"
+            ) from None
 
     def evaluate(
         self,
@@ -199,11 +245,8 @@ class HostProgram(Program):
         episodes: int,
         greedy: bool = True,
     ) -> Evaluation:
-        quota = quotas(episodes, max(self.job.num_envs, _EVALUATION_ENVS))
-        pool, rows = (
-            self._pool("evaluation", self.evaluation_env, len(quota)),
-            self._members * len(quota),
-        )
+        pool, quota = self._evaluation_pool(episodes)
+        rows = self._members * len(quota)
         obs = pool.reset(_env_seeds(seeds, iterations, Purpose.EVALUATION, len(quota)))
         carry = np.zeros((rows, self.job.agent.actor.carry_size), np.float32)
         walk = Walk(self.job, pool, Place(obs, np.ones(rows, bool), carry if carry.size else None))
@@ -230,7 +273,13 @@ class HostProgram(Program):
         return finish(loop, walked)[1]
 
     def save_envs(self) -> list[bytes] | None:
-        return self.pool.save()
+        """None also after the envs have failed, which closes them."""
+        pool = self._pools.pop(self._training_pool, None)
+        if pool is None:
+            return None
+        saved = pool.save()
+        self._pools[self._training_pool] = pool
+        return saved
 
     def restore_envs(
         self, state: State, hyper: Hyper, saved: list[bytes] | None, warn: Callable[[str], None]
@@ -239,8 +288,8 @@ class HostProgram(Program):
         if saved is not None and self.pool.restore(saved):
             return state
         warn(
-            "These Python envs could not be saved and read back, so their episodes start again. "
-            "Make the env picklable to resume exactly."
+            "These Python envs had failed, or could not be saved and read back, so their episodes "
+            "start again. Only a picklable env resumes exactly."
         )
         obs = self.pool.reset(
             _env_seeds(hyper.seed, state.iteration, Purpose.RESETS, self.job.num_envs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import statistics
 import time
 from typing import Any
@@ -16,9 +17,11 @@ from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
 from jaxrl.config.validation import located
-from jaxrl.errors import ConfigError
+from jaxrl.config.values import values_of
+from jaxrl.errors import ConfigError, EnvError, JaxrlError
 from jaxrl.running import resuming, training
 from jaxrl.running.display import Display
+from jaxrl.running.signals import Interruption
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
 from jaxrl.tuning.space import Space
@@ -32,28 +35,28 @@ class Result:
 
 
 class Search:
-    def __init__(self, space: Space, study: Study) -> None:
+    def __init__(self, space: Space, study: Study, interruption: Interruption) -> None:
         self.space, self.study, self.builder = space, study, Builder()
+        self.interruption = interruption
         self.display = Display(warnings=False)
         self.programs: set[Any] = set()
 
-    def run(self) -> int:
-        """Returns the signal that interrupted it, or 0."""
+    def run(self) -> None:
+        """Until the study has all its trials, or a signal comes."""
         self.display.say(describe_search(self.space.tune))
         trials, size = self.study.unfinished(), self.space.tune.trials_per_round
-        while trials := trials + self.study.ask(size - len(trials)):
+        while not self.interruption.received and (
+            trials := trials + self.study.ask(size - len(trials))
+        ):
             members = self._members(trials)
             trials = [trial for trial in trials if trial.handle.number in members]
             if not trials:
                 continue
-            batches = self._batches([member for own in members.values() for member in own])
-            weights = [resuming.first_weights(batch, self.display.warn) for batch in batches]
-            outcome = training.train_batches(
-                self.space.config, batches, None, self.display, weights=weights
-            )
-            if outcome.signal:
-                return outcome.signal
-            results = {entry["member"]: entry for entry in outcome.summary["members"]}
+            results: dict[int, dict[str, Any]] = {}
+            for batch in self._batches([member for own in members.values() for member in own]):
+                results |= {entry["member"]: entry for entry in self._train(batch)}
+                if self.interruption.signal:
+                    return
             scored = [
                 t
                 for t in trials
@@ -61,7 +64,19 @@ class Search:
             ]
             trials = [trial for trial in scored if self.study.judge(trial)]
             self.display.say(self.study.progress(len(trials)))
-        return 0
+
+    def _train(self, batch: Batch) -> list[dict[str, Any]]:
+        """The members' results. If their env fails, each has that as its `failure`."""
+        weights = [resuming.first_weights(batch, self.display.warn)]
+        try:
+            outcome = training.train_batches(
+                self.space.config, [batch], None, self.display, self.interruption, weights=weights
+            )
+            if outcome.error:
+                raise outcome.error
+        except EnvError as error:
+            return [{"member": m.number, "failure": str(error)} for m in batch.group.members]
+        return outcome.summary["members"]
 
     def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:
         """By trial. One whose values are impossible together, or break the env, fails here."""
@@ -75,8 +90,9 @@ class Search:
             }
             try:
                 config = point_at(layer_of(self.space.config), changes).config
-                self.builder.envs.get(config.env)
-            except ConfigError as error:
+                env = self.builder.envs.get(config.env)
+                env.check({k: values_of(config.env.params[k])[0] for k in env.traced_params})
+            except JaxrlError as error:
                 self.study.fail(trial, str(error))
                 continue
             result[trial.handle.number] = [
@@ -101,6 +117,9 @@ class Search:
         return batches
 
     def _record(self, trial: Trial, entries: list[dict[str, Any]]) -> bool:
+        if failures := [entry["failure"] for entry in entries if "failure" in entry]:
+            self.study.fail(trial, failures[0])
+            return False
         key = "eval_return" if self.space.config.evaluate.episodes else "train_return"
         returns = [entry[key] for entry in entries]
         if any(entry["stopped_by"] == "diverged" for entry in entries):
@@ -114,12 +133,13 @@ class Search:
 
 
 def tune(config: Config, folder: RunFolder) -> Result:
-    with located(config):
+    interruption = Interruption()
+    with located(config), interruption.listening():
         space = Space(config)
         runtime.start(config.runtime)
         if (
-            not (folder.path / "tune.json").exists()
-            and folder.path.exists()
+            not os.path.exists(folder.path / "tune.json")
+            and os.path.exists(folder.path)
             and any(folder.path.glob("[!.]*"))
         ):
             raise ConfigError(
@@ -127,17 +147,20 @@ def tune(config: Config, folder: RunFolder) -> Result:
             )
         with folder.locked():
             study, began = Study(space, folder), time.perf_counter()
-            search = Search(space, study)
-            if signal := search.run():
-                return Result({}, signal)
+            search = Search(space, study, interruption)
+            search.run()
+            if interruption.received:
+                return Result({}, interruption.received)
             spent = {
                 "search_seconds": time.perf_counter() - began,
                 "compiles": len(search.programs),
             }
-            return _confirm(space, study, folder, spent)
+            return _confirm(space, study, folder, spent, interruption)
 
 
-def _confirm(space: Space, study: Study, folder: RunFolder, spent: dict[str, Any]) -> Result:
+def _confirm(
+    space: Space, study: Study, folder: RunFolder, spent: dict[str, Any], interruption: Interruption
+) -> Result:
     """The best trial's score is biased upward by its selection, so new seeds measure it again."""
     if not study.counts()["complete"]:
         reasons = sorted(
@@ -157,7 +180,9 @@ def _confirm(space: Space, study: Study, folder: RunFolder, spent: dict[str, Any
     files.replace(folder.path / "best.yaml", resolved_yaml(winner).encode())
     fresh = {"seed": winner.seed + space.tune.seeds, "num_seeds": space.tune.final_seeds}
     final = RunFolder(folder.path / f"trial-{best.number}-on-{space.tune.final_seeds}-seeds")
-    outcome = training.run(winner, fresh, final, resume=True)
+    outcome = training.run(winner, fresh, final, resume=True, interruption=interruption)
+    if outcome.error:
+        raise outcome.error
     if outcome.signal:
         return Result({}, outcome.signal)
     summary = {

@@ -11,9 +11,13 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from jaxrl.config.layers import flatten
+from jaxrl.config.stored import changed_keys
+from jaxrl.config.sweeps import layer_of
 from jaxrl.errors import ConfigError
-from jaxrl.storage import files
+from jaxrl.storage import documents, files
 from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.paths import plain_name
 from jaxrl.tuning.space import Space
 
 
@@ -30,9 +34,9 @@ class Study:
         self.space, self.tune, marker = space, space.tune, folder.path / "tune.json"
         if not marker.exists():
             files.write_json(marker, {"worker": uuid.uuid4().hex})
-        self.worker = files.read_json(marker)["worker"]
+        self.worker = documents.read(marker, documents.StudyMarker)["worker"]
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = self.tune.storage or f"sqlite:///{folder.path / 'study.db'}"
+        url = self.tune.storage or f"sqlite:///{plain_name(folder.path) / 'study.db'}"
         try:
             self.study = optuna.create_study(
                 storage=url, study_name=self.tune.study, direction="maximize", load_if_exists=True
@@ -47,7 +51,9 @@ class Study:
     def _check_identity(self) -> None:
         ours = self.space.identity()
         theirs = self.study.user_attrs.get("config", ours)
-        if changed := [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]:
+        # A key that a later jaxrl has added is no change while it keeps its default.
+        known = {*theirs, *flatten(layer_of(self.space.config).data)}
+        if changed := [key for key in changed_keys(theirs, ours) if key in known]:
             raise ConfigError(
                 f"The study was started with other values of {', '.join(changed)}. Undo that, or "
                 "choose another --out or tune.study."

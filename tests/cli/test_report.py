@@ -28,6 +28,7 @@ def test_a_member_that_stopped_leaves_its_curve():
         {
             "member": [0, 1, 0, 1, 0],
             "env_steps": [1, 1, 2, 2, 3],
+            "episodes": [1, 1, 1, 2, 2],
             "train_return": [1, 3, np.nan, 7, 5],
         }
     )
@@ -47,6 +48,8 @@ def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
     folder.mkdir(parents=True)
     count, steps = len(settings) * seeds, 10 * np.arange(1, rows + 1)
     ended = {
+        "seed": 0,
+        "iterations": rows,
         "stopped_by": stopped_by,
         "env_steps": 10 * rows if stopped_by else 0,
         "eval_return": stopped_by and 7,
@@ -60,6 +63,7 @@ def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
         {"member": np.tile(np.arange(count), rows), "env_steps": steps.repeat(count)}
     )
     log = log.assign(
+        episodes=log.env_steps,
         iteration=log.env_steps // 10,
         seconds=log.env_steps + log.member / count,
         train_return=log.env_steps * 1.0,

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import uuid
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from jaxrl.tuning.search import Search
 from tests.probes import config_for
 from tests.running.helpers import write_config
 
-# The return is 3 times the reward, so the best trial is known. A bad observation diverges.
+# The return is 3 times the reward, so the best trial is known. A bad observation fails it.
 SPACE = {
     "env.params.reward": {"low": 0, "high": 1},
     "env.params.bad_obs_at": [-1, -2, -3, 1],
@@ -45,15 +46,17 @@ def trials_of(url):
 
 
 def test_a_search_prunes_fails_confirms_and_compiles_once(cli, path, tmp_path, monkeypatch):
-    traces, advance, out = [], iteration.advance, tmp_path / "study"
+    traces, advance, out = [], iteration.advance, tmp_path / "t?a/x{y} 9%25[1]"
     monkeypatch.setattr(iteration, "advance", lambda *args: traces.append(1) or advance(*args))
     assert cli("tune", path, "--out", out).status == 0
     assert len(traces) == 2  # the search, and the winner on fresh seeds
-    trials = trials_of(f"sqlite:///{out}/study.db")
+    trials = trials_of(f"sqlite:///{shutil.copy(out / 'study.db', tmp_path)}")
     assert len(trials) == 10 and {t.state.name for t in trials} == {"COMPLETE", "PRUNED", "FAIL"}
     assert all(
         (t.state.name == "FAIL") == (t.params["env.params.bad_obs_at"] == "1") for t in trials
     )
+    failed = [t for t in trials if t.state.name == "FAIL"]
+    assert failed[-1].number > 0 and all("NaN" in t.user_attrs["failure"] for t in failed)
     best = max(
         (t.params for t in trials if t.state.name != "FAIL"), key=lambda p: p["env.params.reward"]
     )
@@ -75,6 +78,14 @@ def test_sigterm_between_rounds_says_how_to_go_on(cli, path, tmp_path, monkeypat
     assert result.status == 143 and "Continue with the same command" in result.out
 
 
+def test_an_env_that_raises_fails_its_trial_and_the_search_goes_on(cli, tmp_path):
+    tune = {"space": {"env.kwargs.crash_at": [6, 7]}, "trials": 2, "seeds": 1, "rungs": 1}
+    config = config_for("ppo", {"env.id": "tests.probes:Numbered", "tune": tune})
+    status, _, err = cli("tune", write_config(tmp_path / "a.yaml", config), "--out", tmp_path / "s")
+    assert status == 2 and "no trial was completed" in err and "the simulator broke" in err
+    assert [t.state.name for t in trials_of(f"sqlite:///{tmp_path}/s/study.db")] == ["FAIL"] * 2
+
+
 def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp_path, monkeypatch):
     url, rounds, train = f"sqlite:///{tmp_path}/shared.db", [], training.train_batches
 
@@ -90,7 +101,7 @@ def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp
     monkeypatch.setattr("jaxrl.tuning.study.uuid", SimpleNamespace(uuid4=names.__next__))
     assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 137
     left = [t.number for t in trials_of(url) if t.state.name == "RUNNING"]
-    assert len(left) == 4
+    assert len(left) == 3  # the fourth has failed its start-up check
     cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "two")
     assert [t.number for t in trials_of(url) if t.state.name == "RUNNING"] == left
     assert cli("tune", path, f"tune.storage={url}", "--out", tmp_path / "one").status == 0
