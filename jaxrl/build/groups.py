@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -123,8 +124,14 @@ class Envs:
 
 def first_bounds(config: EnvConfig, env: Env) -> tuple[np.ndarray, np.ndarray]:
     """The bounds of a Box action as a run begins."""
-    params = {name: values_of(config.params[name])[0] for name in env.traced_params}
-    return jax.device_get(env.action_bounds(params))
+    params = {name: np.float32(values_of(config.params[name])[0]) for name in env.traced_params}
+    return jax.device_get(_compiled_bounds(env)(params) if params else env.action_bounds({}))
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled_bounds(env: Env) -> Any:
+    """A sweep asks for the bounds at each of its points."""
+    return jax.jit(env.action_bounds)
 
 
 def _fractions(config: EnvConfig) -> set[str]:

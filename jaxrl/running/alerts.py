@@ -28,7 +28,8 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
     observations = np.fmax.reduce(reading.metrics["observation_size"])
     if observations > _FAR and not agent.normalize_observations:
         yield (
-            f"Observations reach about {observations:.3g}, far from unit scale. Set "
+            size_advice(observations, normalized=True)
+            or f"Observations reach about {observations:.3g}, far from unit scale. Set "
             "agent.normalize_observations to true.",
             "observations",
         )

@@ -96,9 +96,9 @@ def exported_action(policy):
 def test_an_integer_box_far_from_zero_is_learnt_and_saved(tmp_path):
     changes = {
         "env": {"id": Target(Box(1000, 1008, (1,), np.int64), best=1006)},
-        "agent": {"entropy_coef": 0, "learning_rate": 0.02},
+        "agent": {"entropy_coef": 0, "learning_rate": 0.003},
         "collect.steps_per_env": 32,
-        "stop.iterations": 25,
+        "stop.iterations": 60,
         "evaluate.episodes": 2,
     }
     run = jaxrl.train(config_for("ppo", changes), out=tmp_path, progress=False)

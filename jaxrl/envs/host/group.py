@@ -133,12 +133,12 @@ class Group:
         if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
             terminated = contract.scalar(terminated, "terminated")
             truncated = contract.scalar(truncated, "truncated")
-        if terminated and reported_cut(info):
-            terminated, truncated = False, True
         self._steps[index] = steps = self._steps[index] + 1
         truncated = truncated or (self._limit is not None and steps >= self._limit)
         self.last_info = info
         if terminated or truncated:
+            if terminated and reported_cut(info):
+                terminated, truncated = False, True
             obs = final_observation(self._envs[index], obs, info)
         self._store(index, obs, info, "step", terminated)
         if self._mask is not None and not (terminated or truncated):

@@ -30,7 +30,9 @@ _VIEWS = {
 class Navix(Simulator):
     def __init__(self, env: Any, config: EnvConfig, max_steps: int) -> None:
         self.limit = max_steps
-        env = env.replace(max_steps=max_steps, disable_autoreset=True)
+        env = env.replace(max_steps=max_steps)
+        if hasattr(env, "disable_autoreset"):  # Navix 0.7.4 lacks it; no ended episode is stepped
+            env = env.replace(disable_autoreset=True)
         self.env = wrapped(env, config)
         # Under vmap, `step` computes a reset even when it is turned off.
         self._step = self.env.step if config.wrappers else env._step
