@@ -33,7 +33,8 @@ def read_file(path: Path) -> Document:
         raise ConfigError(f"{path}: {error.strerror}. Give a readable config file.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may have {MAX_BYTES:,} bytes. Move data out of it.")
-    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
+    end = len(raw.rstrip(b"\x1a\0")) or 1  # without DOS's end mark, or padding
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=end)["encoding"]
     text = raw.decode(found or "utf-8", "replace")
     text = re.sub(r"\r+\n?", "\n", text).translate(_PLAIN).rstrip("\x1a\0")
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # from a chat
@@ -42,17 +43,21 @@ def read_file(path: Path) -> Document:
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower())
     try:
         document = (parse or YamlReader().parse)(text, str(path))
-        if found == "Windows-1252":
-            _map_scalars(document.data, lambda value: _refuse_two_readings(value, path))
+        if found in ("Windows-1252", None):
+            _map_scalars(document.data, lambda value: _refuse_garbled(value, path))
     except RecursionError:
         raise too_deep(str(path)) from None
     return document
 
 
-def _refuse_two_readings(value: Any, path: Path) -> None:
+def _refuse_garbled(value: Any, path: Path) -> None:
     """One stray byte makes a UTF-8 file a Windows-1252 one, in which its values read otherwise."""
+    if not isinstance(value, str):
+        return
+    if "\N{REPLACEMENT CHARACTER}" in value:
+        raise ConfigError(f"{path}: {value[:60]!r} is in an unknown encoding. Save it as UTF-8.")
     with contextlib.suppress(UnicodeError):
-        if isinstance(value, str) and (other := value.encode("cp1252").decode()) != value:
+        if (other := value.encode("cp1252").decode()) != value:
             raise ConfigError(
                 f"{path}: the file mixes UTF-8 with another encoding, so a value can be read as "
                 f"{other[:60]!r} or as {value[:60]!r}. Save the file as UTF-8."

@@ -31,6 +31,18 @@ _STANDARD = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {f"{_STANDARD}{name}" for name in ("null", "bool", "int", "float")}
 # People do not write all of these, and jaxrl always does.
 _RESOLVED_KEYS = {"schedule_budget", "num_seeds", "sweep", "tune"}
+_TOO_MANY = (
+    f"more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters. Use fewer nested aliases, "
+    "and move data out of the config."
+)
+
+
+def _fewest_values(text: str) -> int:
+    """A quick count by punctuation, since parsing a file far past the limit takes half a minute."""
+    block_text = r"^( *+).*[|>][-+]?\n(?:\1 .*\n|\n)*"
+    bare = re.sub(rf"""(?m){block_text}|#.*|"[^"\n]*"|'[^'\n]*'""", "", text)
+    in_brackets = re.sub(r"\A[^\[{]*", "", bare)
+    return in_brackets.count(",") + len(re.findall(r"(?m)^ *-\s", bare)) + 2 * bare.count(": ")
 
 
 class Document(NamedTuple):
@@ -50,6 +62,8 @@ class YamlReader:
         # The scanner is quadratic in the depth of brackets, so that is bounded first.
         if re.search(rf"(?:[\[{{][^\[\]{{}}]*){{{4 * MAX_DEPTH}}}", text):
             raise too_deep(source)
+        if _fewest_values(text) > MAX_VALUES:
+            raise ConfigError(f"{source}: {_TOO_MANY}")
         self.yaml, self.text, self.source = YAML(typ="safe", pure=True), text, source
         self.lines: dict[KeyPath, int] = {}
         try:
@@ -101,11 +115,7 @@ class YamlReader:
         if max(depth, len(path)) > MAX_DEPTH:
             raise too_deep(self.source)
         if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
-            raise self._fail(
-                node,
-                f"more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters. Use fewer "
-                "nested aliases, and move data out of the config.",
-            )
+            raise self._fail(node, _TOO_MANY)
         tag = str(node.tag)
         is_array = isinstance(node, SequenceNode) and ARRAY.fullmatch(tag)
         ours = is_array or (tag in (IMPORT, TIME) and isinstance(node, ScalarNode))

@@ -93,6 +93,17 @@ def test_the_bytes_of_a_comment_do_not_matter(read, comment):
     check(read(YAML.encode() + b"# " + comment))
 
 
+@pytest.mark.parametrize("end", [b"\x1a", b"\0" * 200])
+def test_a_short_file_with_an_end_mark_or_padding(read, end):
+    config = read(b"extends: ppo_cartpole\nenv.kwargs.name: caf\xe9\n" + end)
+    assert config.env.kwargs == {"name": "café"}
+
+
+def test_a_value_in_an_unknown_encoding_is_refused(read):
+    with pytest.raises(ConfigError, match="unknown encoding"):
+        read(YAML.encode() + "env.kwargs.name: 学習率、です\n".encode("shift_jis"))
+
+
 def test_a_stray_byte_never_garbles_a_value(read):
     text = b"# it\x92s\n" + YAML.replace("CartPole-v1", "café.py:Env").encode()
     with pytest.raises(ConfigError, match=r"'café\.py:Env' or as .* Save the file as UTF-8"):
@@ -113,6 +124,12 @@ def test_a_stray_byte_never_garbles_a_value(read):
 def test_a_bad_escape_gets_a_message(read, suffix, text, message):
     with pytest.raises(ConfigError, match=message):
         read(text, suffix)
+
+
+def test_commas_in_text_are_not_counted_as_values(read):
+    rows = "  1,2,3,4,5,6,7,8,9,0\n" * 25_000
+    config = read(f"{YAML}env.kwargs.table: |\n{rows}")
+    assert config.env.kwargs["table"].count(",") == 225_000
 
 
 def test_json_with_comments_and_a_trailing_comma(read):

@@ -52,6 +52,8 @@ CASES = {
     "dotted key in JSON": lambda: file("json", json.dumps({dotted[:999]: 1})),
     "dotted override": lambda: ["ppo_cartpole", [f"{dotted[:999]}=1"]],
     "long key in JSON": lambda: file("json", json.dumps({"a" * 500_000: wide})),
+    "long list": lambda: yaml("env.kwargs.x: [" + "1," * 490_000 + "]"),
+    "long list of lines": lambda: yaml("env.kwargs.x:\\n" + "- 1\\n" * 240_000),
     "long number": lambda: yaml("env.kwargs.x: 0x" + "f" * 50_000),
     "sweep of a large config": lambda: file("json", json.dumps(large)),
     "sweep of many keys": lambda: [
@@ -73,6 +75,7 @@ EXPECTED = {
     "aliases": "Use fewer nested aliases",
     "dotted": "nested more than 32 deep",
     "long key": "over 1,024 characters",
+    "long list": "more than 200,000 values",
     "long number": "over 4,000 digits",
     "sweep of a large": "10,000 points hold more than 10,000,000 values",
     "sweep of many": r"over 10^18 points",
@@ -85,7 +88,7 @@ EXPECTED = {
 def test_input_past_a_limit_is_refused_quickly(tmp_path):
     lines = subprocess.check_output([sys.executable, "-c", SCRIPT, tmp_path], text=True)
     results = [json.loads(line) for line in lines.splitlines()]
-    assert len(results) == 15
+    assert len(results) == 17
     for name, outcome, seconds in results:
         (message,) = (text for start, text in EXPECTED.items() if name.startswith(start))
         assert message in outcome and seconds < 10, name
