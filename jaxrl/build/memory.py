@@ -1,22 +1,27 @@
-"""How much memory a member needs, found from shapes alone, and how much there is."""
+"""How much memory a batch of members needs at its peak, found before anything is allocated."""
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from jaxrl.agents.actor import NetworkActor
+from jaxrl.build.capacity import Capacity
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config, window
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import HostEnv, JaxEnv
+from jaxrl.errors import ConfigError
+from jaxrl.storage.arrays import writing_bytes
+from jaxrl.training.evaluation import MOST_ENVS
 from jaxrl.training.job import ENV_PARAM, Job
+from jaxrl.training.population import Population
 
-_USABLE = 0.8  # the rest is left for the compiler, the host and the error of the estimate
+_WORKER = 200_000_000  # a Python process that has imported JAX and Gymnasium
+_FEWEST_WEIGHED_ENVS = 32  # weighing a Python env takes as long as building a few
+_TRIFLE = 50_000_000  # arrays this small are never refused, since less would not help
 
 
 class Footprint(NamedTuple):
@@ -25,7 +30,9 @@ class Footprint(NamedTuple):
     learner: int
     replay: int
     envs: int
-    working: int  # an estimate of the temporaries of an iteration
+    working: int  # the temporaries of an iteration
+    evaluation: int  # those of an evaluation
+    host: int  # the best weights, and Python envs with their rollout
 
     @property
     def kept(self) -> int:
@@ -36,10 +43,11 @@ def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def footprint(job: Job, config: Config) -> Footprint:
+def footprint(job: Job, config: Config, members: int) -> Footprint:
+    """From shapes alone. `working` is rough, and the compiled program knows it better."""
     actor, agent, rollout = job.agent.actor, config.agent, job.rollout_shapes
     assert isinstance(actor, NetworkActor)
-    weights = _bytes(actor.shapes)
+    weights, activations = _bytes(actor.shapes), _activations(actor)
     one_env = _bytes(actor.spec.zeros()) + 4 * actor.carry_size
     if isinstance(env := job.env, JaxEnv):
         params = {
@@ -53,19 +61,19 @@ def footprint(job: Job, config: Config) -> Footprint:
         passes = job.num_envs + 2 * windows * (length + agent.n_step - 1 + agent.burn_in)
     else:
         passes = samples
-    working = (
-        3 * _bytes(rollout)
-        + passes * _activations(actor)
-        + 4 * weights
-        + 2 * job.num_envs * one_env
-    )
+    working = 3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * job.num_envs * one_env
     replay = _bytes(jax.eval_shape(lambda: job.agent.init_memory(rollout)))
-    return Footprint(
-        (4 if isinstance(agent, DQNConfig) else 3) * weights,
-        replay,
-        job.num_envs * one_env,
-        working,
-    )
+    host = 3 * weights  # the best, and two copies on the way there or to a file
+    evaluated = min(config.evaluate.episodes, MOST_ENVS)
+    if isinstance(env, HostEnv):
+        host += 2 * _bytes(rollout)  # as its steps, and as the bytes that the device is sent
+        if members * job.num_envs >= _FEWEST_WEIGHED_ENVS:
+            host += (
+                3 * job.num_envs * env.instance_bytes()
+            )  # a checkpoint holds their pickles twice
+    learner = (4 if isinstance(agent, DQNConfig) else 3) * weights
+    evaluation = evaluated * (activations + 3 * one_env) + weights
+    return Footprint(learner, replay, job.num_envs * one_env, working, evaluation, host)
 
 
 def _activations(actor: NetworkActor) -> int:
@@ -80,14 +88,97 @@ def _activations(actor: NetworkActor) -> int:
     return _bytes(jax.eval_shape(outputs, actor.weight_shapes))
 
 
-def usable_bytes(device: Any) -> int:
-    """Of one accelerator, or of the host's memory, which all CPU devices share."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return int(_USABLE * limit)
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(_USABLE * total)
+class Demand(NamedTuple):
+    """What a batch needs, against what there is."""
+
+    member: Footprint
+    population: Population
+    workers: int  # processes that step Python envs
+    writing: int  # the buffers with which a checkpoint is written
+    capacity: Capacity
+
+    @classmethod
+    def of(
+        cls, job: Job, config: Config, member: Footprint, population: Population, capacity: Capacity
+    ) -> Demand:
+        assert isinstance(job.agent.actor, NetworkActor)
+        on_host = isinstance(job.env, HostEnv)
+        workers = min(config.env.workers, population.padded * job.num_envs) * on_host
+        large = (
+            job.agent.actor.weight_shapes,
+            jax.eval_shape(lambda: job.agent.init_memory(job.rollout_shapes)),
+        )
+        arrays = [
+            jax.ShapeDtypeStruct((population.each, *x.shape), x.dtype)
+            for x in jax.tree.leaves(large)
+        ]
+        return cls(member, population, workers, writing_bytes(arrays), capacity)
+
+    @property
+    def at_once(self) -> int:
+        """The members whose temporaries one device holds at the same time."""
+        return self.population.each if self.population.together else 1
+
+    @property
+    def device(self) -> int:
+        """The arrays on one device."""
+        member = self.member
+        return self.population.each * member.kept + self.at_once * max(
+            member.working, member.evaluation
+        )
+
+    @property
+    def host(self) -> int:
+        """This process and its workers. From an accelerator, a checkpoint copies the state here."""
+        population = self.population
+        each = population.each * self.member.kept if self.capacity.device else self.device
+        arrays = (
+            each * population.mesh.size // jax.process_count()
+            + population.padded * self.member.host
+        )
+        return self.capacity.process + self.workers * _WORKER + self.writing + arrays
+
+    @property
+    def stated(self) -> int:
+        """The figure of `jaxrl explain`: one accelerator's, or else the host's."""
+        return self.device if self.capacity.device else self.host
+
+    @property
+    def share(self) -> float:
+        """Of the memory that is scarcest."""
+        return max(self._host_share, self.device / (self.capacity.device or math.inf))
+
+    @property
+    def _host_share(self) -> float:
+        trifling = self.host - self.capacity.process < _TRIFLE
+        return 0 if trifling else self.host / max(self.capacity.host, 1)
+
+    def refusal(self, config: Config) -> ConfigError:
+        member, count, capacity = self.member, self.population.padded, self.capacity
+        steps = (
+            "env.max_episode_steps" if config.collect.episodes_per_env else "collect.steps_per_env"
+        )
+        batch = "agent.batch_size" if isinstance(config.agent, DQNConfig) else steps
+        size, what, keys = max(
+            (member.replay, "replay", ["agent.replay_capacity"]),
+            (member.learner * 3, "the network", ["network.hidden", "network.core_size"]),
+            (
+                member.working + member.envs + member.host - member.learner * 2,
+                "an iteration",
+                ["collect.num_envs", batch, "network.hidden"],
+            ),
+            (self.workers * _WORKER // count, "its workers", ["env.workers"]),
+        )
+        need, limit, owner = (
+            (self.host, capacity.host, capacity.limited_by)
+            if self._host_share == self.share
+            else (self.device, capacity.device or 0, "the device")
+        )
+        who = "one member needs" if count == 1 else f"{count} members need"
+        return ConfigError(
+            f"{keys[0]}: {who} about {size_text(need)} of memory ({size_text(size)} each for "
+            f"{what}), and {owner} allows {size_text(limit)}. Lower {' or '.join(keys)}."
+        )
 
 
 def size_text(count: float) -> str:

@@ -35,7 +35,7 @@ def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
         "compiles": len({id(batch.program) for batch in batches}),
         "devices": max(batch.program.population.mesh.size for batch in batches),
         "device_kind": jax.devices()[0].device_kind,
-        "memory_bytes": max(batch.bytes for batch in batches),
+        "memory_bytes": max(batch.demand.stated for batch in batches),
         "groups": groups,
         "warnings": [*doubts(batches[0].group.config), *dict.fromkeys(warnings)],
     }
@@ -60,8 +60,8 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "layers": parameter_shapes(batch.actor.shapes),
         "activation": config.network.activation,
         "parameters": batch.actor.weight_shapes.flat.size,
-        "memory_bytes": batch.bytes,
-        "member_bytes": batch.footprint._asdict(),
+        "memory_bytes": batch.demand.stated,
+        "member_bytes": batch.demand.member._asdict(),
         "kernels": {stage: path._asdict() for stage, path in batch.paths.items()},
     }
 

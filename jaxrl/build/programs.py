@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxrl.agents.actor import NetworkActor
+from jaxrl.build.capacity import Capacity
 from jaxrl.build.groups import Envs, Group, Structure, configs_of, make_groups, time_limit
 from jaxrl.build.jobs import Path, choose_paths, make_job
-from jaxrl.build.memory import Footprint, footprint, size_text, usable_bytes
+from jaxrl.build.memory import Demand, Footprint, footprint
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import values_of
@@ -24,6 +27,11 @@ from jaxrl.training.population import Population
 from jaxrl.training.program import Program
 
 EVALUATION_LIMIT = 10_000  # steps of an evaluation episode, in an env with no time limit
+_SCRATCH = 1.15  # the compiler does not count what its libraries allocate
+_FILLED = 0.85  # the share of memory up to which members are put into one batch
+# From this size of its temporaries a CPU's program is compiled to learn their true size; an
+# accelerator's, once they take this share of it.
+_WEIGHED_BYTES, _WEIGHED_SHARE = 50_000_000, 0.25
 
 
 class Parts(NamedTuple):
@@ -37,17 +45,14 @@ class Batch:
     group: Group  # with this batch's members alone
     program: Program
     paths: dict[str, Path]
-    footprint: Footprint
+    demand: Demand
+    compile_seconds: float = 0.0  # spent already, to learn the demand
 
     @property
     def actor(self) -> NetworkActor:
         actor = self.program.job.agent.actor
         assert isinstance(actor, NetworkActor)
         return actor
-
-    @property
-    def bytes(self) -> int:
-        return _bytes(self.footprint, self.program.population)
 
 
 class Builder:
@@ -57,6 +62,12 @@ class Builder:
         self.envs = envs or Envs()
         self._parts: dict[Structure, Parts] = {}
         self._programs: dict[tuple[Structure, Population], Program] = {}
+        self._temporaries: dict[Program, int] = {}
+        self._compile_seconds = 0.0
+
+    @functools.cached_property
+    def _capacity(self) -> Capacity:
+        return Capacity.now()
 
     def batches(
         self, members: Sequence[Member], starts: Sequence[int] | None = None
@@ -78,20 +89,42 @@ class Builder:
 
     def batch(self, group: Group, capacity: int, population: Population | None = None) -> Batch:
         """A program for up to `capacity` members."""
-        _, paths, needs = self.parts(group)
-        population = population or _population(group, capacity)
-        if not _fits(needs, population):
-            raise _too_large(group, needs, population)
-        return Batch(group, self._program(group, population), paths, needs)
+        if population is None:
+            demand = self._weighed(group, self._demand(group, _population(group, capacity)))
+        else:  # `Trainer`, which runs another program than a chunk
+            demand = self._demand(group, population)
+        if demand.share > 1:
+            raise demand.refusal(group.config)
+        seconds, self._compile_seconds = self._compile_seconds, 0.0
+        program = self._program(group, demand.population)
+        return Batch(group, program, self.parts(group).paths, demand, seconds)
 
     def evaluator(self, group: Group) -> tuple[Program, NetworkActor]:
         """A program that will not train, and so need not have room for that."""
-        batch = Batch(
-            group,
-            self._program(group, _population(group, len(group.members))),
-            *self.parts(group)[1:],
-        )
-        return batch.program, batch.actor
+        program = self._program(group, _population(group, len(group.members)))
+        actor = program.job.agent.actor
+        assert isinstance(actor, NetworkActor)
+        return program, actor
+
+    def _demand(self, group: Group, population: Population) -> Demand:
+        job, _, member = self.parts(group)
+        return Demand.of(job, group.config, member, population, self._capacity)
+
+    def _weighed(self, group: Group, rough: Demand) -> Demand:
+        """With the compiler's own figure for the temporaries, where they matter and might fit."""
+        device, guess = self._capacity.device, rough.at_once * rough.member.working
+        hopeless = rough._replace(member=rough.member._replace(working=rough.member.working // 8))
+        if guess < (device * _WEIGHED_SHARE if device else _WEIGHED_BYTES) or hopeless.share > 1:
+            return rough
+        program, began = self._program(group, rough.population), time.perf_counter()
+        if program not in self._temporaries:
+            first = dataclasses.replace(group, members=group.members[:1])
+            self._temporaries[program] = program.temporary_bytes(
+                rough.population.place(first.hyper())
+            )
+            self._compile_seconds += time.perf_counter() - began
+        working = round(self._temporaries[program] * _SCRATCH / rough.at_once)
+        return rough._replace(member=rough.member._replace(working=working))
 
     def _program(self, group: Group, population: Population) -> Program:
         key = (group.structure, population)
@@ -109,7 +142,9 @@ class Builder:
             paths = choose_paths(group, device)
             fuse = tuple(stage for stage, path in paths.items() if path.path == "kernel")
             job = make_job(group, device.platform, fuse)
-            self._parts[group.structure] = Parts(job, paths, footprint(job, group.config))
+            self._parts[group.structure] = Parts(
+                job, paths, footprint(job, group.config, len(group.members))
+            )
         return self._parts[group.structure]
 
     def evaluation_env(self, group: Group) -> Env:
@@ -119,21 +154,28 @@ class Builder:
 
     def batch_size(self, group: Group, count: int) -> int:
         """How many of `count` such members to train at once."""
-        needs = self.parts(group).footprint
-        sizes = range(1, min(count, group.config.runtime.members_per_batch or count) + 1)
-        most = max(
-            1,
-            bisect.bisect(
-                sizes, False, key=lambda size: not _fits(needs, _population(group, size))
-            ),
-        )
+
+        def most_like(known: Demand, limit: int) -> int:
+            def too_many(size: int) -> bool:
+                return known._replace(population=_population(group, size)).share > _FILLED
+
+            most = max(1, bisect.bisect(range(1, limit + 1), False, key=too_many))
+            return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
+
+        limit = min(count, group.config.runtime.members_per_batch or count)
+        most = most_like(self._demand(group, _population(group, 1)), limit)
+        while True:
+            demand = self._weighed(group, self._demand(group, _population(group, most)))
+            if most == 1 or demand.share <= _FILLED:
+                break
+            most = most_like(demand, most - 1)
         if group.config.pbt is not None and not 2 <= count <= most:
             raise ConfigError(
                 f"pbt: selection needs 2 or more members in one batch. There are {count} with this "
                 f"structure, and at most {most} in a batch. Change num_seeds or "
                 "runtime.members_per_batch."
             )
-        return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
+        return most
 
 
 def devices_for(group: Group) -> list[Any]:
@@ -170,47 +212,6 @@ def _population(group: Group, members: int) -> Population:
         or isinstance(group.config.agent, DQNConfig)
     )
     return Population.plan(members, devices, group.config.runtime.env_shards, together)
-
-
-def _bytes(needs: Footprint, population: Population) -> int:
-    """On one accelerator, or on one host for all its CPU devices."""
-    each = (
-        population.each * needs.kept
-        + (population.each if population.together else 1) * needs.working
-    )
-    if population.mesh.devices.flat[0].platform != "cpu":
-        return each
-    copy_to_save = population.each * needs.kept
-    return (each + copy_to_save) * population.mesh.size // jax.process_count()
-
-
-def _fits(needs: Footprint, population: Population) -> bool:
-    return _bytes(needs, population) <= usable_bytes(jax.local_devices()[0])
-
-
-def _too_large(group: Group, needs: Footprint, population: Population) -> ConfigError:
-    steps = (
-        "env.max_episode_steps"
-        if group.config.collect.episodes_per_env
-        else "collect.steps_per_env"
-    )
-    batch = "agent.batch_size" if isinstance(group.config.agent, DQNConfig) else steps
-    size, what, keys = max(
-        (needs.replay, "replay", ["agent.replay_capacity"]),
-        (needs.learner * 7 // 3, "the network", ["network.hidden", "network.core_size"]),
-        (
-            needs.working + needs.envs - needs.learner * 4 // 3,
-            "an iteration",
-            ["collect.num_envs", batch, "network.hidden"],
-        ),
-    )
-    who = "one member needs" if population.padded == 1 else f"{population.padded} members need"
-    return ConfigError(
-        f"{keys[0]}: {who} about {size_text(_bytes(needs, population))} of memory "
-        f"({size_text(size)} each for {what}), "
-        f"and {size_text(usable_bytes(jax.local_devices()[0]))} can be used. Lower "
-        f"{' or '.join(keys)}."
-    )
 
 
 def _check_counts(group: Group) -> None:

@@ -35,8 +35,6 @@ from jaxrl.training.program import Bound, Reading, Status
 from jaxrl.training.state import State
 from jaxrl.training.stopping import REASONS
 
-_MOST_COPIED = 2**25  # bytes of state that a CPU copies, to train on while it is written
-
 
 def stop_rules(batch: Batch) -> list[Any]:
     """A batch that finished under these has nothing left to do."""
@@ -80,7 +78,7 @@ class Driver:
         self._take(*self.program.warm_up(self.state, self.hyper), 1)
         if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
             self._evaluation()  # compiled now, so that the clock does not count it
-        self.record["compile_seconds"] += time.perf_counter() - began
+        self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
     def _take(self, state: State, status: Status, bounds: int) -> Status:
         """Go on from a chunk's result. Returns its status at each bound, on the host."""
@@ -311,6 +309,3 @@ class Driver:
             return trees.to_named("state", self.state) | self._host_arrays() | envs
 
         self.around.recorder.save(self.index, arrays, record)
-        size = sum(x.nbytes for x in jax.tree.leaves(self.state))
-        if size > _MOST_COPIED and jax.default_backend() == "cpu":
-            self.around.recorder.check(0)

@@ -45,10 +45,11 @@ class Ledger:
         self.evaluated[which], self.eval_return[which] = iterations[which], mean[which]
         self.best_return[better], self.best_iteration[better] = mean[better], iterations[better]
         for best, new in zip(jax.tree.leaves(self.best), jax.tree.leaves(weights), strict=True):
-            best[better] = new[better]
+            np.copyto(best.T, new.T, where=better)
 
     def to_named(self) -> dict[str, np.ndarray]:
-        return trees.to_named("ledger", jax.tree.map(np.copy, vars(self)))
+        """Not copies: Orbax makes its own before it writes."""
+        return trees.to_named("ledger", vars(self))
 
     @classmethod
     def from_named(cls, arrays: Mapping[str, np.ndarray], members: int, like: Weights) -> Ledger:
@@ -58,4 +59,4 @@ class Ledger:
             if f.name != "best"
         }
         best = trees.from_named("ledger.best", arrays, cls.blank(1, like).best, members)
-        return cls(**plain, best=jax.tree.map(np.array, best))
+        return cls(**plain, best=best)

@@ -20,6 +20,7 @@ from jaxrl.storage.paths import plain_name
 
 _PIECE = 2**20  # bytes that are compressed together
 _BLOCK = 2**23  # bytes that are read, or written to one file, at once
+_MOST_COPIED = 2**25  # bytes that a CPU may copy in order to train on while they are written
 Index = tuple[slice, ...]
 _paste = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
@@ -44,6 +45,7 @@ def _orbax() -> Any:
 def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
     """Take the arrays off the devices, and return a function that waits until they are written.
 
+    On a CPU, large arrays are written where they lie, before this returns.
     Every process calls both. A failure is an OSError or a ValueError.
     """
     ocp = _orbax()
@@ -53,6 +55,9 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     file_bytes = max(_BLOCK, *map(piece_bytes, arrays.values()))
     wanted = ocp.args.PyTreeSave(dict(arrays), pieces, ocdbt_target_data_file_size=file_bytes)
     writer.save(plain_name(folder.parent) / folder.name, args=wanted)
+    if jax.default_backend() == "cpu" and sum(x.nbytes for x in arrays.values()) > _MOST_COPIED:
+        writer.close()
+        return lambda: None
     return writer.close
 
 
@@ -61,6 +66,12 @@ def piece_bytes(array: Any) -> int:
     enough that an axis of prime length is never cut, or the array falls into single numbers."""
     prime = max(map(_largest_prime_factor, array.shape), default=1)
     return max(_PIECE, array.dtype.itemsize * math.prod(min(n, prime) for n in array.shape))
+
+
+def writing_bytes(arrays: Sequence[Any]) -> int:
+    """The memory that writing them takes: the pieces in hand, and the files that they join."""
+    total = sum(x.size * x.dtype.itemsize for x in arrays)
+    return min(2 * total, 4 * max(2 * _BLOCK, *map(piece_bytes, arrays)))
 
 
 def _largest_prime_factor(number: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import itertools
 import os
 import shutil
@@ -177,12 +176,12 @@ class Checkpoints:
 
         The rest is not written again, and a kill leaves it as it was or wholly amended.
         """
-        path, name, content = self._numbered()[0], "amendment.npz", io.BytesIO()
+        path, name = self._numbered()[0], "amendment.npz"
         saved = documents.read(path / MANIFEST, documents.Manifest)
-        np.savez(content, allow_pickle=False, **arrays)
-        files.replace(path / name, [content.getbuffer()])
-        checksums = {**saved["checksums"], name: zlib.crc32(content.getbuffer())}
+        with files.replacing(path / name) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
         with files.writing(path):
+            checksums = {**saved["checksums"], name: _checksum(path / name)}
             files.sync(path)
         files.write_json(
             path / MANIFEST, {**saved, **manifest, "checksums": checksums, "amendment": name}

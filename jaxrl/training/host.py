@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.core.types import Minibatch, Weights
-from jaxrl.envs.protocol import Env, EnvPool, HostEnv
+from jaxrl.envs.protocol import Env, EnvPool, HostEnv, Outcome
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.networks.products import plain_products
 from jaxrl.ops import inlining
@@ -19,11 +20,11 @@ from jaxrl.ops.transcript import Transcript, transcribe
 from jaxrl.training import host_collect, iteration
 from jaxrl.training.collect import Turn
 from jaxrl.training.evaluation import Evaluation, Scores, quotas
-from jaxrl.training.host_collect import Act, Choice, Place, Walk, by_member
+from jaxrl.training.host_collect import Act, Choice, Place, Step, Walk, by_member
 from jaxrl.training.job import Job
 from jaxrl.training.parcels import Bundle, ByteFormat
 from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
-from jaxrl.training.program import Bound, Program, Status
+from jaxrl.training.program import Bound, Program, Status, beyond_arguments
 from jaxrl.training.state import KEYS, Hyper, Purpose, State, keys_for
 
 _EVALUATION_ENVS = 8  # per member, unless training has more
@@ -57,7 +58,7 @@ class HostProgram(Program):
     def __init__(self, job: Job, population: Population, evaluation_env: Env) -> None:
         super().__init__(job, population, evaluation_env)
         self._pools: dict[tuple[str, int], EnvPool] = {}
-        self._formats: tuple[ByteFormat, ByteFormat] | None = None  # of a step and of a place
+        self._formats: Any = None  # the ByteFormat of a step, and that of a place
         self._transcripts: dict[Any, Transcript | None] = {}
         self._members = population.padded
         self._evaluation_envs = max(job.num_envs, _EVALUATION_ENVS)
@@ -153,22 +154,26 @@ class HostProgram(Program):
         act = self._acting("choose", self._training, loop.bundle, walk) if several else None
         steps = walk.collect(opening.choice, act, quota)
         self._formats = self._formats or (ByteFormat.of(steps[0]), ByteFormat.of(walk.place))
-        step, place = self._formats
-        data = step.write(steps, self.job.steps) + place.write([walk.place], 1)
-        return np.frombuffer(data, np.uint8)
+        (step, place), data = self._formats, io.BytesIO()
+        step.write(data, steps, self.job.steps)
+        place.write(data, [walk.place], 1)
+        return np.frombuffer(data.getvalue(), np.uint8)
 
-    def _finish(self, record: int, loop: Loop, walked: Array) -> tuple[State, Any]:
-        assert self._formats is not None
-        (step, place), (state, turn, _) = self._formats, loop.bundle.open()
+    def _finish(
+        self, record: int, loop: Loop, walked: Array, formats: Any = None
+    ) -> tuple[State, Any]:
+        (step, place), (state, turn, _) = formats or self._formats, loop.bundle.open()
         end = jax.tree.map(lambda x: x[0], place.read(walked[-place.size :]))
         collected = host_collect.as_collected(state.envs, step.read(walked[: -place.size]), end)
         turn = turn._replace(keys=jax.random.wrap_key_data(turn.keys, impl=KEYS))
         finish = functools.partial(iteration.finish, self.job, record=record)
         return for_each(finish, state._replace(memory=loop.memory), turn, collected)
 
-    def _iterate(self, loop: Loop, given: Bundle, walked: Array) -> tuple[Loop, Opening]:
+    def _iterate(
+        self, loop: Loop, given: Bundle, walked: Array, formats: Any = None
+    ) -> tuple[Loop, Opening]:
         """Learn and begin again in one call, since DQN makes one for every few steps."""
-        state, _ = self._finish(0, loop, walked)
+        state, _ = self._finish(0, loop, walked, formats)
         held = self._next(state, *given.open())
         return Loop(loop.bundle.holding(held), state.memory), self._opening(held)
 
@@ -218,6 +223,26 @@ class HostProgram(Program):
         if error is not None:
             raise CutShort(error, state, status)
         return state, status
+
+    def temporary_bytes(self, hyper: Hyper) -> int:
+        """Those of an iteration's call, with the device's copy of the rollout."""
+        state, rows = self.shapes(hyper), self._members * self.job.num_envs
+        one = jax.tree.map(
+            lambda x: np.broadcast_to(np.zeros((), x.dtype), (rows, *x.shape[2:])),
+            self.job.rollout_shapes,
+        )
+        place = Place(one.obs, one.first, one.carry if one.carry.size else None)
+        info = dict.fromkeys(self.job.info_keys, one.reward)
+        outcome = Outcome(one.next_obs, one.reward, one.terminated, one.truncated, info)
+        formats = ByteFormat.of(Step(place, one.action, one.valid, outcome)), ByteFormat.of(place)
+        size = self.job.steps * formats[0].size + formats[1].size
+        loop, given, _ = jax.eval_shape(self._begin, state, hyper, state.iteration)
+        iterate = self._jit_step(
+            "weigh", functools.partial(self._iterate, formats=formats), donate_argnums=0
+        )
+        return size + beyond_arguments(
+            iterate.trace(loop, given, jax.ShapeDtypeStruct((size,), np.uint8))
+        )
 
     def _evaluation_pool(self, episodes: int) -> tuple[EnvPool, np.ndarray]:
         """The envs, and the episodes that each of a member's is to play."""

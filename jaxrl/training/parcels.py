@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,10 +28,11 @@ class ByteFormat:
         leaves, tree = jax.tree.flatten(item)
         return cls(tree, tuple((x.shape, x.dtype) for x in leaves), sum(x.nbytes for x in leaves))
 
-    def write(self, items: Sequence[Any], count: int) -> bytes:
+    def write(self, file: io.BytesIO, items: Sequence[Any], count: int) -> None:
         """`count` items: these, then zeros."""
-        parts = map(np.ndarray.tobytes, jax.tree_util.tree_leaves(items))
-        return b"".join([*parts, bytes((count - len(items)) * self.size)])
+        file.writelines(map(np.ndarray.tobytes, jax.tree_util.tree_leaves(items)))
+        if count > len(items):
+            file.write(bytes((count - len(items)) * self.size))
 
     def read(self, data: Array) -> Any:
         """The items along a new first axis."""

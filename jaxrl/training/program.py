@@ -80,6 +80,12 @@ class Bound(NamedTuple):
     select: np.bool_ = np.False_  # a round of population-based training
 
 
+def beyond_arguments(traced: jax.stages.Traced) -> int:
+    """The bytes that a call allocates on one device, by the compiler's account."""
+    sizes: Any = traced.lower().compile().memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
 class Program:
     """`advance` is the one function that trains. It takes the state's buffers for its result."""
 
@@ -192,6 +198,10 @@ class Program:
         """The program that `run_chunk` runs, for those who would inspect it."""
         jitted = self._jit_update("chunk", self._chunk_function, True)
         return jitted.trace(self.shapes(hyper), hyper, *self._stacked(self._standstill()))
+
+    def temporary_bytes(self, hyper: Hyper) -> int:
+        """What a chunk needs on one device beside the state. This compiles it."""
+        return beyond_arguments(self.trace_chunk(hyper))
 
     def warm_up(self, state: State, hyper: Hyper) -> tuple[State, Status]:
         """Compile, and read the status, without training."""

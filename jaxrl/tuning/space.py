@@ -8,7 +8,7 @@ from typing import Any
 from optuna import distributions
 
 from jaxrl.config.layers import flatten, place_of
-from jaxrl.config.schema import Config, has_budget
+from jaxrl.config.schema import MAX_MEMBERS, Config, has_budget
 from jaxrl.config.sections import TuneConfig
 from jaxrl.config.sweeps import WHOLE_RUN, layer_of, point_at, to_data
 from jaxrl.config.values import Range, Schedule
@@ -37,6 +37,12 @@ class Space:
                 "stop: trials get shares of a budget. Set stop.env_steps or stop.iterations."
             )
         self.config, self.tune = config, TuneConfig.model_validate(config.tune)
+        if self.tune.trials_per_round * self.tune.seeds > MAX_MEMBERS:
+            raise ConfigError(
+                f"tune.trials_per_round: {self.tune.trials_per_round:,} trials times "
+                f"{self.tune.seeds:,} seeds is more than {MAX_MEMBERS:,} members. Lower this or "
+                "tune.seeds."
+            )
         self.distributions = {
             key: self._distribution(key, domain) for key, domain in self.tune.space.items()
         }

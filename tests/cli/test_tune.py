@@ -114,6 +114,7 @@ def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp
     [
         ("tune=null", "nothing to search"),
         ("tune.space.agent.gamma={low: 0.5, high: 2}", "from 0 to 1"),
+        ("tune={trials_per_round: 10000, seeds: 1000}", "more than 100,000 members"),
         ("sweep.seed=[1, 2]", "Remove sweep"),
     ],
 )

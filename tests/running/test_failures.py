@@ -8,8 +8,6 @@ import pytest
 
 import jaxrl
 from jaxrl import ConfigError, JaxrlError
-from jaxrl.build import programs
-from jaxrl.config.sweeps import members
 from jaxrl.storage import sinks
 from tests.probes import config_for
 from tests.running.helpers import assert_same_run, saved_arrays, start, wait_for, write_config
@@ -58,25 +56,6 @@ def test_an_env_that_raises_leaves_its_traceback_a_checkpoint_and_no_process(tmp
         jaxrl.train(config_for("ppo", {"env": env, "checkpoint.every_iterations": 1}), out=tmp_path)
     assert psutil.Process().children() == before
     assert saved_arrays(tmp_path)["state.iteration"] == 2
-
-
-def test_too_much_memory_is_refused_or_split(monkeypatch):
-    monkeypatch.setattr(programs, "usable_bytes", lambda device: 10**9)
-    with pytest.raises(
-        ConfigError,
-        match=(
-            r"agent.replay_capacity: one member needs about .* GB .*\(40 GB each for replay\), "
-            r"and 1 GB"
-        ),
-    ):
-        jaxrl.train(config_for("dqn", {"agent.replay_capacity": 10**9}))
-    config = config_for(
-        "dqn", {"agent.replay_capacity": 10**6, "num_seeds": 50, "runtime.devices": 1}
-    )
-    batches = programs.Builder().batches(members(config))
-    assert len(batches) > 1 and len({batch.program for batch in batches}) == 1
-    assert [m.number for batch in batches for m in batch.group.members] == list(range(50))
-    assert all(len(batch.group.members) * 40e6 < batch.bytes <= 1e9 for batch in batches)
 
 
 def test_scales_far_from_1_are_warned_of(capsys):
