@@ -19,7 +19,7 @@ from jaxrl.training.evaluation import MOST_ENVS
 from jaxrl.training.job import ENV_PARAM, Job
 from jaxrl.training.population import Population
 
-_WORKER = 200_000_000  # a Python process that has imported JAX and Gymnasium
+_WORKER = 60_000_000  # a Python process that has imported Gymnasium
 _FEWEST_WEIGHED_ENVS = 32  # weighing a Python env takes as long as building a few
 _TRIFLE = 50_000_000  # arrays this small are never refused, since less would not help
 

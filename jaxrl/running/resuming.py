@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import filecmp
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -46,7 +44,9 @@ _BUDGETS = tuple(Budget.model_fields)
 
 def continued(folder: RunFolder, source: Source, overrides: Overrides | None) -> Config:
     """The config with which a run goes on. `fraction` schedules keep the budget that they had."""
-    old, layer = load_config(_last_run(folder)), load_layer(source, overrides)
+    old, layer = _stored_config(folder), load_layer(source, overrides)
+    if _is_edited(folder):
+        old = load_config(folder.config_lock)
     stop, pinned = (layer.data.get(name) for name in ("stop", "schedule_budget"))
     before = old.schedule_budget if has_budget(old.schedule_budget) else old.stop
     swept = [key for key in _BUDGETS if f"stop.{key}" in old.sweep]
@@ -73,10 +73,24 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     return _checked(folder, old, new)
 
 
-def _last_run(folder: RunFolder) -> Path:
-    """The config that the run had, whatever was done to `config.yaml` since. A run of the first
-    release has only that file until it is resumed."""
-    return folder.config_lock if folder.config_lock.is_file() else folder.config
+def _is_edited(folder: RunFolder) -> bool:
+    """A run of the first release has no lock file until it is resumed, and passes as unedited."""
+    lock = folder.config_lock
+    return lock.is_file() and lock.read_bytes() != folder.config.read_bytes()
+
+
+def _stored_config(folder: RunFolder) -> Config:
+    """`config.yaml`, unless an edit would make it misdescribe the saved policies."""
+    config, free = load_config(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
+    if _is_edited(folder) and (
+        changes := _forbidden_changes(load_config(folder.config_lock), config, free)
+    ):
+        raise ConfigError(
+            f"{folder.config} has been edited, and no longer describes this run:{changes}\nUndo "
+            f"that, or copy {folder.config_lock.name} over it. For other settings, start a new run "
+            "from its weights with init_from."
+        )
+    return config
 
 
 def _forbidden_changes(old: Config, new: Config, free: tuple[str, ...]) -> str:
@@ -164,17 +178,7 @@ def restored(
 
 def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
     layout = documents.read(folder.layout, documents.Layout)["groups"]
-    config, last_run = load_config(folder.config), _last_run(folder)
-    if not filecmp.cmp(last_run, folder.config, shallow=False) and (
-        changes := _forbidden_changes(
-            load_config(last_run), config, (*_MAY_CHANGE, "runtime.", "env.")
-        )
-    ):
-        raise ConfigError(
-            f"{folder.config} has been edited, and no longer describes the saved policies:"
-            f"{changes}\nUndo that, or copy {last_run.name} over it."
-        )
-    return Policies.in_folder(folder, config, layout, warn)
+    return Policies.in_folder(folder, _stored_config(folder), layout, warn)
 
 
 def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:

@@ -68,10 +68,21 @@ class RunFolder:
             self.summary,
             self.path / "checkpoints",
         )
-        if not self.holds_run and (taken := [path.name for path in names if os.path.exists(path)]):
+        taken = [path.name for path in names if os.path.exists(path)]
+        if not self.holds_run and (taken := taken or self._foreign_layout()):
             raise ConfigError(
                 f"{self.path} has a {taken[0]} that a run would overwrite. Choose another --out."
             )
+
+    def _foreign_layout(self) -> list[str]:
+        from jaxrl.storage import documents  # pydantic would slow `jaxrl --help`
+
+        try:
+            if os.path.exists(self.layout):
+                documents.read(self.layout, documents.Layout)
+        except ConfigError:
+            return [self.layout.name]
+        return []
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

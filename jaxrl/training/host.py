@@ -12,22 +12,22 @@ import numpy as np
 from jax import Array
 
 from jaxrl.core.types import Minibatch, Weights
-from jaxrl.envs.protocol import Env, EnvPool, HostEnv, Outcome
-from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.envs.protocol import Env, EnvPool, Outcome
+from jaxrl.errors import ConfigError
 from jaxrl.networks.products import plain_products
 from jaxrl.ops import inlining
 from jaxrl.ops.transcript import Transcript, transcribe
 from jaxrl.training import host_collect, iteration
 from jaxrl.training.collect import Turn
-from jaxrl.training.evaluation import Evaluation, Scores, quotas
+from jaxrl.training.evaluation import Evaluation, Scores
 from jaxrl.training.host_collect import Act, Choice, Place, Step, Walk, by_member
+from jaxrl.training.host_pools import Pools
 from jaxrl.training.job import Job
 from jaxrl.training.parcels import Bundle, ByteFormat
 from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
 from jaxrl.training.program import Bound, Program, Status, beyond_arguments
 from jaxrl.training.state import KEYS, Hyper, Purpose, State, keys_for
 
-_EVALUATION_ENVS = 8  # per member, unless training has more
 _MOST_INLINED = 3e6  # multiply-adds; above this the libraries' products and other cores gain more
 
 
@@ -57,12 +57,10 @@ class HostProgram(Program):
 
     def __init__(self, job: Job, population: Population, evaluation_env: Env) -> None:
         super().__init__(job, population, evaluation_env)
-        self._pools: dict[tuple[str, int], EnvPool] = {}
+        self._pools = Pools(job.env, evaluation_env, population.padded, job.num_envs)
         self._formats: Any = None  # the ByteFormat of a step, and that of a place
         self._transcripts: dict[Any, Transcript | None] = {}
         self._members = population.padded
-        self._evaluation_envs = max(job.num_envs, _EVALUATION_ENVS)
-        self._training_pool = ("training", job.num_envs)
         self._loop_shardings = population.shardings((Loop(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
@@ -71,15 +69,9 @@ class HostProgram(Program):
     def most_bounds(self) -> int:
         return 1  # the host takes part in every step anyway
 
-    def _pool(self, use: str, env: Env, count: int) -> EnvPool:
-        assert isinstance(env, HostEnv)
-        if (use, count) not in self._pools:
-            self._pools[use, count] = env.open(self._members * count)
-        return self._pools[use, count]
-
     @property
     def pool(self) -> EnvPool:
-        return self._pool("training", self.job.env, self.job.num_envs)
+        return self._pools.training()
 
     def init(self, hyper: Hyper, weights: Weights | None = None) -> State:
         obs = self.pool.reset(_env_seeds(hyper.seed, 0, Purpose.FIRST_RESET, self.job.num_envs))
@@ -206,7 +198,7 @@ class HostProgram(Program):
                 walked = self._collect(walk, loop, opening, quota)
             except BaseException as failure:
                 error, bound = failure, Bound(bound.until, np.zeros_like(bound.flush))
-                self._pools.pop(self._training_pool).close()  # its envs are ahead of the state
+                self._pools.close()  # the envs are ahead of the state
                 break
             loop, opening = iterate(loop, given, walked)
             compile_only = False
@@ -244,23 +236,6 @@ class HostProgram(Program):
             iterate.trace(loop, given, jax.ShapeDtypeStruct((size,), np.uint8))
         )
 
-    def _evaluation_pool(self, episodes: int) -> tuple[EnvPool, np.ndarray]:
-        """The envs, and the episodes that each of a member's is to play."""
-        quota = quotas(episodes, self._evaluation_envs)
-        try:
-            return self._pool("evaluation", self.evaluation_env, len(quota)), quota
-        except JaxrlError as error:
-            if len(quota) > self.job.num_envs:  # perhaps no more can be open than training has
-                self._evaluation_envs = self.job.num_envs
-                return self._evaluation_pool(episodes)
-            if self._training_pool not in self._pools:
-                raise
-            raise ConfigError(
-                "evaluate.every_iterations: this needs more envs beside those that train, and "
-                "they could not be made. Remove the key: the closing evaluation waits until the "
-                f"others are closed.\n{error}"
-            ) from None
-
     def evaluate(
         self,
         weights: Weights,
@@ -270,7 +245,7 @@ class HostProgram(Program):
         episodes: int,
         greedy: bool = True,
     ) -> Evaluation:
-        pool, quota = self._evaluation_pool(episodes)
+        pool, quota = self._pools.evaluation(episodes)
         rows = self._members * len(quota)
         obs = pool.reset(_env_seeds(seeds, iterations, Purpose.EVALUATION, len(quota)))
         carry = np.zeros((rows, self.job.agent.actor.carry_size), np.float32)
@@ -298,13 +273,7 @@ class HostProgram(Program):
         return finish(loop, walked)[1]
 
     def save_envs(self) -> list[bytes] | None:
-        """None also after the envs have failed, which closes them."""
-        pool = self._pools.pop(self._training_pool, None)
-        if pool is None:
-            return None
-        saved = pool.save()
-        self._pools[self._training_pool] = pool
-        return saved
+        return self._pools.save()
 
     def restore_envs(
         self, state: State, hyper: Hyper, saved: list[bytes] | None, warn: Callable[[str], None]
@@ -324,8 +293,7 @@ class HostProgram(Program):
         return state._replace(envs=self.population.place(envs, BY_ENV))
 
     def close(self) -> None:
-        while self._pools:
-            self._pools.popitem()[1].close()
+        self._pools.close()
 
 
 def _env_seeds(seeds: Any, iterations: Any, purpose: Purpose, count: int) -> list[int]:

@@ -16,7 +16,7 @@ from jaxrl.build.programs import Batch, Builder
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import located
+from jaxrl.config.validation import doubts, located
 from jaxrl.config.values import values_of
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 from jaxrl.running import resuming, training
@@ -136,6 +136,8 @@ def tune(config: Config, folder: RunFolder) -> Result:
     interruption = Interruption()
     with located(config), interruption.listening():
         space = Space(config)
+        for text in doubts(config):
+            Display().warn(text)
         runtime.start(config.runtime)
         if (
             not os.path.exists(folder.path / "tune.json")

@@ -79,9 +79,13 @@ def test_sigterm_between_rounds_says_how_to_go_on(cli, path, tmp_path, monkeypat
 
 
 def test_an_env_that_raises_fails_its_trial_and_the_search_goes_on(cli, tmp_path):
+    code = "from tests.probes import Numbered\nmake = lambda label, **kwargs: Numbered(**kwargs)"
+    (tmp_path / "mine.py").write_text(code)
     tune = {"space": {"env.kwargs.crash_at": [6, 7]}, "trials": 2, "seeds": 1, "rungs": 1}
-    config = config_for("ppo", {"env.id": "tests.probes:Numbered", "tune": tune})
-    status, _, err = cli("tune", write_config(tmp_path / "a.yaml", config), "--out", tmp_path / "s")
+    config = config_for("ppo", {"env.id": f"{tmp_path}/mine.py:make", "tune": tune})
+    path = write_config(tmp_path / "a.yaml", config)
+    status, _, err = cli("tune", path, "env.kwargs.label=no", "--out", tmp_path / "s")
+    assert "Warning" in err.partition("env.kwargs.label")[0]
     assert status == 2 and "no trial was completed" in err and "the simulator broke" in err
     assert [t.state.name for t in trials_of(f"sqlite:///{tmp_path}/s/study.db")] == ["FAIL"] * 2
 

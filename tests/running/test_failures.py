@@ -13,14 +13,15 @@ from tests.probes import config_for
 from tests.running.helpers import assert_same_run, saved_arrays, start, wait_for, write_config
 
 
-def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "run.json"])
+def test_a_folder_that_holds_something_is_never_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
     for resume in (False, True):
-        with pytest.raises(ConfigError, match=r"has a config\.yaml"):
+        with pytest.raises(ConfigError, match=f"has a {name}"):
             jaxrl.train(config_for(), out=tmp_path, resume=resume)
     with pytest.raises(JaxrlError, match=r"Could not write .*choose a writable folder"):
-        jaxrl.train(config_for(), out=tmp_path / "config.yaml" / "run")
-    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+        jaxrl.train(config_for(), out=tmp_path / name / "run")
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_a_full_disk_harms_no_earlier_checkpoint(tmp_path):
