@@ -48,17 +48,26 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     On a CPU, large arrays are written where they lie, before this returns.
     Every process calls both. A failure is an OSError or a ValueError.
     """
-    ocp = _orbax()
+    ocp, size = _orbax(), sum(x.nbytes for x in arrays.values())
+    if in_place := jax.default_backend() == "cpu" and size > _MOST_COPIED:
+        arrays = {name: _alias(x) if isinstance(x, jax.Array) else x for name, x in arrays.items()}
     # Without some limit, Orbax keeps all that it has compressed in one transaction.
     writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(save_concurrent_gb=10**6))
     pieces = {name: ocp.SaveArgs(chunk_byte_size=piece_bytes(x)) for name, x in arrays.items()}
     file_bytes = max(_BLOCK, *map(piece_bytes, arrays.values()))
     wanted = ocp.args.PyTreeSave(dict(arrays), pieces, ocdbt_target_data_file_size=file_bytes)
     writer.save(plain_name(folder.parent) / folder.name, args=wanted)
-    if jax.default_backend() == "cpu" and sum(x.nbytes for x in arrays.values()) > _MOST_COPIED:
+    if in_place:
         writer.close()
         return lambda: None
     return writer.close
+
+
+def _alias(array: jax.Array) -> jax.Array:
+    """Another array on the same memory. JAX 0.11 keeps the NumPy view of an array that has been
+    saved, and as long as that lives, the next chunk works on a copy."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def piece_bytes(array: Any) -> int:
