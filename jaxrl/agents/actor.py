@@ -65,12 +65,12 @@ class NetworkActor:
     @property
     def weight_shapes(self) -> Weights:
         size = sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
-        return jax.eval_shape(lambda: self._untrained(jnp.zeros(size)))
+        return jax.eval_shape(lambda: self.untrained(jnp.zeros(size)))
 
     def init(self, key: Array) -> Weights:
-        return self._untrained(flatten_params(self.init_variables(key)["params"]))
+        return self.untrained(flatten_params(self.init_variables(key)["params"]))
 
-    def _untrained(self, flat: Array) -> Weights:
+    def untrained(self, flat: Array) -> Weights:
         spaces = enumerate(jax.tree.leaves(self._visible(self.spec.observation)))
         boxes = {str(i): space for i, space in spaces if isinstance(space, Box)}
         normalized = boxes if self.config.normalize_observations else {}

@@ -89,17 +89,27 @@ class Descent:
     ) -> tuple[Learner, Totals, Terms]:
         """A minibatch with no valid sample changes nothing, not even the optimiser's clock."""
         gradient, terms, count = self.raw_gradient(loss, learner.weights, batch, samples, settings)
-        norm = jnp.sqrt(jnp.square(gradient).sum())
-        clipped = gradient * jnp.minimum(1.0, settings["max_grad_norm"] / (norm + 1e-12))
-        direction, optimizer = self.optimizer.update(clipped, learner.optimizer)
-        moved = learner.weights.flat - settings["learning_rate"] * direction
-        flat, optimizer = select(
-            count > 0, (moved, optimizer), (learner.weights.flat, learner.optimizer)
-        )
         sums = masked_sum(jnp.stack([terms[name] for name in self.terms], -1), batch.valid)
-        sums = jnp.append(self.shards.sum(sums), jnp.where(count > 0, norm, 0.0))
+        return *self.apply(learner, gradient, self.shards.sum(sums), count, settings), terms
+
+    def apply(
+        self, learner: Learner, gradient: Array, sums: Array, count: Array, settings: Settings
+    ) -> tuple[Learner, Totals]:
+        """Step along the gradient of `count` samples, whose terms add up to `sums`."""
+        norm = jnp.sqrt(jnp.square(gradient).sum())
+        before = learner.weights.flat, learner.optimizer
+        flat, optimizer = select(count > 0, self.move(*before, gradient, norm, settings), before)
+        sums = jnp.append(sums, jnp.where(count > 0, norm, 0.0))
         learner = Learner(learner.weights._replace(flat=flat), optimizer, learner.extra)
-        return learner, Totals(jnp.int32(count > 0), count, sums), terms
+        return learner, Totals(jnp.int32(count > 0), count, sums)
+
+    def move(
+        self, flat: Array, optimizer: Any, gradient: Array, norm: Array, settings: Settings
+    ) -> tuple[Array, Any]:
+        """Clipping and the optimiser. Given the norm, each weight moves on its own."""
+        clipped = gradient * jnp.minimum(1.0, settings["max_grad_norm"] / (norm + 1e-12))
+        direction, optimizer = self.optimizer.update(clipped, optimizer)
+        return flat - settings["learning_rate"] * direction, optimizer
 
     def metrics(self, totals: Totals) -> dict[str, Array]:
         counts = [totals.samples] * len(self.terms) + [totals.steps]

@@ -1,4 +1,4 @@
-"""An actor's network in the form that the fused kernels take."""
+"""An actor's network in the form that kernels take, and the Triton kernels on it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from jaxrl.networks.torsos import flatten
 from jaxrl.ops.rows import merge_axes
 
 
-def _towers(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ...], dict[str, Any]]:
+def towers_of(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ...], dict[str, Any]]:
+    """The towers, and the outputs that are parameters themselves."""
     config = actor.network.config
     if config.torso != "mlp" or config.core != "none" or config.head_hidden:
         raise kernels.Unsupported(
@@ -45,14 +46,14 @@ def gradient(
 ) -> tuple[Array, Terms]:
     """`descent.autodiff` as one kernel."""
     params, shape = actor.params(weights.flat), objective.weight.shape
-    towers, free = _towers(actor, params)
+    towers, free = towers_of(actor, params)
     obs, samples, weight = merge_axes((objective.batch.obs, objective.samples, objective.weight))
     x, activation = flatten(actor.features(weights, obs)), actor.network.config.activation
     gradients, terms = kernels.mlp_gradient(
         towers, free, activation, x, loss, samples, objective.settings, weight
     )
     leaves, tree = jax.tree.flatten(params)
-    positions = jax.tree.leaves(_towers(actor, jax.tree.unflatten(tree, range(len(leaves)))))
+    positions = jax.tree.leaves(towers_of(actor, jax.tree.unflatten(tree, range(len(leaves)))))
     by_position = dict(zip(positions, jax.tree.leaves(gradients), strict=True))
     return flatten_params(by_position), {name: x.reshape(shape) for name, x in terms.items()}
 
@@ -66,7 +67,7 @@ def rollout(
     settings: Settings,
 ) -> Any:
     """The step loop as one kernel. `step(walker, outputs, draw, settings)` is that of one env."""
-    towers, free = _towers(actor, actor.params(weights.flat))
+    towers, free = towers_of(actor, actor.params(weights.flat))
 
     def features(walker: Any, constants: Any) -> Array:
         parts = actor.features(weights._replace(observations=constants[1]), walker.obs)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import Terms
 from jaxrl.agents.epochs import Epochs, Lesson
-from jaxrl.agents.values import rollout_values
+from jaxrl.agents.values import Valuation
 from jaxrl.config.agents import PPOConfig
 from jaxrl.core.reductions import Shards, tally
 from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
@@ -36,6 +36,7 @@ class PPO:
     actor: NetworkActor
     rule: Categorical | Gaussian
     epochs: Epochs
+    valuation: Valuation
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -66,6 +67,7 @@ class PPO:
         lesson = Lesson(
             self.loss,
             samples,
+            self.advantage_statistics,
             self.normalize_advantages,
             enough=lambda means: means["approx_kl"] > settings["target_kl"],
         )
@@ -82,7 +84,12 @@ class PPO:
         if weights.returns is None or so_far is None:
             return weights, so_far, rollout.reward * self.config.reward_scale
         sums, so_far = returns.running_sums(
-            rollout.reward, rollout.done, rollout.valid, so_far, settings["gamma"]
+            rollout.reward,
+            rollout.done,
+            rollout.valid,
+            so_far,
+            settings["gamma"],
+            self.valuation.recurrence,
         )
         moments = normalization.update_moments(weights.returns, sums, rollout.valid, self.shards)
         reward = rollout.reward / normalization.deviation(moments)
@@ -90,7 +97,7 @@ class PPO:
         return weights._replace(returns=moments), so_far, reward
 
     def samples(self, weights: Weights, rollout: Rollout, settings: Settings) -> Sample:
-        outputs, value, next_value = rollout_values(self.actor, weights, rollout)
+        outputs, value, next_value = self.valuation.values(self.actor, weights, rollout)
         mask = self.actor.mask(rollout.obs)
         target = returns.lambda_returns(
             rollout.reward,
@@ -100,18 +107,26 @@ class PPO:
             rollout.valid,
             settings["gamma"],
             settings["gae_lambda"],
+            self.valuation.recurrence,
         )
         log_prob, _ = self.rule.log_prob_entropy(outputs, mask, rollout.action)
         return Sample(rollout.action, mask, log_prob, value, target - value, target)
 
-    def normalize_advantages(self, sample: Sample, valid: Array) -> Sample:
+    def advantage_statistics(self, sample: Sample, valid: Array) -> tuple[Array, Array] | None:
+        """What to take from a minibatch's advantages, and what to divide them by."""
         if not self.config.normalize_advantages:
-            return sample
+            return None
         count, mean, variance = self.shards.moments(sample.advantage, valid)
         deviation = jnp.sqrt(variance * count / jnp.maximum(count - 1, 1))
-        scaled = (sample.advantage - mean) / (deviation + 1e-8)
         # A lone sample would become 0, and teach nothing.
-        return sample._replace(advantage=jnp.where(count > 1, scaled, sample.advantage))
+        return jnp.where(count > 1, mean, 0.0), jnp.where(count > 1, deviation + 1e-8, 1.0)
+
+    def normalize_advantages(
+        self, sample: Sample, statistics: tuple[Array, Array] | None
+    ) -> Sample:
+        if statistics is None:
+            return sample
+        return sample._replace(advantage=(sample.advantage - statistics[0]) / statistics[1])
 
     def loss(self, outputs: Outputs, sample: Sample, settings: Settings) -> tuple[Array, Terms]:
         clip_range = settings["clip_range"]
@@ -138,6 +153,7 @@ class PPO:
         }
 
     def explained_variance(self, samples: Sample, valid: Array) -> Array:
-        both = jnp.stack([samples.advantage, samples.target], -1)
-        residual, total = self.shards.moments(both, valid)[2]
+        residual, total = (
+            self.shards.moments(x, valid)[2] for x in (samples.advantage, samples.target)
+        )
         return tally(1 - residual / total, total > 1e-12)

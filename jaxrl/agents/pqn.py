@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import Terms
 from jaxrl.agents.epochs import Epochs, Lesson
-from jaxrl.agents.values import rollout_values
+from jaxrl.agents.values import Valuation
 from jaxrl.config.agents import PQNConfig
 from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
 from jaxrl.ops import losses, returns
@@ -31,6 +31,7 @@ class PQN:
     actor: NetworkActor
     rule: EpsilonGreedy
     epochs: Epochs
+    valuation: Valuation
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -60,12 +61,13 @@ class PQN:
     def targets(self, weights: Weights, rollout: Rollout, settings: Settings) -> Array:
         return returns.lambda_returns(
             rollout.reward * self.config.reward_scale,
-            rollout_values(self.actor, weights, rollout).next_value,
+            self.valuation.values(self.actor, weights, rollout).next_value,
             rollout.terminated,
             rollout.done,
             rollout.valid,
             settings["gamma"],
             settings["q_lambda"],
+            self.valuation.recurrence,
         )
 
     def loss(self, outputs: Outputs, sample: Sample, settings: Settings) -> tuple[Array, Terms]:

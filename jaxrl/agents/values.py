@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.core.control import scan
 from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.ops import returns
 
 _FULL_BATCH = 64  # envs that keep a CPU busy; more rows at once only fall out of its cache
 
@@ -19,6 +21,12 @@ class Values(NamedTuple):
     outputs: Outputs
     value: Array
     next_value: Array  # meaningless after a termination
+
+
+def has_own_successor(rollout: Rollout) -> Array:
+    """`[T, N]`: the steps whose successor has a value, and is not the next step's observation."""
+    last = ~jnp.pad(rollout.valid[1:], ((0, 1), (0, 0)))
+    return rollout.valid & ~rollout.terminated & (rollout.truncated | last)
 
 
 def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> Values:
@@ -43,10 +51,13 @@ def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> V
         here = pending & (jnp.arange(steps)[:, None] == time)
         return (jnp.where(here, found, next_value), pending & ~here), None
 
-    last = ~jnp.pad(rollout.valid[1:], ((0, 1), (0, 0)))
-    start = (
-        jnp.roll(value, -1, 0),
-        rollout.valid & ~rollout.terminated & (rollout.truncated | last),
-    )
+    start = (jnp.roll(value, -1, 0), has_own_successor(rollout))
     (next_value, _), _ = scan(value_one_each, start, None, steps, lambda loop, _: loop[1].any())
     return Values(outputs, value, next_value)
+
+
+class Valuation(NamedTuple):
+    """The two parts of making targets, which kernels may replace."""
+
+    values: Callable[[NetworkActor, Weights, Rollout], Values] = rollout_values
+    recurrence: returns.Recurrence = returns.recurrence

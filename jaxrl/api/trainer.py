@@ -69,6 +69,8 @@ class Trainer:
                     count, devices_for(group)[:shards], shards, together=True
                 )
                 self._batches.append(builder.batch(group, count, unpadded))
+        for text in dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings):
+            Display().warn(text)
         self._hypers = [
             batch.program.population.place(batch.group.hyper()) for batch in self._batches
         ]

@@ -17,6 +17,7 @@ from jaxrl.agents import dqn, ppo, pqn
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.descent import Descent, Gradient, autodiff
 from jaxrl.agents.epochs import Epochs
+from jaxrl.agents.values import Valuation
 from jaxrl.config.agents import DQNConfig, OnPolicyConfig, PPOConfig, PQNConfig
 from jaxrl.config.names import resolve, user_traceback
 from jaxrl.config.objects import usable
@@ -139,7 +140,10 @@ def make_agent(
     fixed_epochs: int | None,
     platform: str,
     gradient: Gradient = autodiff,
+    make_epochs: Callable[..., Epochs] = Epochs,
+    valuation: Valuation = Valuation(),  # noqa: B008 (immutable)
 ) -> Agent:
+    """Kernels may replace the last three."""
     agent, rule = config.agent, actor.rule
 
     def descent(scale: Any, terms: tuple[str, ...]) -> Descent:
@@ -148,13 +152,19 @@ def make_agent(
         )
 
     def epochs(descent: Descent) -> Epochs:
-        return Epochs(descent, make_split(config), fixed_epochs, config.steps_per_iteration is None)
+        return make_epochs(
+            descent, make_split(config), fixed_epochs, config.steps_per_iteration is None
+        )
 
     if not isinstance(rule, EpsilonGreedy):
         assert isinstance(agent, PPOConfig)
-        return ppo.PPO(agent, actor, rule, epochs(descent(optax.scale_by_adam, ppo.TERMS)))
+        return ppo.PPO(
+            agent, actor, rule, epochs(descent(optax.scale_by_adam, ppo.TERMS)), valuation
+        )
     if isinstance(agent, PQNConfig):
-        return pqn.PQN(agent, actor, rule, epochs(descent(optax.scale_by_radam, pqn.TERMS)))
+        return pqn.PQN(
+            agent, actor, rule, epochs(descent(optax.scale_by_radam, pqn.TERMS)), valuation
+        )
     assert isinstance(agent, DQNConfig)
     return dqn.DQN(
         agent,

@@ -30,6 +30,7 @@ def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
         for c in configs_of(batch.group.members)
         for text in (*interface_warnings(c, batch.group.env), *warnings_for(c))
     ]
+    warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
     return {
         "members": sum(len(batch.group.members) for batch in batches),
         "compiles": len({id(batch.program) for batch in batches}),
@@ -62,7 +63,7 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "parameters": batch.actor.weight_shapes.flat.size,
         "memory_bytes": batch.demand.stated,
         "member_bytes": batch.demand.member._asdict(),
-        "kernels": {stage: path._asdict() for stage, path in batch.paths.items()},
+        "kernels": batch.kernels.to_json(),
     }
 
 

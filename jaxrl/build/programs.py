@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,9 @@ import jax
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.build.capacity import Capacity
 from jaxrl.build.groups import Envs, Group, Structure, configs_of, make_groups, time_limit
-from jaxrl.build.jobs import Path, choose_paths, make_job
+from jaxrl.build.jobs import make_job
 from jaxrl.build.memory import Demand, Footprint, footprint
+from jaxrl.build.paths import Choice, Recorded, choose
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import values_of
@@ -35,8 +36,9 @@ _WEIGHED_BYTES, _WEIGHED_SHARE = 50_000_000, 0.25
 
 
 class Parts(NamedTuple):
+    """On the XLA path, which needs more memory than a kernel does."""
+
     job: Job
-    paths: dict[str, Path]
     footprint: Footprint
 
 
@@ -44,9 +46,9 @@ class Parts(NamedTuple):
 class Batch:
     group: Group  # with this batch's members alone
     program: Program
-    paths: dict[str, Path]
+    kernels: Choice
     demand: Demand
-    compile_seconds: float = 0.0  # spent already, to learn the demand
+    compile_seconds: float = 0.0  # spent already, to check kernels and to learn the demand
 
     @property
     def actor(self) -> NetworkActor:
@@ -58,10 +60,11 @@ class Batch:
 class Builder:
     """Keeps what it has built, so that members of the same structure never compile twice."""
 
-    def __init__(self, envs: Envs | None = None) -> None:
-        self.envs = envs or Envs()
+    def __init__(self, envs: Envs | None = None, paths: Mapping[int, Recorded] = {}) -> None:
+        """`paths` are those that a resumed run has taken, by the first member of each batch."""
+        self.envs, self._paths = envs or Envs(), paths
         self._parts: dict[Structure, Parts] = {}
-        self._programs: dict[tuple[Structure, Population], Program] = {}
+        self._programs: dict[tuple[Structure, Population], tuple[Program, Choice]] = {}
         self._temporaries: dict[Program, int] = {}
         self._compile_seconds = 0.0
 
@@ -95,19 +98,19 @@ class Builder:
             demand = self._demand(group, population)
         if demand.share > 1:
             raise demand.refusal(group.config)
+        program, choice = self._program(group, demand.population)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
-        program = self._program(group, demand.population)
-        return Batch(group, program, self.parts(group).paths, demand, seconds)
+        return Batch(group, program, choice, demand, seconds)
 
     def evaluator(self, group: Group) -> tuple[Program, NetworkActor]:
         """A program that will not train, and so need not have room for that."""
-        program = self._program(group, _population(group, len(group.members)))
+        program, _ = self._program(group, _population(group, len(group.members)))
         actor = program.job.agent.actor
         assert isinstance(actor, NetworkActor)
         return program, actor
 
     def _demand(self, group: Group, population: Population) -> Demand:
-        job, _, member = self.parts(group)
+        job, member = self.parts(group)
         return Demand.of(job, group.config, member, population, self._capacity)
 
     def _weighed(self, group: Group, rough: Demand) -> Demand:
@@ -116,7 +119,7 @@ class Builder:
         hopeless = rough._replace(member=rough.member._replace(working=rough.member.working // 8))
         if guess < (device * _WEIGHED_SHARE if device else _WEIGHED_BYTES) or hopeless.share > 1:
             return rough
-        program, began = self._program(group, rough.population), time.perf_counter()
+        program, began = self._program(group, rough.population)[0], time.perf_counter()
         if program not in self._temporaries:
             first = dataclasses.replace(group, members=group.members[:1])
             self._temporaries[program] = program.temporary_bytes(
@@ -126,24 +129,23 @@ class Builder:
         working = round(self._temporaries[program] * _SCRATCH / rough.at_once)
         return rough._replace(member=rough.member._replace(working=working))
 
-    def _program(self, group: Group, population: Population) -> Program:
+    def _program(self, group: Group, population: Population) -> tuple[Program, Choice]:
         key = (group.structure, population)
         if key not in self._programs:
+            members, began = population.each if population.together else 1, time.perf_counter()
+            before = self._paths.get(group.members[0].number)
+            choice = choose(group, jax.local_devices()[0], members, before)
+            self._compile_seconds += time.perf_counter() - began
             kind = HostProgram if isinstance(group.env, HostEnv) else Program
-            self._programs[key] = kind(
-                self.parts(group).job, population, self.evaluation_env(group)
-            )
+            self._programs[key] = kind(choice.job, population, self.evaluation_env(group)), choice
         return self._programs[key]
 
     def parts(self, group: Group) -> Parts:
         if group.structure not in self._parts:
             _check_counts(group)
-            device = jax.devices()[0]
-            paths = choose_paths(group, device)
-            fuse = tuple(stage for stage, path in paths.items() if path.path == "kernel")
-            job = make_job(group, device.platform, fuse)
+            job = make_job(group, jax.devices()[0].platform)
             self._parts[group.structure] = Parts(
-                job, paths, footprint(job, group.config, len(group.members))
+                job, footprint(job, group.config, len(group.members))
             )
         return self._parts[group.structure]
 

@@ -274,7 +274,7 @@ class DistributedConfig(Section):
 
 class RuntimeConfig(Section):
     kernels: Annotated[str, choice("auto", "on", "off")] = "auto"
-    """`auto`, `on` or `off`: whether fused GPU kernels are used."""
+    """`auto`, `on` or `off`: whether [GPU kernels](kernels.md) are used."""
     devices: Annotated[int | None, count(1, 2**16, optional=True)] = None
     """The most devices to use. null: all that are visible; on a CPU, one per core."""
     env_shards: Annotated[int, count()] = 1

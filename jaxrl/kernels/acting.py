@@ -20,7 +20,7 @@ from jaxrl.kernels.precision import Operand, narrow_rows
 MOST_FEATURES = 128
 MOST_WORDS = 256  # of one env's state
 _WEIGHTS_FOR_ONE_WARP = 7168  # they fit its registers; four warps read them from shared memory
-_SUBJECT = "the environment's step"
+STEP = "the environment's step"
 
 
 class _Plan(NamedTuple):
@@ -88,6 +88,17 @@ def rollout(
     return lanes.assemble(successor, (envs,), last), lanes.assemble(record, (steps, envs), records)
 
 
+def check_state(state: Any, successor: Any) -> None:
+    """Raise `Unsupported` unless a kernel's loop can carry an env's state, given as `Words`."""
+    if (words := len(lanes.lanes_of(state))) > MOST_WORDS:
+        raise Unsupported(
+            f"the rollout kernel takes states of up to {MOST_WORDS} numbers, not {words}"
+        )
+    before, after = (jax.tree.map(lambda w: f"{w.dtype}{w.shape}", s) for s in (state, successor))
+    if jax.tree.flatten(before) != jax.tree.flatten(after):
+        raise Unsupported(f"{STEP} changes the type of its state from {before} to {after}")
+
+
 def _plan(program: lanes.Program, activation: str, steps: int, envs: int) -> _Plan:
     state, heads, *_ = program.arguments
     features, successor, record = program.results
@@ -96,13 +107,7 @@ def _plan(program: lanes.Program, activation: str, steps: int, envs: int) -> _Pl
             f"the rollout kernel takes observations of up to {MOST_FEATURES} numbers, "
             f"not {len(features.lanes)}"
         )
-    if (words := len(lanes.lanes_of(state))) > MOST_WORDS:
-        raise Unsupported(
-            f"the rollout kernel takes states of up to {MOST_WORDS} numbers, not {words}"
-        )
-    before, after = (jax.tree.map(lambda w: f"{w.dtype}{w.shape}", s) for s in (state, successor))
-    if jax.tree.flatten(before) != jax.tree.flatten(after):
-        raise Unsupported(f"{_SUBJECT} changes the type of its state from {before} to {after}")
+    check_state(state, successor)
     return _Plan(
         activation,
         steps,
@@ -112,7 +117,7 @@ def _plan(program: lanes.Program, activation: str, steps: int, envs: int) -> _Pl
         features,
         lanes.lanes_of(successor),
         lanes.Schedule(features, "the observation"),
-        lanes.Schedule((successor, record), _SUBJECT),
+        lanes.Schedule((successor, record), STEP),
     )
 
 

@@ -1,4 +1,4 @@
-"""The only module that knows the kernel language: Pallas, through its Triton back end.
+"""The only module that knows the Triton kernels' language: Pallas, through its Triton back end.
 
 Inside a kernel every array has power-of-two dimensions, and memory is reached only through `load`
 and `store`, which mask whatever part of a span lies outside the buffer.
@@ -17,15 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.kernels.devices import Target
 from jaxrl.kernels.errors import Unsupported
 
 Ref = Any
 """A buffer in device memory, as a kernel sees it."""
 
 SMALLEST_PRODUCT = 16  # tensor cores take no shorter dimension
-_OLDEST_GPU = 8.0  # the compute capability that XLA's Triton compiler needs
-_SHARED_KIB = {8.0: 163, 8.7: 163, 9.0: 227, 10.0: 227, 10.3: 227}  # of a block, by capability
-_LEAST_SHARED_KIB = 99
 _DEPRECATION = "The Pallas Triton backend is deprecated"
 
 # Part of jit's cache key, so a trace made for the interpreter is never reused for CUDA.
@@ -71,7 +69,7 @@ def launch(
     so no two may store to the same element.
     """
     pallas, triton = _language()
-    _check_device(needs)
+    Target.of(_device()).fitting(needs.shared_bytes)
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
     if 0 in grid or any(0 in x.shape for x in (*arrays, *shapes)):
@@ -120,7 +118,7 @@ def fast_tanh(x: Array) -> Array:
 
 def lower_for_cuda(function: Callable, *args: Any) -> jax.stages.Lowered:
     """Lower a program for CUDA, with its kernels compiled, on a machine that may have no GPU."""
-    with _cuda_forced(True), _assumed_gpu():
+    with as_on_an_h100():
         return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
 
 
@@ -151,37 +149,16 @@ def _device() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def _check_device(needs: Resources) -> None:
-    device = _device()
-    if device.platform == "cpu":
-        return
-    capability = str(getattr(device, "compute_capability", ""))
-    if not capability.replace(".", "").isdigit() or float(capability) < _OLDEST_GPU:
-        raise Unsupported(
-            f"kernels need an NVIDIA GPU of compute capability {_OLDEST_GPU} or later, "
-            f"and this device is {device.device_kind}"
-        )
-    available = _SHARED_KIB.get(float(capability), _LEAST_SHARED_KIB)
-    if needs.shared_bytes > available * 1024:
-        raise Unsupported(
-            f"the network needs about {needs.shared_bytes // 1024} KiB of shared memory, "
-            f"and {device.device_kind} has {available} KiB"
-        )
-
-
 @contextlib.contextmanager
-def _assumed_gpu() -> Iterator[None]:
-    """Answer for an H100 when JAX asks which GPU the CPU is; before 0.11 it assumes one itself.
+def as_on_an_h100() -> Iterator[None]:
+    """Trace and lower kernels for an H100, and say so when JAX asks which GPU the CPU is.
 
-    The public way, an abstract mesh, does not reach inside a `shard_map`.
+    Before 0.11 JAX assumes one itself. The public way, an abstract mesh, does not reach inside a
+    `shard_map`.
     """
-    try:
-        info = importlib.import_module("jax._src.pallas.triton.gpu_info")
-    except ImportError:
+    with _cuda_forced(True), contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError):
+            info = importlib.import_module("jax._src.pallas.triton.gpu_info")
+            info.registry["cpu"] = lambda: info.get_gpu_info_from_version(info.GpuVersion.H100)
+            stack.callback(info.registry.pop, "cpu")
         yield
-        return
-    info.registry["cpu"] = lambda: info.get_gpu_info_from_version(info.GpuVersion.H100)
-    try:
-        yield
-    finally:
-        del info.registry["cpu"]

@@ -64,11 +64,21 @@ class Activated(NamedTuple):
 
 
 def check(towers: Sequence[Tower], free: dict[str, Array], activation: str) -> None:
-    """Raise `Unsupported` unless the kernels can take this network."""
-    if activation not in ("tanh", "relu"):
-        raise Unsupported(f"kernels have the activations tanh and relu, not {activation}")
+    """Raise `Unsupported` unless the Triton kernels can take this network."""
+    check_structure(towers, free, activation)
     if others := {str(x.dtype) for x in jax.tree.leaves((towers, free))} - {"float32"}:
         raise Unsupported(f"kernels take float32 parameters, not {min(others)}")
+    for tower in towers:
+        if (width := max(layer.bias.size for layer in tower.hidden)) > WIDEST:
+            raise Unsupported(f"kernels take hidden layers of up to {WIDEST} units, not {width}")
+        if (width := max(head.bias.size for head in tower.heads.values())) > WIDEST_HEAD:
+            raise Unsupported(f"kernels take heads of up to {WIDEST_HEAD} outputs, not {width}")
+
+
+def check_structure(towers: Sequence[Tower], free: dict[str, Any], activation: str) -> None:
+    """Raise `Unsupported` for a network that no kernel takes, whatever its widths."""
+    if activation not in ("tanh", "relu"):
+        raise Unsupported(f"kernels have the activations tanh and relu, not {activation}")
     names = [*(name for tower in towers for name in tower.heads), *free]
     if len(set(names)) < len(names):
         raise Unsupported(f"two of the network's outputs share a name: {', '.join(names)}")
@@ -79,14 +89,10 @@ def check(towers: Sequence[Tower], free: dict[str, Array], activation: str) -> N
 def _check_tower(tower: Tower) -> None:
     if not 1 <= len(tower.hidden) <= DEEPEST:
         raise Unsupported(f"kernels take 1 to {DEEPEST} hidden layers, not {len(tower.hidden)}")
-    if (width := max(layer.bias.size for layer in tower.hidden)) > WIDEST:
-        raise Unsupported(f"kernels take hidden layers of up to {WIDEST} units, not {width}")
     if any((layer.scale is None) != (layer.offset is None) for layer in tower.hidden):
         raise Unsupported("kernels take a layer norm only with both a scale and an offset")
     if not tower.heads or any(head.scale is not None for head in tower.heads.values()):
         raise Unsupported("kernels need linear heads on every tower")
-    if (width := max(head.bias.size for head in tower.heads.values())) > WIDEST_HEAD:
-        raise Unsupported(f"kernels take heads of up to {WIDEST_HEAD} outputs, not {width}")
 
 
 def check_input(tower: Tower, features: int) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import chex
 import jax.numpy as jnp
 from jax import Array, lax
+
+Recurrence = Callable[..., Array]  # `recurrence`, or a kernel in its place
 
 
 def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
@@ -18,6 +22,10 @@ def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
         total = inputs[1] + inputs[0] * total
         return total, total
 
+    def as_tree(*xs: Array) -> Array:
+        # Fused into a reduction that reads it, the tree takes XLA's GPU compiler minutes.
+        return lax.optimization_barrier(lax.associative_scan(combine, xs, reverse=reverse)[1])
+
     if len(values) == 1:
         return values
     # An accelerator pays for each step's launch; a CPU pays more to compile the tree.
@@ -25,12 +33,17 @@ def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
         decay,
         values,
         cpu=lambda *xs: lax.scan(step, jnp.zeros_like(values[0]), xs, reverse=reverse)[1],
-        default=lambda *xs: lax.associative_scan(combine, xs, reverse=reverse)[1],
+        default=as_tree,
     )
 
 
 def running_sums(
-    values: Array, done: Array, valid: Array, start: Array, discount: Array | float = 1.0
+    values: Array,
+    done: Array,
+    valid: Array,
+    start: Array,
+    discount: Array | float,
+    recurrence: Recurrence = recurrence,
 ) -> tuple[Array, Array]:
     """Each episode's sum so far at every step, and the sum to start the next rollout from."""
     ended = done & valid
@@ -43,6 +56,18 @@ def running_sums(
     return sums, jnp.where(ended[-1], 0.0, sums[-1])
 
 
+def episode_sums(values: Array, ended: Array, valid: Array, start: Array) -> tuple[Array, Array]:
+    """Each env's sum over the episodes that ended, and its sum so far in the one that goes on.
+
+    `start` is that sum before the first step. No step waits for another, unlike in `running_sums`.
+    """
+    time = jnp.arange(len(values))[:, None]
+    last_end = jnp.where(ended & valid, time, -1).max(0)
+    closed = jnp.where(valid & (time <= last_end), values, 0.0).sum(0)
+    going = jnp.where(valid & (time > last_end), values, 0.0).sum(0)
+    return jnp.where(last_end < 0, 0.0, start + closed), jnp.where(last_end < 0, start, 0.0) + going
+
+
 def lambda_returns(
     reward: Array,
     next_value: Array,
@@ -51,6 +76,7 @@ def lambda_returns(
     valid: Array,
     gamma: Array | float,
     lambda_: Array | float,
+    recurrence: Recurrence = recurrence,
 ) -> Array:
     """`G[t] = r[t] + gamma * ((1 - lambda) * V(s') + lambda * G[t + 1])`.
 

@@ -27,6 +27,12 @@ class RowFormat:
             tree, tuple(jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype) for x in leaves)
         )
 
+    @staticmethod
+    def takes(items: Any) -> bool:
+        """Whether every leaf is of a type that a word can hold."""
+        names = {str(x.dtype) for x in jax.tree.leaves(items)}
+        return names <= {"bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float32"}
+
     def pack(self, items: Any) -> dict[str, Array]:
         tables, words = {}, []
         for i, (leaf, x) in enumerate(zip(self.leaves, jax.tree.leaves(items), strict=True)):

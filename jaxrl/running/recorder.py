@@ -121,7 +121,7 @@ class Recorder:
         groups = [
             {
                 "members": [m.number for m in batch.group.members],
-                "kernels": {k: p._asdict() for k, p in batch.paths.items()},
+                "kernels": batch.kernels.to_json(),
             }
             for batch in self.batches
         ]

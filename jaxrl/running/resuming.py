@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl.build.groups import settings_of
+from jaxrl.build.paths import Recorded
 from jaxrl.build.programs import Batch
 from jaxrl.config.layers import Layer, flatten, merge
 from jaxrl.config.loading import Overrides, Source, load_config, load_layer
@@ -122,6 +123,19 @@ def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
             f"{other}."
         )
     return new
+
+
+def paths_taken(folder: RunFolder, warn: Callable[[str], None]) -> dict[int, Recorded]:
+    """Which stages have taken kernels so far, by the first member of each batch."""
+    if not folder.has_checkpoint:
+        return {}
+    try:
+        groups = documents.read(folder.summary, documents.Paths)["groups"]
+    except ConfigError:
+        if jax.default_backend() != "cpu":
+            warn(f"{folder.summary} does not give this run's kernels, so they are chosen anew.")
+        return {}
+    return {group["members"][0]: group["kernels"] for group in groups}
 
 
 def check_budgets(batch: Batch, entries: Sequence[dict[str, Any]]) -> None:

@@ -66,7 +66,8 @@ def run(
     with located(config), contextlib.ExitStack() as stack:
         layout = documents.read(resumed.layout, documents.Layout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
-        batches = Builder(saved.envs_of(layout)).batches(members(config), starts)
+        paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
+        batches = Builder(saved.envs_of(layout), paths).batches(members(config), starts)
         if resumed and primary:
             stack.enter_context(resumed.locked())
         if resumed:
@@ -171,6 +172,8 @@ def train_batches(
                 entries = [e | {"stopped_by": left} for e in records[index]["members"]]
                 records[index] = records[index] | {"members": entries}
                 continue
+            for text in batch.kernels.warnings:
+                display.warn(text)
             title = f"group {index + 1}/{len(batches)}" if len(batches) > 1 else "training"
             with display.task(title), contextlib.closing(batch.program):
                 driver = Driver(index, batch, around)

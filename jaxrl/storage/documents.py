@@ -57,6 +57,22 @@ class Summary(BaseModel):
     members: list[_Member] = Field(min_length=1)
 
 
+class _Path(BaseModel):
+    path: str
+    language: str | None = None
+
+
+class _GroupPaths(BaseModel):
+    members: list[int] = Field(min_length=1)
+    kernels: dict[str, _Path]
+
+
+class Paths(BaseModel):
+    """What resuming reads in `summary.json`."""
+
+    groups: list[_GroupPaths]
+
+
 class Manifest(Summary):
     """A checkpoint's `manifest.json`."""
 

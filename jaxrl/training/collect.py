@@ -133,12 +133,24 @@ def _loop(
     shapes, forward = job.rollout_shapes, job.agent.actor.bind(weights)
     row_format = RowFormat.of((shapes, dict.fromkeys(job.info_keys, shapes.reward)), 2)
 
-    def step(loop: tuple[Walker, Array], inputs: tuple[Array, Draw]) -> tuple[Any, Any]:
-        walkers, carry, (record, info) = step_envs(
-            env, job.agent.actor, whole_episodes, forward, *loop, inputs[1], settings
-        )
-        return (walkers, carry), row_format.pack((record._replace(carry=loop[1]), info))
+    # On an accelerator each array that a loop replaces costs a copy, so the small ones go as one.
+    packed = job.unroll > 1 and RowFormat.takes(walkers)
+    walker_format = RowFormat.of(walkers, 1)
+    pack, unpack = (walker_format.pack, walker_format.unpack) if packed else (lambda x: x,) * 2
 
-    playing = (lambda loop, _: (loop[0].quota > 0).any()) if whole_episodes else None
-    (walkers, carry), rows = scan(step, (walkers, carry), draws, job.steps, playing, job.unroll)
-    return walkers, carry, row_format.unpack(rows)
+    def step(loop: tuple[Any, Array], inputs: tuple[Array, Draw]) -> tuple[Any, Any]:
+        walkers, carry, (record, info) = step_envs(
+            env,
+            job.agent.actor,
+            whole_episodes,
+            forward,
+            unpack(loop[0]),
+            loop[1],
+            inputs[1],
+            settings,
+        )
+        return (pack(walkers), carry), row_format.pack((record._replace(carry=loop[1]), info))
+
+    playing = (lambda loop, _: (unpack(loop[0]).quota > 0).any()) if whole_episodes else None
+    (last, carry), rows = scan(step, (pack(walkers), carry), draws, job.steps, playing, job.unroll)
+    return unpack(last), carry, row_format.unpack(rows)

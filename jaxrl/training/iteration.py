@@ -15,7 +15,16 @@ from jaxrl.envs.protocol import JaxEnv
 from jaxrl.training import evolution, metrics, stopping
 from jaxrl.training.collect import Info, Turn, collect, reset_envs
 from jaxrl.training.job import Job
-from jaxrl.training.state import RECENT_EPISODES, Counts, Envs, Hyper, Purpose, State, keys_for
+from jaxrl.training.state import (
+    RECENT_EPISODES,
+    Counts,
+    Envs,
+    Fault,
+    Hyper,
+    Purpose,
+    State,
+    keys_for,
+)
 
 
 def init(job: Job, hyper: Hyper, weights: Weights | None, obs: Any = None) -> State:
@@ -71,12 +80,25 @@ def finish(
 ) -> tuple[State, Minibatch | None]:
     """Learn from the rollout and count it. An iteration that is not finite is left out whole."""
     envs, rollout, info = collected
+    fault, before = _env_fault(job, rollout), state.learner
+    sound = rollout._replace(valid=rollout.valid & (fault == 0)) if job.undoes_faults else rollout
     learner, memory, report = job.agent.learn(
-        turn.keys[3], state.learner, state.memory, rollout, job.named(turn.values), record
+        turn.keys[3], before, state.memory, sound, job.named(turn.values), record
     )
-    envs, own_rows = metrics.measure(job, state.learner.weights, envs, rollout, info)
+    envs, own_rows = metrics.measure(job, before.weights, envs, rollout, info)
     agent_rows = jnp.stack([report.metrics[name] for name in job.agent.metrics])
-    fault = jnp.where(turn.active, _fault(job, rollout, agent_rows, learner.weights), state.fault)
+    finite = jnp.isfinite(agent_rows).all()
+    if (
+        job.undoes_faults
+    ):  # then nothing reads or selects over the weights, which are the most by far
+        weights = before.weights._replace(flat=learner.weights.flat)
+        state = state._replace(
+            learner=before._replace(weights=weights, optimizer=learner.optimizer)
+        )
+    else:
+        finite &= jnp.isfinite(learner.weights.flat).all()
+    fault = jnp.where((fault == 0) & ~finite, Fault.LOSS, fault)
+    fault = jnp.where(turn.active, fault, state.fault)
     good, returns = turn.active & (fault == 0), own_rows[0]
     after = State(
         iteration=state.iteration + 1,
@@ -100,10 +122,10 @@ def _counted(job: Job, counts: Counts, rollout: Rollout, report: Report) -> Coun
     added = Counts(
         steps, episodes, report.gradient_steps, report.samples_trained, report.target_updates
     )
-    return Counts(*map(counters.add, counts, added))
+    return Counts(*counters.add(jnp.stack(counts), jnp.stack(added)))
 
 
-def _fault(job: Job, rollout: Rollout, losses: Array, weights: Weights) -> Array:
+def _env_fault(job: Job, rollout: Rollout) -> Array:
     def broken(tree: Any) -> Array:
         floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
         flags = [
@@ -112,10 +134,7 @@ def _fault(job: Job, rollout: Rollout, losses: Array, weights: Weights) -> Array
         ]
         return job.shards.max(jnp.int32(sum(flags))) > 0
 
-    loss = ~(jnp.isfinite(losses).all() & jnp.isfinite(weights.flat).all())
-    return stopping.first_met(
-        [broken((rollout.obs, rollout.next_obs)), broken(rollout.reward), loss]
-    )
+    return stopping.first_met([broken((rollout.obs, rollout.next_obs)), broken(rollout.reward)])
 
 
 def iterate(
@@ -128,9 +147,15 @@ def iterate(
 def advance(job: Job, state: State, hyper: Hyper, until: Array) -> State:
     """Iterate until the member stops or has completed `until` iterations."""
 
-    def step(loop: tuple[State, Array]) -> tuple[State, Array]:
-        state, _ = iterate(job, loop[0], hyper, loop[1])
-        return state, is_active(job, state, hyper, until)
+    # The loop carries the counts as one array, since each array that it updates is a launch or two.
+    def joined(state: State) -> tuple[State, Array]:
+        return state._replace(counts=jnp.stack(state.counts)), is_active(job, state, hyper, until)  # type: ignore[arg-type]
 
-    start = (state, is_active(job, state, hyper, until))
-    return lax.while_loop(lambda loop: for_any_member(loop[1]), step, start)[0]
+    def parted(state: State) -> State:
+        return state._replace(counts=Counts(*state.counts))
+
+    def step(loop: tuple[State, Array]) -> tuple[State, Array]:
+        return joined(iterate(job, parted(loop[0]), hyper, loop[1])[0])
+
+    with jax.named_scope("iterations"):  # by which profiles and the bench find this loop
+        return parted(lax.while_loop(lambda loop: for_any_member(loop[1]), step, joined(state))[0])

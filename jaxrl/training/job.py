@@ -37,6 +37,7 @@ class Job:
     # A forward pass's multiply-adds, or infinity if an iteration is not to be inlined.
     gradient_work: float = math.inf
     fused_rollout: Callable[..., Any] | None = None  # a kernel in place of the step loop
+    undoes_faults: bool = False  # the agent itself takes back an update that is not finite
 
     def named(self, values: Array) -> Settings:
         return {name: values[i] for i, name in enumerate(self.setting_names)}

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.reductions import masked_sum, tally
+from jaxrl.core.reductions import tally
 from jaxrl.core.spaces import Discrete
 from jaxrl.core.types import Rollout, Weights
-from jaxrl.ops.returns import running_sums
+from jaxrl.ops.returns import episode_sums
 from jaxrl.training.job import Job
 from jaxrl.training.state import Envs
 
@@ -41,25 +41,18 @@ def measure(
     """Carry the episodes' sums on, and return the rows of the window up to the agent's own."""
     valid, ended = rollout.valid, rollout.done & rollout.valid
     ones = jnp.ones_like(rollout.reward)
-    returns, return_so_far = running_sums(rollout.reward, ended, valid, envs.episode_return)
-    lengths, length_so_far = running_sums(ones, ended, valid, envs.episode_length)
-    columns = [
-        (returns, ended),
-        (lengths, ended),
-        (jnp.abs(rollout.reward), valid & (rollout.reward != 0)),
-    ]
+    returns, return_so_far = episode_sums(rollout.reward, ended, valid, envs.episode_return)
+    lengths, length_so_far = episode_sums(ones, ended, valid, envs.episode_length)
+    episodes = ended.sum(dtype=jnp.float32)
+    columns = [(jnp.abs(rollout.reward), valid & (rollout.reward != 0))]
     for key in job.info_keys:
         columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
-    columns += [(jnp.float32(rollout.action[..., i] == a), valid) for i, a in _shares(job).values()]
-    # One reduction for all: a small iteration is bound by its number of kernels.
-    pairs = [
-        x
-        for value, counted in columns
-        for x in (jnp.where(counted, value, 0), jnp.float32(counted))
-    ]
-    rows = masked_sum(jnp.stack(pairs, -1), valid).reshape(-1, 2)
+    columns += [(rollout.action[..., i] == a, valid) for i, a in _shares(job).values()]
+    # A sum of its own for each, which XLA fuses. Stacked first, they would be written to memory.
+    rows = [jnp.stack([sums.sum(), episodes]) for sums in (returns, lengths)]
+    rows += [tally(*column) for column in columns]
 
     features = jax.tree.leaves(job.agent.actor.features(weights, envs.obs))
     size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
-    return envs, job.shards.sum(jnp.concatenate([rows, tally(size)[None]]))
+    return envs, job.shards.sum(jnp.stack([*rows, tally(size)]))

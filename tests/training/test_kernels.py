@@ -1,7 +1,8 @@
-"""The kernels on the path that `train` takes. On a CPU they are interpreted."""
+"""The kernels on the path that `train` takes. On a CPU they are emulated or interpreted."""
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrl
@@ -10,66 +11,116 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.training import iteration
 from tests.probes import config_for, flat_weights
+from tests.running.helpers import assert_same_run, stop_at
 
+SHARDS = min(2, jax.device_count())
+ALL_CUDA = dict.fromkeys(("rollout", "values", "update", "gradient"), "CUDA")
 CASES = {
     "ppo": (
         "ppo",
+        ALL_CUDA,
         {
             "env.id": "Pendulum-v1",
-            "num_seeds": 2,
-            "agent": {"normalize_observations": True, "minibatch_size": 5},
+            "num_seeds": 3,  # more members than devices
+            "agent": {
+                "normalize_observations": True,
+                "normalize_rewards": True,
+                "minibatch_size": 5,
+            },
             "sweep": {"env.params.g": [9, 11]},
         },
     ),
-    "dqn": (
-        "dqn",
-        {"env.id": "Acrobot-v1", "agent": {"dueling": True, "prioritized": True, "epsilon": 0.5}},
-    ),
-    "pqn": ("pqn", {"env.params": {"offset": 1e6, "reward": 1e5}, "network.layer_norm": False}),
-    "gru": (
+    "scheduled": (
         "ppo",
+        ALL_CUDA,
         {
             "env.id": "CartPole-v1",
-            "network.core": "gru",
-            "runtime.env_shards": min(2, jax.device_count()),
+            "agent": {"epochs": {"unit": "iterations", "step": {0: 6, 1: 3}}, "num_minibatches": 2},
+            "collect": {"episodes_per_env": 1},
+            "env.max_episode_steps": 12,
+            "stop": {"iterations": 2},
+            "sweep": {"agent.target_kl": [1e-12, None]},
         },
     ),
-    "lstm": ("dqn", {"network.core": "lstm", "agent.sequence_length": 4}),
+    "shards": ("pqn", ALL_CUDA, {"env.id": "Catch-bsuite", "runtime.env_shards": SHARDS}),
+    "large": (
+        "pqn",
+        ALL_CUDA,
+        {"env.params": {"offset": 1e6, "reward": 1e5}, "network.layer_norm": False},
+    ),
+    "wide": ("ppo", {"rollout": "Triton", "gradient": "Triton"}, {"network.hidden": [65]}),
+    "dqn": (
+        "dqn",
+        {"rollout": "CUDA", "gradient": "Triton"},
+        {"env.id": "Acrobot-v1", "agent": {"dueling": True, "prioritized": True, "epsilon": 0.5}},
+    ),
+    "gru": (
+        "ppo",
+        {"core": "Triton"},
+        {"env.id": "CartPole-v1", "network.core": "gru", "runtime.env_shards": SHARDS},
+    ),
+    "lstm": ("dqn", {"core": "Triton"}, {"network.core": "lstm", "agent.sequence_length": 4}),
 }
 
 
 def config_of(case, mode):
-    name, changes = CASES[case]
+    name, _, changes = CASES[case]
     # A large epsilon makes Adam's step follow the gradient's size, not only its sign.
     return config_for(
         name,
-        {"stop": {"env_steps": 7}, "runtime.kernels": mode, "agent.adam_epsilon": 0.1, **changes},
+        {"stop": {"env_steps": 7}, "runtime.kernels": mode, "agent.adam_epsilon": 0.1, **changes}
+        | ({"stop": {"env_steps": None, **changes["stop"]}} if "stop" in changes else {}),
     )
+
+
+def languages(run):
+    paths = run._summary["groups"][0]["kernels"].items()
+    return {stage: path["language"] for stage, path in paths if path["path"] == "kernel"}
 
 
 @pytest.mark.filterwarnings("error::DeprecationWarning:jax")
 @pytest.mark.parametrize("case", CASES)
-def test_one_iteration_gives_the_weights_of_the_xla_path(case):
+def test_training_gives_the_weights_counts_and_log_of_the_xla_path(case):
     fused, plain = (jaxrl.train(config_of(case, mode)) for mode in ("on", "off"))
-    paths = {
-        stage
-        for stage, path in fused._summary["groups"][0]["kernels"].items()
-        if path["path"] == "kernel"
-    }
-    assert paths == ({"core"} if case in ("gru", "lstm") else {"rollout", "gradient"})
-    start, last = (
-        np.asarray(jaxrl.Trainer(config_of(case, "off")).init().learner.weights.flat[-1]),
-        len(plain.summary) - 1,
-    )
-    moved = flat_weights(plain, last) - start
-    assert (
-        0 < np.linalg.norm(flat_weights(fused, last) - start - moved) < 0.02 * np.linalg.norm(moved)
-    )
-    assert fused.summary[-1]["samples_trained"] == plain.summary[-1]["samples_trained"]
+    assert languages(fused) == CASES[case][1]
+    starts = np.asarray(jaxrl.Trainer(config_of(case, "off")).init().learner.weights.flat)
+    for member, start in enumerate(starts):
+        moved = flat_weights(plain, member) - start
+        error = np.linalg.norm(flat_weights(fused, member) - start - moved)
+        assert 0 < error < 0.02 * np.linalg.norm(moved)
+    logs = [run.metrics.drop(columns="seconds") for run in (fused, plain)]
+    pd.testing.assert_frame_equal(*logs, check_dtype=False, rtol=0.02, atol=2e-3)
+    pd.testing.assert_frame_equal(*(log.filter(regex="steps|samples|epochs") for log in logs))
+    if case == "scheduled":
+        assert fused.metrics.epochs_run.tolist() == [1, 6, 1, 3]
+
+
+def test_a_non_finite_iteration_is_left_out_whole_and_the_others_go_on():
+    sweep = {"env.params.bad_obs_at": [-1, 6], "env.params.reward": [1, 1e30]}
+    changes = {"runtime.kernels": "on", "env.max_episode_steps": 9, "sweep": sweep}
+    trainer = jaxrl.Trainer(config_for("ppo", changes))
+    assert trainer._batches[0].program.job.undoes_faults
+    states = [trainer.init()]
+    for _ in range(2):
+        states.append(trainer.step(states[-1])[0])
+    assert states[2].fault.tolist() == [0, 3, 1, 3]
+    assert states[2].iteration.tolist() == [2, 0, 1, 0]
+    assert states[2].learner.optimizer.count.tolist() == [32, 0, 16, 0]
+    for member, last_good in ((1, 0), (2, 1), (3, 0)):
+        pair = ((state.learner, state.counts) for state in (states[2], states[last_good]))
+        jax.tree.map(lambda a, b, m=member: np.testing.assert_array_equal(a[m], b[m]), *pair)
+
+
+def test_a_run_on_the_kernels_repeats_and_resumes_bit_for_bit(tmp_path):
+    config = config_for("ppo", {"runtime.kernels": "on", "num_seeds": 2}, bonus=1, tags=1)
+    jaxrl.train(config, out=tmp_path / "whole")
+    jaxrl.train(config, out=tmp_path / "parts", callbacks=[stop_at(2)])
+    assert languages(jaxrl.train(config, out=tmp_path / "parts", resume=True)) == ALL_CUDA
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="older JAX needs a GPU to lower for one")
-@pytest.mark.parametrize("case", ["ppo", "dqn", "lstm"])
+@pytest.mark.parametrize("case", ["wide", "dqn", "lstm"])
 def test_the_training_program_lowers_for_cuda(case):
     (batch,) = Builder().batches(members(config_of(case, "on")))
 
@@ -77,12 +128,3 @@ def test_the_training_program_lowers_for_cuda(case):
     state = jax.eval_shape(jax.vmap(lambda hyper: iteration.init(job, hyper, None)), hyper)
     advance = jax.vmap(lambda state, hyper: iteration.advance(job, state, hyper, 1))
     assert "triton" in kernels.lower_for_cuda(advance, state, hyper).as_text()
-
-
-def test_auto_stays_on_xla_and_on_says_why_nothing_applies():
-    (batch,) = Builder().batches(members(config_of("ppo", "auto")))
-    assert {path.path for path in batch.paths.values()} == {"xla"}
-    with pytest.raises(jaxrl.ConfigError, match=r"no kernel applies.*gradient: .*not gelu"):
-        Builder().batches(
-            members(config_for("ppo", {"runtime.kernels": "on", "network.activation": "gelu"}))
-        )

@@ -71,12 +71,12 @@ class Schedule:
 
     def __init__(self, results: Any, subject: str) -> None:
         """Raise `Unsupported`, naming the function as `subject`, unless all of them can be."""
-        self._order = _ancestors(lanes_of(results))
-        self.reads = frozenset(lane for lane in self._order if lane.operation == "input")
-        reasons = [lane.value for lane in self._order if lane.operation == "refused"]
+        self.order = _ancestors(lanes_of(results))
+        self.reads = frozenset(lane for lane in self.order if lane.operation == "input")
+        reasons = [lane.value for lane in self.order if lane.operation == "refused"]
         cost = sum(
             _THREEFRY_OPERATIONS if lane.operation == "threefry" else bool(lane.arguments)
-            for lane in self._order
+            for lane in self.order
         )
         if cost > MOST_OPERATIONS:
             reasons.append(f"it takes {cost} scalar operations, and the limit is {MOST_OPERATIONS}")
@@ -87,7 +87,7 @@ class Schedule:
         """Every live lane as an array of `shape`, given inputs that broadcast to it."""
         values: Values = {}
         constants: dict[tuple[Any, bytes], Array] = {}
-        for lane in self._order:
+        for lane in self.order:
             if lane.operation == "input":
                 values[lane] = jnp.broadcast_to(inputs[lane], shape)
             elif lane.known:

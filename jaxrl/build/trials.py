@@ -1,0 +1,202 @@
+"""One stage of a job on made-up inputs, so that its kernel can be compared with XLA."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl.build.groups import Group
+from jaxrl.build.jobs import Fused, make_job
+from jaxrl.config.agents import DQNConfig
+from jaxrl.config.schema import window
+from jaxrl.core import schedules
+from jaxrl.core.reductions import ENV_AXIS
+from jaxrl.core.spaces import ACTION_MASK, Discrete
+from jaxrl.core.types import Rollout, Settings, Weights
+from jaxrl.kernels import Target
+from jaxrl.training import iteration
+from jaxrl.training.collect import collect
+from jaxrl.training.job import Job
+from jaxrl.training.state import Hyper
+
+_STEPS = 3  # of a rollout; later ones would show an env's chaos, not the kernel's error
+_FEWEST_CASES = {"rollout": 16}  # envs, or else 4 members
+_TOLERANCE, _FLOOR = 0.05, 2e-3  # of an array's norm, and of the norm of all those beside it
+# Rounding can flip an action or a ReLU, so that a case differs although the kernel is right.
+_MAY_DIFFER = 0.25
+_SETTINGS = {"learning_rate": 1e-4, "target_kl": np.inf, "epsilon": 0.25}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    """A stage with the kernels `fuse`. Its results are lists of trees, with a row for each case."""
+
+    group: Group
+    stage: str
+    platform: str
+    fuse: Fused
+    target: Target
+
+    def on_xla(self) -> Trial:
+        return dataclasses.replace(self, fuse={})
+
+    @functools.cached_property
+    def job(self) -> Job:
+        member, structure = self.group.members[0], self.group.structure
+        config, agent = member.config, member.config.agent
+        if isinstance(agent, DQNConfig) and self.stage != "rollout":
+            # One rollout fills a small replay with whole windows, and makes two gradient steps due.
+            structure = dataclasses.replace(structure, steps=2 * (window(config) + agent.n_step))
+            steps = structure.steps * config.collect.num_envs
+            changes = {"warmup_env_steps": 0, "env_steps_per_update": steps / 2}
+            agent = agent.model_copy(update={**changes, "replay_capacity": steps})
+            member = member._replace(config=config.model_copy(update={"agent": agent}))
+        group = dataclasses.replace(self.group, members=[member], structure=structure)
+        return make_job(group, self.platform, self.fuse, self.target)
+
+    @property
+    def members(self) -> int:
+        return min(self.target.members, 2)
+
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
+        """Raises `Unsupported` if a kernel declines."""
+        stage = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
+
+        def member(hyper: Hyper, flat: Array, rollout: Rollout) -> Any:
+            weights = self.job.agent.actor.untrained(flat)  # type: ignore[attr-defined]
+            run = functools.partial(stage, self.job, hyper, weights)
+            return jax.vmap(run, axis_name=ENV_AXIS)(rollout)
+
+        def shape(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.members, *leading, *x.shape), x.dtype)
+
+        flat = shape(self.job.agent.actor.weight_shapes.flat)  # type: ignore[attr-defined]
+        rollout = jax.tree.map(lambda x: shape(x, self.job.shards.count), self.job.rollout_shapes)
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(jax.vmap(member)).trace(self._hyper(0), flat, rollout)
+
+    def _hyper(self, seed: int) -> Hyper:
+        members = [self.group.members[0]._replace(seed=seed + i) for i in range(self.members)]
+        return dataclasses.replace(self.group, members=members).hyper()
+
+    def inputs(self) -> Iterator[tuple[Hyper, np.ndarray, Rollout]]:
+        """The arguments of as many calls as make enough cases."""
+        each = self.members * (self.job.num_envs if self.stage == "rollout" else 1)
+        for call in range(-(-_FEWEST_CASES.get(self.stage, 4) // each)):
+            random = np.random.default_rng(call)
+            flat = np.stack([_made_up_weights(self.job, random) for _ in range(self.members)])
+            rollout = _made_up_rollout(self.job, random, (self.members, self.job.shards.count))
+            yield self._hyper(call * self.members), flat, rollout
+
+
+def _made_up_weights(job: Job, random: np.random.Generator) -> np.ndarray:
+    """Large enough for every layer to matter, which a new policy's head is not."""
+    shapes = jax.tree.leaves(job.agent.actor.shapes)  # type: ignore[attr-defined]
+    parts = [random.normal(0, x.shape[-2] ** -0.5 if x.ndim > 1 else 0.5, x.size) for x in shapes]
+    return np.concatenate(parts).astype(np.float32)
+
+
+def _made_up_rollout(job: Job, random: np.random.Generator, leading: tuple[int, ...]) -> Rollout:
+    def noise(x: Any, share: float = 0.5) -> np.ndarray:
+        shape = (*leading, *x.shape)
+        values = random.normal(size=shape) if x.dtype.kind == "f" else random.random(shape) < share
+        return values.astype(x.dtype)
+
+    shapes, action = job.rollout_shapes, job.env.spec.action
+    rollout = jax.tree.map(noise, shapes)
+    terminated, truncated = noise(shapes.terminated, 0.1), noise(shapes.truncated, 0.1)
+    if isinstance(action, Discrete):
+        chosen = random.integers(action.sizes, size=rollout.action.shape, dtype=np.int32)
+        rollout = rollout._replace(action=chosen)
+    if job.env.spec.masked:  # or the action would be a forbidden one
+        rollout.obs[ACTION_MASK][...] = True
+    return rollout._replace(
+        terminated=terminated, truncated=truncated & ~terminated, valid=noise(shapes.valid, 1)
+    )
+
+
+def _settings(job: Job, hyper: Hyper) -> Settings:
+    settings = job.named(schedules.read(hyper.table, jnp.int32(0), jnp.zeros(2, jnp.int32)))
+    # They stay traced, so that the kernel's source stays the one that training uses.
+    return {
+        k: jnp.where(x == x, _SETTINGS[k], x) if k in _SETTINGS else x for k, x in settings.items()
+    }
+
+
+def _rollout(job: Job, hyper: Hyper, weights: Weights, unused: Rollout) -> list[Any]:
+    state = iteration.init(job, hyper, weights)
+    turn = iteration.begin(job, state, hyper, jnp.array(True))
+    values = jnp.stack(list(_settings(job, hyper).values()))
+    _, rollout, info = collect(job, weights, state.envs, turn._replace(values=values))
+    valid = rollout.valid[:_STEPS]
+
+    def by_env(x: Array) -> Array:
+        x = x[:_STEPS].reshape(*valid.shape, -1).astype(jnp.float32)
+        return jnp.where(valid[..., None], x, 0).swapaxes(0, 1)
+
+    return [[by_env(x) for x in jax.tree.leaves((rollout, info)) if x.size]]
+
+
+def _values(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> list[Any]:
+    valuation = job.agent.valuation  # type: ignore[attr-defined]
+    outputs, value, next_value = valuation.values(job.agent.actor, weights, rollout)
+    decay = jnp.where(rollout.done, 0.0, 0.9)
+    sums = [valuation.recurrence(decay, rollout.reward, reverse=way) for way in (False, True)]
+    results = [outputs, value, jnp.where(rollout.terminated, 0, next_value), sums]
+    return jax.tree.map(lambda x: x[None], results)
+
+
+def _learning(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> list[Any]:
+    key, agent = jax.random.key(hyper.seed), job.agent
+    start = agent.init(key, weights)
+    # A new optimiser's step follows only the gradient's sign, which rounding can flip.
+    warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), start.optimizer)
+    learner, _, report = agent.learn(
+        key,
+        start._replace(optimizer=warm),
+        agent.init_memory(rollout),
+        rollout,
+        _settings(job, hyper),
+    )
+    moved = agent.actor.params(learner.weights.flat - weights.flat)  # type: ignore[attr-defined]
+    counts = [report.gradient_steps, report.samples_trained]
+    results = [moved, *jax.tree.leaves(learner.optimizer), *counts]
+    results.append(jnp.stack([total / jnp.maximum(n, 1) for total, n in report.metrics.values()]))
+    return jax.tree.map(lambda x: x[None], results)
+
+
+def disagreement(found: list[Any], expected: list[Any]) -> str | None:
+    """Compare the results of all of a trial's calls, with a kernel and with XLA."""
+
+    def rows(*calls: Any) -> np.ndarray:
+        cases = np.concatenate([np.asarray(x, float) for x in calls])
+        return cases.reshape(np.prod(cases.shape[:3]), -1)  # members, shards and their cases
+
+    def norm(x: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(x, axis=1)
+
+    wrong: Any = False
+    for ours, theirs in zip(
+        *(jax.tree.map(rows, *side) for side in (found, expected)), strict=True
+    ):
+        pairs = [
+            (
+                np.where(np.isfinite(b), a, 0),
+                np.where(np.isfinite(b), b, 0),
+            )  # an env's info may be NaN
+            for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+        ]
+        floor = _FLOOR * norm(np.hstack([b for _, b in pairs]))
+        for a, b in pairs:
+            wrong = wrong | ~(norm(a - b) <= _TOLERANCE * norm(b) + floor)
+    if wrong.mean() <= _MAY_DIFFER:
+        return None
+    return f"its results differ from XLA's in {wrong.sum()} of {wrong.size} cases"
