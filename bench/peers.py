@@ -54,6 +54,8 @@ def rejax_algorithm(config):
         num_minibatches=agent.num_minibatches,
         num_epochs=agent.epochs,
         max_grad_norm=agent.max_grad_norm,
+        normalize_observations=agent.normalize_observations,
+        normalize_rewards=agent.normalize_rewards,
     )
 
 

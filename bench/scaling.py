@@ -1,9 +1,10 @@
 """How time and memory grow with the length of a run, the population and the envs.
 
-python bench/scaling.py [length|size|overhead]
+python bench/scaling.py [length|size|overhead|logging]
 """
 
 import argparse
+import collections
 import json
 import time
 
@@ -82,11 +83,56 @@ def overhead():
     )
 
 
+def logging():
+    """What 100 log points of 2,048 members cost, beside Python's own formatting of their rows."""
+    import jax
+
+    from jaxrl.running import driver
+    from jaxrl.storage.table import Table
+    from jaxrl.training.program import Program
+
+    spent, blocks, append = collections.Counter(), [], Table.append
+
+    def timed(owner, name, clock=time.perf_counter):
+        function = getattr(owner, name)
+
+        def call(*args, **options):
+            began = clock()
+            result = jax.block_until_ready(function(*args, **options))
+            spent[name] += clock() - began
+            return result
+
+        setattr(owner, name, call)
+
+    def keep(table, rows):
+        blocks.append(rows)
+        append(table, rows)
+
+    Table.append = keep
+    timed(driver.Driver, "train"), timed(Program, "run_chunk"), timed(Program, "warm_up")
+    timed(Table, "append", time.thread_time), timed(driver.Driver, "_rows", time.thread_time)
+    small = {"network.hidden": [4], "collect.steps_per_env": 2, "agent.epochs": 1}
+    common.train("ppo_cartpole", USUAL | small | {"stop.iterations": 100, "num_seeds": 2048})
+    began = time.thread_time()
+    for rows in blocks:
+        template = ",".join("%d" if x.dtype.kind == "i" else "%.7g" for x in rows.values()) + "\n"
+        cells = zip(*(x.tolist() for x in rows.values()), strict=True)
+        "".join(template % row for row in cells).replace("nan", "").encode()
+    python = time.thread_time() - began
+    between = spent["train"] - spent["run_chunk"] + spent["warm_up"]
+    print(
+        f"{len(blocks)} log points of {len(blocks[0]['member']):,} members: "
+        f"{between:.3f} s between calls to the device, and "
+        f"{spent['append'] + spent['_rows']:.2f} s on the writing thread. "
+        f"Python formats the same rows in {python:.2f} s."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", nargs="?", choices=["length", "size", "overhead"])
+    parser.add_argument("what", nargs="?", choices=["length", "size", "overhead", "logging"])
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -113,6 +159,8 @@ def main():
         )
     if args.what in (None, "overhead"):
         overhead()
+    if args.what in (None, "logging"):
+        logging()
 
 
 if __name__ == "__main__":

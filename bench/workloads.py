@@ -2,6 +2,29 @@
 
 CARTPOLE = {"env": {"id": "CartPole-v1"}, "agent": {"name": "ppo"}}
 WIDE = {**CARTPOLE, "agent.num_minibatches": 8, "collect": {"num_envs": 4096, "steps_per_env": 32}}
+PENDULUM = {
+    "env": {"id": "Pendulum-v1"},
+    "agent": {
+        "name": "ppo",
+        "num_minibatches": 16,
+        "gamma": 0.95,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+        "learning_rate": {"unit": "fraction", "linear": {0: 2e-3, 1: 0}},
+    },
+    "collect": {"num_envs": 16},
+}
+ACROBOT = {
+    "env": {"id": "Acrobot-v1"},
+    "agent": {
+        "name": "ppo",
+        "num_minibatches": 8,
+        "normalize_observations": True,
+        "learning_rate": {"unit": "fraction", "linear": {0: 2e-3, 1: 0}},
+    },
+    "network": {"activation": "relu"},
+    "collect": {"num_envs": 16},
+}
 BREAKOUT = {
     "env": {"id": "Breakout-MinAtar"},
     "agent": {
@@ -28,6 +51,8 @@ DQN = {
 WORKLOADS = {
     "cartpole-1": (CARTPOLE, (1, 499_712), (1, 499_712)),
     "cartpole-many": (CARTPOLE, (2048, 499_712), (32, 153_600)),
+    "pendulum-many": (PENDULUM, (1024, 499_712), (8, 102_400)),
+    "acrobot-many": (ACROBOT, (1024, 499_712), (8, 102_400)),
     "wide": (WIDE, (1, 13_107_200), (1, 1_310_720)),
     "breakout-1": (BREAKOUT, (1, 9_994_240), (1, 491_520)),
     "breakout-many": (BREAKOUT, (64, 9_994_240), (4, 163_840)),
