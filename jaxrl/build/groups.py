@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.config.objects import Tagged, Unsaved, saved
 from jaxrl.config.schema import Config
+from jaxrl.config.section import Section
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
-from jaxrl.config.values import MAX_COUNT, Schedule, values_of
+from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
 from jaxrl.core.spaces import REVISION, Box, is_off_centre
 from jaxrl.envs import make_env
@@ -96,7 +98,7 @@ class Envs:
         self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
 
     def get(self, config: EnvConfig) -> Env:
-        alike = self._built.setdefault(repr([*config.params, *_without(config, ["params"])]), [])
+        alike = self._built.setdefault(_key([*config.params, *_without(config, ["params"])]), [])
         for index, (first, env) in enumerate(alike):
             same = all(_same_param(first, config, env, name) for name in config.params)
             if same and self._maps_alike(config, env):
@@ -141,8 +143,20 @@ def _fractions(config: EnvConfig) -> set[str]:
 def _same_param(first: EnvConfig, other: EnvConfig, env: Env, name: str) -> bool:
     a, b = first.params[name], other.params[name]
     if name not in env.traced_params:
-        return repr(a) == repr(b)
+        return _key(a) == _key(b)
     return isinstance(b, Schedule) or type(b) is float or (type(b) is int and abs(b) <= 2**24)
+
+
+def _key(value: Any) -> str:
+    """Equal only for equal values. An object's `repr` may leave out what sets it apart, as a large
+    array's does, so one that a config file cannot hold equals only itself."""
+    if isinstance(value, Section | dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else value
+        return f"{type(value).__name__}({', '.join(map(_key, items))})"
+    if value is None or isinstance(value, str | int | float | Schedule | Range | Tagged):
+        return repr(value)
+    stored = saved(value)
+    return f"object {id(value)}" if isinstance(stored, Unsaved) else repr(stored)
 
 
 def _without(section: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
@@ -160,7 +174,7 @@ def make_groups(members: Sequence[Member], envs: Envs) -> list[Group]:
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
             )
         agent = _without(config.agent, config.agent.traced())
-        static[id(config)] = repr([id(env), agent, _without(config, _NOT_STRUCTURE)])
+        static[id(config)] = _key([id(env), agent, _without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}
     for member in members:

@@ -11,10 +11,12 @@ import pandas as pd
 import pytest
 
 import jaxrl
+from jaxrl.build.groups import Envs, make_groups
+from jaxrl.config.sweeps import members
 from jaxrl.envs.construct import own_copy
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play
-from tests.probes import config_for
+from tests.probes import Clock, config_for
 
 
 class Popping(python_envs.Walk):
@@ -86,3 +88,18 @@ def test_what_is_copied_and_what_is_shared():
     assert (given["array"][0], table.price[0], given["thing"].seen) == (0, 1, set())
     assert copied["shared"] is not shared
     assert all(a is b for a, b in zip(copied["shared"], shared, strict=True))
+
+
+def test_swept_objects_that_print_alike_get_an_env_each_and_one_object_shares_its_env():
+    def clock(table):
+        return Clock()
+
+    def sizes(sweep):
+        env = {"id": clock, "kwargs": {"table": tables[0]}}
+        config = config_for("ppo", {"env": env, "sweep": sweep})
+        return [len(group.members) for group in make_groups(members(config), Envs())]
+
+    tables = [np.zeros(5000), np.eye(1, 5000, 2500)[0]]
+    assert repr(tables[0]) == repr(tables[1])
+    assert sizes({"env.kwargs.table": tables}) == [1, 1]
+    assert sizes({"agent.gamma": [0.5, 0.9]}) == [2]
