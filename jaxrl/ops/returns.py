@@ -42,7 +42,7 @@ def running_sums(
     done: Array,
     valid: Array,
     start: Array,
-    discount: Array | float,
+    discount: Array | float = 1.0,
     recurrence: Recurrence = recurrence,
 ) -> tuple[Array, Array]:
     """Each episode's sum so far at every step, and the sum to start the next rollout from."""

@@ -14,6 +14,9 @@ from jaxrl.build import checks, paths
 from jaxrl.build.groups import Envs, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.kernels.cuda import emulator, files
+from jaxrl.kernels.verdicts import kernel_calls
+from jaxrl.training.population import Population
+from jaxrl.training.program import Program
 from tests.probes import config_for
 from tests.running.helpers import ROOT, stop_at
 
@@ -62,6 +65,22 @@ def test_auto_takes_each_kernel_after_one_check_for_each_source_and_device(monke
     assert checked == ["update"]
     choose(kind="NVIDIA A10")
     assert checked == ["update", "rollout", "values", "update"]
+
+
+@pytest.mark.parametrize("name", ["ppo", "pqn"])
+def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name):
+    def sources(traced):
+        return {call.params["launch"].source for call in kernel_calls(traced.jaxpr)}
+
+    checked = []
+    monkeypatch.setattr(checks, "failures", lambda trials: [checked.append(t) for t in trials])
+    choice = choose(
+        {"env.id": "CartPole-v1", "env.params": None, "agent.normalize_observations": True}, name
+    )
+    group = checked[0].group
+    program = Program(choice.job, Population.plan(1, jax.devices(), 1, True), group.env)
+    training = sources(program.trace_chunk(program.population.place(group.hyper())))
+    assert len(training) == 4 and training <= set.union(*(sources(t.traced) for t in checked))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,16 @@ def test_running_sums_carry_over_and_skip_invalid_steps():
     assert (sums[:3, 0].tolist(), rest.tolist()) == ([11, 13, 4], [4])
 
 
+@pytest.mark.parametrize(
+    ("ended", "closed", "going"),
+    [((0, 1, 0, 1), 13, 4), ((1, 0, 1, 0), 17, 0), ((0, 0, 0, 0), 0, 17)],
+)
+def test_episode_sums_part_the_ended_episodes_from_the_one_that_goes_on(ended, closed, going):
+    values, valid = column(1.0, 2, 4, np.nan), column(True, True, True, False)
+    sums = returns.episode_sums(values, column(*ended) > 0, valid, jnp.array([10.0]))
+    assert [x.item() for x in sums] == [closed, going]
+
+
 @pytest.mark.parametrize("loss", [losses.squared, losses.huber])
 def test_equal_predictions_cost_nothing_and_shapes_never_broadcast(loss):
     assert loss(jnp.array([0.0, 1]), jnp.array([0.0, 1])).tolist() == [0, 0]
