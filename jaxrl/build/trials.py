@@ -12,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.agents.actor import NetworkActor
+from jaxrl.agents.ppo import PPO
+from jaxrl.agents.pqn import PQN
 from jaxrl.build.groups import Group
 from jaxrl.build.jobs import Fused, make_job
 from jaxrl.config.agents import DQNConfig
@@ -71,14 +74,14 @@ class Trial:
         stage = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
 
         def member(hyper: Hyper, flat: Array, rollout: Rollout) -> Any:
-            weights = self.job.agent.actor.untrained(flat)  # type: ignore[attr-defined]
+            weights = _actor(self.job).untrained(flat)
             run = functools.partial(stage, self.job, hyper, weights)
             return jax.vmap(run, axis_name=ENV_AXIS)(rollout)
 
         def shape(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.members, *leading, *x.shape), x.dtype)
 
-        flat = shape(self.job.agent.actor.weight_shapes.flat)  # type: ignore[attr-defined]
+        flat = shape(_actor(self.job).weight_shapes.flat)
         rollout = jax.tree.map(lambda x: shape(x, self.job.shards.count), self.job.rollout_shapes)
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.vmap(member)).trace(self._hyper(0), flat, rollout)
@@ -97,9 +100,14 @@ class Trial:
             yield self._hyper(call * self.members), flat, rollout
 
 
+def _actor(job: Job) -> NetworkActor:
+    assert isinstance(job.agent.actor, NetworkActor)
+    return job.agent.actor
+
+
 def _made_up_weights(job: Job, random: np.random.Generator) -> np.ndarray:
     """Large enough for every layer to matter, which a new policy's head is not."""
-    shapes = jax.tree.leaves(job.agent.actor.shapes)  # type: ignore[attr-defined]
+    shapes = jax.tree.leaves(_actor(job).shapes)
     parts = [random.normal(0, x.shape[-2] ** -0.5 if x.ndim > 1 else 0.5, x.size) for x in shapes]
     return np.concatenate(parts).astype(np.float32)
 
@@ -146,7 +154,8 @@ def _rollout(job: Job, hyper: Hyper, weights: Weights, unused: Rollout) -> list[
 
 
 def _values(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> list[Any]:
-    valuation = job.agent.valuation  # type: ignore[attr-defined]
+    assert isinstance(job.agent, PPO | PQN)
+    valuation = job.agent.valuation
     outputs, value, next_value = valuation.values(job.agent.actor, weights, rollout)
     decay = jnp.where(rollout.done, 0.0, 0.9)
     sums = [valuation.recurrence(decay, rollout.reward, reverse=way) for way in (False, True)]
@@ -166,7 +175,7 @@ def _learning(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> lis
         rollout,
         _settings(job, hyper),
     )
-    moved = agent.actor.params(learner.weights.flat - weights.flat)  # type: ignore[attr-defined]
+    moved = _actor(job).params(learner.weights.flat - weights.flat)
     counts = [report.gradient_steps, report.samples_trained]
     results = [moved, *jax.tree.leaves(learner.optimizer), *counts]
     results.append(jnp.stack([total / jnp.maximum(n, 1) for total, n in report.metrics.values()]))
@@ -183,17 +192,12 @@ def disagreement(found: list[Any], expected: list[Any]) -> str | None:
     def norm(x: np.ndarray) -> np.ndarray:
         return np.linalg.norm(x, axis=1)
 
+    def where_defined(ours: np.ndarray, theirs: np.ndarray) -> list[np.ndarray]:
+        return [np.where(np.isfinite(theirs), x, 0) for x in (ours, theirs)]  # info may be NaN
+
     wrong: Any = False
-    for ours, theirs in zip(
-        *(jax.tree.map(rows, *side) for side in (found, expected)), strict=True
-    ):
-        pairs = [
-            (
-                np.where(np.isfinite(b), a, 0),
-                np.where(np.isfinite(b), b, 0),
-            )  # an env's info may be NaN
-            for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
-        ]
+    for trees in zip(jax.tree.map(rows, *found), jax.tree.map(rows, *expected), strict=True):
+        pairs = list(map(where_defined, *map(jax.tree.leaves, trees)))
         floor = _FLOOR * norm(np.hstack([b for _, b in pairs]))
         for a, b in pairs:
             wrong = wrong | ~(norm(a - b) <= _TOLERANCE * norm(b) + floor)

@@ -82,7 +82,7 @@ class Driver:
 
     def _take(self, state: State, status: Status, bounds: int) -> Status:
         """Go on from a chunk's result. Returns its status at each bound, on the host."""
-        status = jax.tree.map(lambda x: x[:, :bounds], fetch(status, len(self.numbers)))
+        status = fetch(status, len(self.numbers), slice(bounds))
         self.state, self.reading = state, Reading.of(self.program.job, status.at(-1))
         return status
 

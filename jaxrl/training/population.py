@@ -132,8 +132,8 @@ def for_each(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
 
 
-def fetch(tree: Any, members: int) -> Any:
-    """Whole NumPy copies, without the padding, on every process."""
+def fetch(tree: Any, members: int, *index: slice) -> Any:
+    """NumPy copies, without the padding, on every process. `index` cuts the following axes."""
     if jax.process_count() > 1:
         tree = multihost_utils.process_allgather(tree, tiled=True)
-    return jax.tree.map(lambda x: np.asarray(x)[:members].copy(), tree)
+    return jax.tree.map(lambda x: np.asarray(x)[:members, *index].copy(), tree)
