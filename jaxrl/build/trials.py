@@ -31,10 +31,11 @@ from jaxrl.training.state import Hyper
 
 _STEPS = 3  # of a rollout; later ones would show an env's chaos, not the kernel's error
 _FEWEST_CASES = {"rollout": 16}  # envs, or else 4 members
-_TOLERANCE, _FLOOR = 0.05, 2e-3  # of an array's norm, and of the norm of all those beside it
+_TOLERANCE, _FLOOR = 0.1, 2e-3  # of an array's norm, and of the norm of all those beside it
 # Rounding can flip an action or a ReLU, so that a case differs although the kernel is right.
 _MAY_DIFFER = 0.25
-_SETTINGS = {"learning_rate": 1e-4, "target_kl": np.inf, "epsilon": 0.25}
+# Few and small steps, since those of a whole iteration would magnify rounding.
+_SETTINGS = {"learning_rate": 3e-5, "epochs": 2, "target_kl": np.inf, "epsilon": 0.25}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -74,7 +74,7 @@ def given(**kwargs):
         enum.Enum,
         np.arange(6, dtype=np.int16).reshape(2, 3),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_an_argument_survives(read, value):
     config = given(x=value)
