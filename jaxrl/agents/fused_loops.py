@@ -177,7 +177,8 @@ class KernelEpochs(Epochs):
         lesson: Lesson,
         settings: Settings,
     ) -> Progress:
-        counts = jnp.where(left > 0, data.counts, 0).reshape(self.stride, -1)
+        numbers = jnp.arange(self.stride)
+        counts = jnp.where(numbers[:, None] < left, data.counts.reshape(self.stride, -1), 0)
         gradient = cuda.Spread(self.network, self.target, self.blocks, data, loss, counts.shape[1])
 
         def epoch(progress: Progress, inputs: tuple[Array, Array]) -> tuple[Progress, None]:
@@ -191,6 +192,6 @@ class KernelEpochs(Epochs):
                     learner, flat, jnp.where(count > 0, sums, 0), count, settings
                 )
 
-            return self.descend(progress, lesson, left > 0, step, counts, counts > 0), None
+            return self.descend(progress, lesson, number < left, step, counts, counts > 0), None
 
-        return jax.lax.scan(epoch, progress, (jnp.arange(self.stride), counts))[0]
+        return jax.lax.scan(epoch, progress, (numbers, counts))[0]

@@ -155,7 +155,7 @@ def test_the_kernels_agree_with_xla_on_random_shapes_and_compile_for_a_gpu(seed)
 
 @pytest.mark.parametrize(("kib", "processors"), [(99, 1), (163, 1), (227, 3)])
 def test_the_widest_network_fits_each_gpu_in_one_block_or_spread(kib, processors):
-    changes = {"network.hidden": [64] * 3, "agent.epochs": 1, "agent.num_minibatches": 1}
+    changes = {"network.hidden": [64] * 3, "agent.num_minibatches": 1}
     config = load_config("ppo_cartpole", {**changes, "collect.num_envs": 5})
     trial = trial_of(config, ["update"], kernels.Target("GPU", kib * 1024, processors))
     ((name, blocks),) = {(launch.name, launch.blocks) for launch in launches(trial.traced)}
