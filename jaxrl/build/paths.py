@@ -62,7 +62,10 @@ def choose(
     else:
         paths = _paths(group, device.platform, target, kept, check and mode == "auto")
     if mode == "on" and not any(path.language or path.failed for path in paths.values()):
-        reasons = "; ".join(f"{stage}: {path.reason}" for stage, path in paths.items())
+        reasons = "; ".join(
+            f"{_listed([stage for stage, path in paths.items() if path.reason == reason])}: {reason}"
+            for reason in dict.fromkeys(path.reason for path in paths.values())
+        )
         raise ConfigError(
             f"runtime.kernels: no kernel applies to this run ({reasons}). Set it to auto."
         )
@@ -167,11 +170,15 @@ def _warnings(paths: dict[str, Path], kept: dict[str, str | None] | None) -> Ite
         if (path.failed or changed) and not covered:
             causes.setdefault((changed, path.reason), []).append(stage)
     for (changed, reason), stages in causes.items():
-        names = f"{' and '.join(stages)} kernel{'s' * (len(stages) > 1)}"
+        names = f"{_listed(stages)} kernel{'s' * (len(stages) > 1)}"
         if changed:
             yield (
-                f"This run cannot keep the path of its {' and '.join(stages)}: {reason}. From here "
+                f"This run cannot keep the path of its {_listed(stages)}: {reason}. From here "
                 "on its results differ by rounding from those of an unbroken run."
             )
         else:
             yield f"XLA takes the place of the {names}: {reason}."
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -13,6 +13,8 @@ from typing import Any
 
 # How much of Europe writes thousands.
 DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+# With a typeset minus, apostrophes between thousands, or k, M or % at the end.
+_DRESSED_NUMBER = r"[\u2013\u2212]\d[\d.e-]*|-?\d+(['\u2019]\d{3})+|-?\d+(\.\d+)? ?[kKM%]"
 _MEANT = {
     **dict.fromkeys(("no", "off"), "false"),
     **dict.fromkeys(("yes", "on"), "true"),
@@ -80,14 +82,15 @@ def read_word(word: str) -> str:
         meant = f"Write {_MEANT[word.lower()]} if you mean that"
     elif re.fullmatch(r"[-+]?\d+(([., ]|, )\d+)+", word) and re.search(r"[, ]|\.000$", word):
         meant = "Write a number like 1000 or 0.5, or a list like [1, 2]"
+    elif re.fullmatch(_DRESSED_NUMBER, word):
+        meant = "Write a number like 10000, -0.5 or 0.05"
     elif re.fullmatch(r"\([-+\d., ]*\)", word):
         meant = f"Write [{word[1:-1]}] for a list"
     else:
         return word
+    truth = ", which Python takes for true" if word.isalpha() else ""
     return doubtful(
-        word,
-        f'{word} is passed on as text, which Python takes for true. {meant}, or "{word}" '
-        "in quotes for the text.",
+        word, f'{word} is passed on as text{truth}. {meant}, or "{word}" in quotes for the text.'
     )
 
 

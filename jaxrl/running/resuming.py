@@ -192,7 +192,12 @@ def restored(
 
 def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
     layout = documents.read(folder.layout, documents.Layout)["groups"]
-    return Policies.in_folder(folder, _stored_config(folder), layout, warn)
+    config = _stored_config(folder)
+    if _is_edited(folder) and (
+        changes := _forbidden_changes(load_config(folder.config_lock), config, _MAY_CHANGE)
+    ):
+        warn(f"{folder.config} has been edited since training, and these edits apply:{changes}")
+    return Policies.in_folder(folder, config, layout, warn)
 
 
 def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:

@@ -156,7 +156,7 @@ def test_a_resumed_run_keeps_its_paths_or_says_why_it_cannot():
     assert (languages(choice), choice.warnings) == (dict.fromkeys(first_release, "Triton"), [])
     before = choose(check=False).to_json()
     (warning,) = choose(before=before, kind="Tesla T4", capability="7.5").warnings
-    assert "cannot keep the path of its rollout and values and update" in warning
+    assert "cannot keep the path of its rollout, values and update" in warning
     assert "this device is Tesla T4" in warning
 
 

@@ -93,6 +93,12 @@ def test_an_edited_config_is_refused_by_key(cli, run, old, new, change):
     assert contents(run) == before
 
 
+def test_eval_names_the_edits_to_the_env_that_it_follows(cli, run):
+    edit(run / "config.yaml", "max_episode_steps: null", "max_episode_steps: 2")
+    status, _, err = cli("eval", run, "--episodes", "2")
+    assert status == 0 and "env.max_episode_steps: null -> 2" in err
+
+
 def test_a_budget_that_is_raised_in_the_file_leaves_schedules_their_course(cli, run):
     edit(run / "config.yaml", "iterations: 4", "iterations: 5")
     assert cli("resume", run).status == 0

@@ -95,6 +95,11 @@ class Interpreter:
             return self._cond(params["branches"], *operands)
         if name == "scan":
             return self._scan(equation, operands)
+        if name == "while":
+            raise Unsupported(
+                "it uses the operation 'while', a loop of no fixed length, as some random draws do "
+                "(poisson, gamma)"
+            )
         if name not in _RULES and name not in keys.DEFINITIONS:
             raise Unsupported(f"it uses the operation '{name}'")
         if reason := next(filter(None, map(objection, avals)), None):
