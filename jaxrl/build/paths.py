@@ -62,10 +62,10 @@ def choose(
     else:
         paths = _paths(group, device.platform, target, kept, check and mode == "auto")
     if mode == "on" and not any(path.language or path.failed for path in paths.values()):
-        reasons = "; ".join(
-            f"{_listed([stage for stage, path in paths.items() if path.reason == reason])}: {reason}"
-            for reason in dict.fromkeys(path.reason for path in paths.values())
-        )
+        stages = {
+            p.reason: [s for s in paths if paths[s].reason == p.reason] for p in paths.values()
+        }
+        reasons = "; ".join(f"{_listed(names)}: {reason}" for reason, names in stages.items())
         raise ConfigError(
             f"runtime.kernels: no kernel applies to this run ({reasons}). Set it to auto."
         )
