@@ -101,7 +101,10 @@ except jaxrl.JaxrlError as error:
     )
     assert done.stderr == ""
     assert done.stdout.startswith("Could not write group: File too large. Free some space")
-    assert list((tmp_path / "group").iterdir()) == []
+    # Writes that were still under way may make `partial` again. The next save clears it.
+    assert {path.name for path in (tmp_path / "group").iterdir()} <= {"partial"}
+    Checkpoints(tmp_path / "group").save({"x": np.zeros(3)}, {}, 1)()
+    assert [path.name for path in (tmp_path / "group").iterdir()] == ["000001"]
 
 
 @pytest.mark.parametrize("shape", [(3, 600, 1000), (600, 4, 1000)])

@@ -32,9 +32,8 @@ def test_the_raw_gradient_equals_one_devices_under_an_uneven_mask():
         batch = Minibatch(
             x[:1, :, None], index < 0, jnp.zeros((len(valid), 0)), valid[None], index, index
         )
-        sample = ppo.normalize_advantages(
-            Sample(index[..., None], None, 0.1 * x[1:2] - 0.7, *x[2:, None]), batch.valid
-        )
+        sample = Sample(index[..., None], None, 0.1 * x[1:2] - 0.7, *x[2:, None])
+        sample = ppo.normalize_advantages(sample, ppo.advantage_statistics(sample, batch.valid))
         return descent.raw_gradient(ppo.loss, weights, batch, sample, settings)[0]
 
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("env",))
