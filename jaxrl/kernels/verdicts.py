@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 import jax
 
-from jaxrl.kernels.cuda import nvrtc
+from jaxrl.kernels.cuda import files, nvrtc
 from jaxrl.kernels.cuda.launch import launch_p
 
 PASSED = "passed"
@@ -42,6 +42,7 @@ class Verdict:
             else str(call.params["jaxpr"])
             for call in kernel_calls(jaxpr)
         ]
+        sources.append(files.read("device.cuh"))  # a launch's source has only a mark for it
         client = jax.local_devices()[0].client
         versions = [metadata.version(name) for name in ("jax", "jaxlib")]
         versions += [client.platform_version, nvrtc.obstacle() or nvrtc.version()]
