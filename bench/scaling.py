@@ -45,33 +45,34 @@ def compare(cases):
     common.print_table(["run", "compile s", "train s", "device bytes", "peak MB"], rows)
 
 
-def overhead():
-    """The share of a run that is spent outside the compiled call, closing save included."""
+def timed(spent, owner, name, clock=time.perf_counter):
+    """Make `owner.name` add the time of each call to `spent[name]`."""
     import jax
 
+    function = getattr(owner, name)
+
+    def call(*args, **options):
+        began = clock()
+        result = jax.block_until_ready(function(*args, **options))
+        spent[name] += clock() - began
+        return result
+
+    setattr(owner, name, call)
+
+
+def overhead():
+    """The share of a run that is spent outside the compiled call, closing save included."""
     from jaxrl.running import driver, training
     from jaxrl.training.program import Program
 
-    spent = {}
-
-    def timed(owner, name):
-        function = getattr(owner, name)
-
-        def call(*args, **options):
-            began = time.perf_counter()
-            result = jax.block_until_ready(function(*args, **options))
-            spent[name] = spent.get(name, 0) + time.perf_counter() - began
-            return result
-
-        setattr(owner, name, call)
-
+    spent = collections.Counter()
     for owner, name in (
         (Program, "run_chunk"),
         (Program, "warm_up"),
         (driver.Driver, "start"),
         (training, "train_batches"),
     ):
-        timed(owner, name)
+        timed(spent, owner, name)
     common.train("ppo_cartpole", {"num_seeds": 96, "evaluate.episodes": 0})
     whole, training_only = (
         spent["train_batches"] - spent["start"],
@@ -85,32 +86,26 @@ def overhead():
 
 def logging():
     """What 100 log points of 2,048 members cost, beside Python's own formatting of their rows."""
-    import jax
-
     from jaxrl.running import driver
     from jaxrl.storage.table import Table
     from jaxrl.training.program import Program
 
     spent, blocks, append = collections.Counter(), [], Table.append
 
-    def timed(owner, name, clock=time.perf_counter):
-        function = getattr(owner, name)
-
-        def call(*args, **options):
-            began = clock()
-            result = jax.block_until_ready(function(*args, **options))
-            spent[name] += clock() - began
-            return result
-
-        setattr(owner, name, call)
-
     def keep(table, rows):
         blocks.append(rows)
         append(table, rows)
 
     Table.append = keep
-    timed(driver.Driver, "train"), timed(Program, "run_chunk"), timed(Program, "warm_up")
-    timed(Table, "append", time.thread_time), timed(driver.Driver, "_rows", time.thread_time)
+    (
+        timed(spent, driver.Driver, "train"),
+        timed(spent, Program, "run_chunk"),
+        timed(spent, Program, "warm_up"),
+    )
+    (
+        timed(spent, Table, "append", time.thread_time),
+        timed(spent, driver.Driver, "_rows", time.thread_time),
+    )
     small = {"network.hidden": [4], "collect.steps_per_env": 2, "agent.epochs": 1}
     common.train("ppo_cartpole", USUAL | small | {"stop.iterations": 100, "num_seeds": 2048})
     began = time.thread_time()

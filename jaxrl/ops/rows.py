@@ -13,6 +13,12 @@ from jax import Array, lax
 _SMALL = 32  # elements; a larger leaf is a table of its own, in its own dtype
 
 
+def as_words(x: Array) -> Array:
+    """Each element as a uint32: its own bits if it has 32, and otherwise its value."""
+    wide = x.dtype.itemsize == 4
+    return lax.bitcast_convert_type(x, jnp.uint32) if wide else x.astype(jnp.uint32)
+
+
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
     """How one item is laid out. Packing keeps the leading axes, and every bit."""
@@ -40,10 +46,7 @@ class RowFormat:
             if leaf.size > _SMALL:
                 tables[str(i)] = x
             elif leaf.size:
-                wide = x.dtype.itemsize == 4
-                words.append(
-                    lax.bitcast_convert_type(x, jnp.uint32) if wide else x.astype(jnp.uint32)
-                )
+                words.append(as_words(x))
         return {**tables, "small": jnp.concatenate(words, -1)}
 
     def unpack(self, tables: dict[str, Array]) -> Any:

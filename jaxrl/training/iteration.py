@@ -88,9 +88,8 @@ def finish(
     envs, own_rows = metrics.measure(job, before.weights, envs, rollout, info)
     agent_rows = jnp.stack([report.metrics[name] for name in job.agent.metrics])
     finite = jnp.isfinite(agent_rows).all()
-    if (
-        job.undoes_faults
-    ):  # then nothing reads or selects over the weights, which are the most by far
+    if job.undoes_faults:
+        # Nothing then reads or selects over the weights, which are the most by far.
         weights = before.weights._replace(flat=learner.weights.flat)
         state = state._replace(
             learner=before._replace(weights=weights, optimizer=learner.optimizer)

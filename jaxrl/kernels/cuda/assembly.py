@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl.kernels import lanes
 from jaxrl.kernels.cuda import files, translation
 from jaxrl.kernels.cuda.launch import Launch
 from jaxrl.kernels.cuda.translation import C_TYPES
 from jaxrl.kernels.errors import Unsupported
+from jaxrl.ops.rows import as_words
 
 _MOST_BLOCKS = 2**16 - 1  # along a grid's second axis
 
@@ -50,9 +51,7 @@ def words_of(tree: Any, leading: tuple[int, ...] = (), multiple: int = 1) -> Arr
 
     def words(x: Array) -> Array:
         x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-        wide = x.dtype.itemsize == 4
-        x = lax.bitcast_convert_type(x, jnp.uint32) if wide else x.astype(jnp.uint32)
-        return x.reshape(*leading, -1)
+        return as_words(x).reshape(*leading, -1)
 
     parts = [words(x) for x in jax.tree.leaves(tree) if x.size]
     if spare := -sum(part.shape[-1] for part in parts) % multiple:
