@@ -55,14 +55,14 @@ def compile_for_h100(config):
     from jax.experimental import topologies
 
     from jaxrl.build import paths
-    from jaxrl.build.groups import Envs, make_groups
+    from jaxrl.build.groups import EnvCache, make_groups
     from jaxrl.config.sweeps import members
     from jaxrl.envs.protocol import JaxEnv
     from jaxrl.kernels import backend
     from jaxrl.training.population import BY_MEMBER, Population
     from jaxrl.training.program import Program
 
-    for group in make_groups(members(config), Envs()):
+    for group in make_groups(members(config), EnvCache()):
         if not isinstance(group.env, JaxEnv):
             raise SystemExit("Python envs step on the host, so their iteration is no one program.")
         shards = group.config.runtime.env_shards
@@ -75,11 +75,11 @@ def compile_for_h100(config):
         with mock.patch.object(jax, "default_backend", lambda: "gpu"), backend.as_on_an_h100():
             choice = paths.choose(group, described, population.each, check=False)
             place = population.shardings(BY_MEMBER)
-            hyper = jax.tree.map(
+            hparams = jax.tree.map(
                 lambda x, place=place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
-                group.hyper(),
+                group.hparams(),
             )
-            traced = Program(choice.job, population, group.env).trace_chunk(hyper)
+            traced = Program(choice.setup, population, group.env).trace_chunk(hparams)
             yield choice, traced.jaxpr, traced.lower().compile()
 
 

@@ -20,8 +20,8 @@ def measure(overrides):
     run, summary = common.train("ppo_cartpole", USUAL | overrides)
     peak = common.peak_memory()
     (batch,) = Builder().batches(members(run.config))
-    program, hyper = batch.program, batch.program.population.place(batch.group.hyper())
-    device = program.trace_chunk(hyper).lower().compile().memory_analysis()
+    program, hparams = batch.program, batch.program.population.place(batch.group.hparams())
+    device = program.trace_chunk(hparams).lower().compile().memory_analysis()
     return {
         **summary,
         "host": peak,
@@ -87,23 +87,23 @@ def overhead():
 def logging():
     """What 100 log points of 2,048 members cost, beside Python's own formatting of their rows."""
     from jaxrl.running import driver
-    from jaxrl.storage.table import Table
+    from jaxrl.storage.table import MetricsTable
     from jaxrl.training.program import Program
 
-    spent, blocks, append = collections.Counter(), [], Table.append
+    spent, blocks, append = collections.Counter(), [], MetricsTable.append
 
     def keep(table, rows):
         blocks.append(rows)
         append(table, rows)
 
-    Table.append = keep
+    MetricsTable.append = keep
     (
         timed(spent, driver.Driver, "train"),
         timed(spent, Program, "run_chunk"),
         timed(spent, Program, "warm_up"),
     )
     (
-        timed(spent, Table, "append", time.thread_time),
+        timed(spent, MetricsTable, "append", time.thread_time),
         timed(spent, driver.Driver, "_rows", time.thread_time),
     )
     small = {"network.hidden": [4], "collect.steps_per_env": 2, "agent.epochs": 1}

@@ -24,7 +24,7 @@ def tune():
     import jaxrl
     from jaxrl.storage.folder import RunFolder
     from jaxrl.tuning import search
-    from jaxrl.tuning.space import Space
+    from jaxrl.tuning.space import SearchSpace
 
     config = load_config(EXAMPLES / "tune_acrobot.yaml")
     with tempfile.TemporaryDirectory() as folder:
@@ -37,7 +37,7 @@ def tune():
     for name, members in (("start", start.summary), ("winner on fresh seeds", result["members"])):
         print(f"{name}: {summarize([member['eval_return'] for member in members])}")
 
-    space, began = Space(config), time.perf_counter()
+    space, began = SearchSpace(config), time.perf_counter()
     for trial in trials:
         for rung in range(max(1, len(trial.intermediate_values))):
             changes = {

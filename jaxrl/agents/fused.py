@@ -62,21 +62,21 @@ def rollout(
     actor: NetworkActor,
     step: Callable[..., Any],
     weights: Weights,
-    walkers: Any,
+    runners: Any,
     draws: Any,
     settings: Settings,
 ) -> Any:
-    """The step loop as one kernel. `step(walker, outputs, draw, settings)` is that of one env."""
+    """The step loop as one kernel. `step(runner, outputs, draw, settings)` is that of one env."""
     towers, free = towers_of(actor, actor.params(weights.flat))
 
-    def features(walker: Any, constants: Any) -> Array:
-        parts = actor.features(weights._replace(observations=constants[1]), walker.obs)
+    def features(runner: Any, constants: Any) -> Array:
+        parts = actor.features(weights._replace(observations=constants[1]), runner.obs)
         return jnp.concatenate([x.ravel() for x in jax.tree.leaves(parts)])
 
-    def advance(walker: Any, outputs: Any, draw: Any, constants: Any) -> Any:
-        return step(walker, outputs, draw, constants[0])
+    def advance(runner: Any, outputs: Any, draw: Any, constants: Any) -> Any:
+        return step(runner, outputs, draw, constants[0])
 
     constants, activation = (settings, weights.observations), actor.network.config.activation
     return kernels.rollout(
-        towers[0], free, activation, features, advance, walkers, draws, constants
+        towers[0], free, activation, features, advance, runners, draws, constants
     )

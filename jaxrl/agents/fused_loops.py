@@ -38,17 +38,17 @@ def rollout(
     actor: NetworkActor,
     step: Callable[..., Any],
     weights: Weights,
-    walkers: Any,
+    runners: Any,
     draws: Any,
     settings: Settings,
 ) -> Any:
-    """The step loop as one kernel. `step(walker, outputs, draw, settings)` is that of one env."""
+    """The step loop as one kernel. `step(runner, outputs, draw, settings)` is that of one env."""
     return cuda.rollout(
         _network(actor),
         weights.flat,
-        lambda walker: actor.features(weights, walker.obs),
+        lambda runner: actor.features(weights, runner.obs),
         functools.partial(step, settings=settings),
-        walkers,
+        runners,
         draws,
     )
 

@@ -13,7 +13,7 @@ from jaxrl.build.groups import make_groups
 from jaxrl.config.loading import Overrides
 from jaxrl.envs.drawing import record_episode
 from jaxrl.running import scoring
-from jaxrl.training.job import env_params
+from jaxrl.training.setup import env_params
 
 
 def animate(

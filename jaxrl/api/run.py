@@ -15,10 +15,10 @@ from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.schema import Config
 from jaxrl.errors import ConfigError
 from jaxrl.running import training
+from jaxrl.running.context import Callbacks
 from jaxrl.running.display import Display
 from jaxrl.running.resuming import open_policies
 from jaxrl.running.saved import Policies
-from jaxrl.running.surroundings import Callbacks
 from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.table import read_metrics

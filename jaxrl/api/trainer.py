@@ -13,19 +13,19 @@ import numpy as np
 from jaxrl.api.policy import Policy
 from jaxrl.build import runtime
 from jaxrl.build.groups import make_groups
-from jaxrl.build.programs import Batch, Builder, devices_for
+from jaxrl.build.programs import Builder, MemberBatch, devices_for
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import doubts, located
+from jaxrl.config.validation import config_warnings, located
 from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
 from jaxrl.running.resuming import first_weights
-from jaxrl.training.job import env_params
 from jaxrl.training.population import Population
-from jaxrl.training.program import Bound, Reading
+from jaxrl.training.program import MemberStats, StatusPoint
+from jaxrl.training.setup import env_params
 from jaxrl.training.state import State
 
 
@@ -58,10 +58,10 @@ class Trainer:
 
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
         self.config = load_config(config, overrides)
-        for text in doubts(self.config):
+        for text in config_warnings(self.config):
             Display().warn(text)
         runtime.start(self.config.runtime)
-        builder, self._batches = Builder(), list[Batch]()
+        builder, self._batches = Builder(), list[MemberBatch]()
         with located(self.config):
             for group in make_groups(members(self.config), builder.envs):
                 count, shards = len(group.members), group.config.runtime.env_shards
@@ -71,22 +71,22 @@ class Trainer:
                 self._batches.append(builder.batch(group, count, unpadded))
         for text in dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings):
             Display().warn(text)
-        self._hypers = [
-            batch.program.population.place(batch.group.hyper()) for batch in self._batches
+        self._hparams = [
+            batch.program.population.place(batch.group.hparams()) for batch in self._batches
         ]
         self._order = np.argsort([m.number for batch in self._batches for m in batch.group.members])
 
     def init(self) -> Any:
-        pairs = zip(self._batches, self._hypers, strict=True)
+        pairs = zip(self._batches, self._hparams, strict=True)
         return self._joined(
-            [b.program.init(hyper, first_weights(b, Display().warn)) for b, hyper in pairs]
+            [b.program.init(hparams, first_weights(b, Display().warn)) for b, hparams in pairs]
         )
 
     def step(self, state: Any) -> tuple[Any, dict[str, Any]]:
         """One iteration of every member that has not stopped, and its metrics `[P]` by name."""
         results = [
             self._step(*each)
-            for each in zip(self._batches, self._hypers, self._split(state), strict=True)
+            for each in zip(self._batches, self._hparams, self._split(state), strict=True)
         ]
         states, parts = zip(*results, strict=True)
         xp = _array_module(states[0])
@@ -98,42 +98,42 @@ class Trainer:
         }
         return self._joined(list(states)), metrics
 
-    def _step(self, batch: Batch, hyper: Any, state: State) -> tuple[State, dict[str, Any]]:
+    def _step(self, batch: MemberBatch, hparams: Any, state: State) -> tuple[State, dict[str, Any]]:
         xp, pbt = _array_module(state), batch.group.config.pbt
         until = xp.asarray(state.iteration) + 1
         select = xp.asarray(pbt is not None and until.max() % pbt.every_iterations == 0)
         state, status = batch.program.advance(
-            state, hyper, Bound(until, until > 0, select), donate=False
+            state, hparams, StatusPoint(until, until > 0, select), donate=False
         )
         xp = _array_module(state)
-        reading = Reading.of(batch.program.job, jax.tree.map(xp.asarray, status), xp)
+        stats = MemberStats.of(batch.program.setup, jax.tree.map(xp.asarray, status), xp)
         # Under jit there is no int64, so counts are float32 there.
         decode = (
             counters.to_int
             if xp is np
             else lambda words: words[:, 0] * float(counters.WORD) + words[:, 1]
         )
-        counts = {name: decode(words) for name, words in reading.counts.items()}
+        counts = {name: decode(words) for name, words in stats.counts.items()}
         return state, {
-            "iteration": reading.iteration,
-            "stopped": reading.stop_code > 0,
+            "iteration": stats.iteration,
+            "stopped": stats.stop_code > 0,
             **counts,
-            **reading.metrics,
-            **reading.settings,
+            **stats.metrics,
+            **stats.settings,
         }
 
     def inspect(self, state: Any, member: int = 0) -> Trace:
         """What the next iteration collects and learns from, recorded by the code that trains."""
-        batch, hyper, own, row = self._find(state, member)
-        settings = batch.program.job.named(np.asarray(batch.program.settings(own, hyper))[row])
+        batch, hparams, own, row = self._find(state, member)
+        settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
         epochs = int(rounded(settings.get("epochs", 1)))
         return Trace(
-            jax.tree.map(lambda x: np.asarray(x[row]), batch.program.inspect(own, hyper, epochs))
+            jax.tree.map(lambda x: np.asarray(x[row]), batch.program.inspect(own, hparams, epochs))
         )
 
     def policy(self, state: Any, member: int = 0) -> Policy:
-        batch, hyper, own, row = self._find(state, member)
-        settings = batch.program.job.named(np.asarray(batch.program.settings(own, hyper))[row])
+        batch, hparams, own, row = self._find(state, member)
+        settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
         weights = jax.tree.map(lambda x: np.asarray(x[row]), own.learner.weights)
         return Policy(
             batch.actor, weights, settings, batch.group.env.action_bounds(env_params(settings))
@@ -144,11 +144,13 @@ class Trainer:
         for batch in self._batches:
             batch.program.close()
 
-    def _find(self, state: Any, member: int) -> tuple[Batch, Any, State, int]:
-        for batch, hyper, own in zip(self._batches, self._hypers, self._split(state), strict=True):
+    def _find(self, state: Any, member: int) -> tuple[MemberBatch, Any, State, int]:
+        for batch, hparams, own in zip(
+            self._batches, self._hparams, self._split(state), strict=True
+        ):
             numbers = [each.number for each in batch.group.members]
             if member in numbers:
-                return batch, hyper, own, numbers.index(member)
+                return batch, hparams, own, numbers.index(member)
         raise ConfigError(
             f"There is no member {member}. Choose one from 0 to {len(self._order) - 1}."
         )

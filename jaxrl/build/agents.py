@@ -28,7 +28,7 @@ from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.core.types import Agent
 from jaxrl.envs.construct import FAILURES, blame, own_copy
 from jaxrl.errors import ConfigError
-from jaxrl.networks.cores import Loops
+from jaxrl.networks.cores import TimeLoops
 from jaxrl.networks.network import Network
 from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian, Rule
 from jaxrl.ops.minibatches import Split
@@ -83,7 +83,7 @@ def _adopt(module: nn.Module, parent: nn.Module) -> nn.Module:
     return module.clone(parent=parent, name="torso", _deep_clone=True)
 
 
-def make_actor(config: Config, spec: EnvSpec, loops: Loops | None = None) -> NetworkActor:
+def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> NetworkActor:
     """This needs no env, only its spaces."""
     rule, torso = _rule(config, spec), _own_torso(config)
     log_std = (
@@ -92,7 +92,7 @@ def make_actor(config: Config, spec: EnvSpec, loops: Loops | None = None) -> Net
         else None
     )
     orthogonal = isinstance(config.agent, OnPolicyConfig)
-    network = Network(config.network, rule.heads, orthogonal, log_std, torso, loops or Loops())
+    network = Network(config.network, rule.heads, orthogonal, log_std, torso, loops or TimeLoops())
     actor = NetworkActor(spec, config.agent, network, rule)
     if torso is not None:
         _check_own_torso(actor)

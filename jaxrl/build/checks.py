@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrl.build.trials import Trial, disagreement
+from jaxrl.build.trials import KernelTrial, disagreement
 from jaxrl.kernels.verdicts import PASSED, Verdict
 
 # A check runs a few times only, so kernels made for its products would cost more than they save.
@@ -20,7 +20,7 @@ _NO_REFERENCE = "XLA could not run the check"  # as after another kernel has bro
 _PASSING_TROUBLE = (_NO_REFERENCE, "RESOURCE_EXHAUSTED")  # which the next start may not have
 
 
-def failures(trials: Sequence[Trial]) -> list[str | None]:
+def failures(trials: Sequence[KernelTrial]) -> list[str | None]:
     """For each trial, why its kernel is not to be used; or None."""
     verdicts = [Verdict(trial.traced.jaxpr, trial.target.kind) for trial in trials]
     with contextlib.ExitStack() as stack:
@@ -40,7 +40,7 @@ def failures(trials: Sequence[Trial]) -> list[str | None]:
     return [text or (elsewhere if bad else None) for text, bad in zip(found, anywhere, strict=True)]
 
 
-def _check(pending: dict[Trial, Verdict]) -> dict[Trial, str]:
+def _check(pending: dict[KernelTrial, Verdict]) -> dict[KernelTrial, str]:
     """Compile all at once, then run one at a time, so that a crash is blamed on its own kernel."""
     with contextlib.ExitStack() as stack:
         for verdict in pending.values():
@@ -64,7 +64,7 @@ def _compile(traced: jax.stages.Traced) -> jax.stages.Compiled:
     return traced.lower().compile(options)
 
 
-def _run(trial: Trial, kernel: Future, reference: Future) -> str:
+def _run(trial: KernelTrial, kernel: Future, reference: Future) -> str:
     failure = _NO_REFERENCE
     try:
         expected = [jax.device_get(reference.result()(*inputs)) for inputs in trial.inputs()]

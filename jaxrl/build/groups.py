@@ -23,8 +23,8 @@ from jaxrl.envs import make_env
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.envs.revisions import at_revision
 from jaxrl.errors import ConfigError
-from jaxrl.training.job import ENV_PARAM
-from jaxrl.training.state import Hyper, Limits
+from jaxrl.training.setup import ENV_PARAM
+from jaxrl.training.state import HParams, StopConditions
 
 MAX_PYTHON_ENVS = 1_000_000  # per member
 _NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
@@ -42,7 +42,7 @@ class Structure:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Group:
+class CompileGroup:
     members: Sequence[Member]
     env: Env
     structure: Structure
@@ -56,18 +56,18 @@ class Group:
     def setting_names(self) -> tuple[str, ...]:
         return tuple(settings_of(self.config, self.env))
 
-    def hyper(self) -> Hyper:
+    def hparams(self) -> HParams:
         """`[P, ...]` in NumPy."""
         rows = {id(config): self._numbers(config) for config in configs_of(self.members)}
         stacked = jax.tree.map(
             lambda *xs: np.stack(xs), *[rows[id(m.config)] for m in self.members]
         )
-        return Hyper(np.array([member.seed for member in self.members], np.uint32), *stacked)
+        return HParams(np.array([member.seed for member in self.members], np.uint32), *stacked)
 
-    def _numbers(self, config: Config) -> tuple[schedules.Table, Limits]:
+    def _numbers(self, config: Config) -> tuple[schedules.ScheduleTable, StopConditions]:
         settings, stop = list(settings_of(config, self.env).values()), config.stop
         table = schedules.make_table(settings, self.structure.knots, config.fraction_budget())
-        return table, Limits(
+        return table, StopConditions(
             np.int32(stop.iterations or 2**31 - 1),
             counters.from_int(stop.env_steps or MAX_COUNT),
             counters.from_int(stop.episodes or MAX_COUNT),
@@ -86,7 +86,7 @@ def settings_of(config: Config, env: Env) -> dict[str, schedules.Setting]:
     }
 
 
-class Envs:
+class EnvCache:
     """Builds an env once for all the configs that differ only in its traced parameters.
 
     For weights that are already trained, `revision` is that of their spec. `rescaled` then says
@@ -163,7 +163,7 @@ def _without(section: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in section if name not in names]
 
 
-def make_groups(members: Sequence[Member], envs: Envs) -> list[Group]:
+def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]:
     """In the order of their first members."""
     static, env_of = {}, {}
     for config in configs_of(members):
@@ -180,7 +180,7 @@ def make_groups(members: Sequence[Member], envs: Envs) -> list[Group]:
     for member in members:
         grouped[static[id(member.config)]].append(member)
     return [
-        Group(some, env_of[key], _structure(key, configs_of(some), env_of[key]))
+        CompileGroup(some, env_of[key], _structure(key, configs_of(some), env_of[key]))
         for key, some in grouped.items()
     ]
 

@@ -15,20 +15,20 @@ from jaxrl.config.agents import PPOConfig
 from jaxrl.config.schema import Config
 from jaxrl.core.spaces import Box, Space, action_frame
 from jaxrl.envs.protocol import Env
-from jaxrl.networks.images import Layout, layouts
+from jaxrl.networks.images import ImageLayout, layouts
 
 _LARGEST_CODE = 32  # a uint8 entry that stays below this is hardly a picture
 _LARGEST_SQUARABLE = 1e18  # in float32, with room to sum the squares
 _FAR_SPREAD = 30  # the ratio between a Box's half width and the policy's first deviation
 
 
-class Entry(NamedTuple):
+class ObservationEntry(NamedTuple):
     """One array of an observation."""
 
     name: str
     space: Space
     scaled: bool  # divided by 255
-    layout: Layout | None  # if a CNN takes it for an image
+    layout: ImageLayout | None  # if a CNN takes it for an image
     peak: float  # its largest magnitude in the start-up trial; NaN without one
 
     @property
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
         return self.scaled and 0 < self.peak < _LARGEST_CODE
 
 
-def entries(config: Config, env: Env) -> list[Entry]:
+def entries(config: Config, env: Env) -> list[ObservationEntry]:
     network, leaves = config.network, jax.tree.leaves_with_path(env.spec.observation)
     shapes = [space.shape if isinstance(space, Box) else () for _, space in leaves]
     found = (
@@ -44,7 +44,7 @@ def entries(config: Config, env: Env) -> list[Entry]:
     )
     peaks = env.peaks or [math.nan] * len(leaves)
     return [
-        Entry(
+        ObservationEntry(
             f"observation{jax.tree_util.keystr(path)}",
             space,
             is_scaled(network, space),
@@ -94,7 +94,7 @@ def size_advice(size: float, normalized: bool) -> str | None:
     return None
 
 
-def _entry_warnings(config: Config, entry: Entry) -> Iterator[str]:
+def _entry_warnings(config: Config, entry: ObservationEntry) -> Iterator[str]:
     shape, network = list(entry.space.shape), config.network
     if entry.layout and entry.layout.doubtful:
         height, width, channels = entry.layout.size

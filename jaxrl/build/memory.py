@@ -16,8 +16,8 @@ from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.storage.arrays import writing_bytes
 from jaxrl.training.evaluation import MOST_ENVS
-from jaxrl.training.job import ENV_PARAM, Job
 from jaxrl.training.population import Population
+from jaxrl.training.setup import ENV_PARAM, TrainingSetup
 
 _WORKER = 60_000_000  # a Python process that has imported Gymnasium
 _FEWEST_WEIGHED_ENVS = 32  # weighing a Python env takes as long as building a few
@@ -43,37 +43,39 @@ def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def footprint(job: Job, config: Config, members: int) -> Footprint:
+def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
     """From shapes alone. `working` is rough, and the compiled program knows it better."""
-    actor, agent, rollout = job.agent.actor, config.agent, job.rollout_shapes
+    actor, agent, rollout = setup.agent.actor, config.agent, setup.rollout_shapes
     assert isinstance(actor, NetworkActor)
     weights, activations = _bytes(actor.shapes), _activations(actor)
     one_env = _bytes(actor.spec.zeros()) + 4 * actor.carry_size
-    if isinstance(env := job.env, JaxEnv):
+    if isinstance(env := setup.env, JaxEnv):
         params = {
-            k.removeprefix(ENV_PARAM): 0.0 for k in job.setting_names if k.startswith(ENV_PARAM)
+            k.removeprefix(ENV_PARAM): 0.0 for k in setup.setting_names if k.startswith(ENV_PARAM)
         }
         one_env += _bytes(jax.eval_shape(lambda p: env.reset(jax.random.key(0), p)[1], params))
-    samples = job.steps * job.num_envs
+    samples = setup.steps * setup.num_envs
     if isinstance(agent, DQNConfig):
         length = window(config)
-        windows = max(1, agent.batch_size // length) // job.shards.count
-        passes = job.num_envs + 2 * windows * (length + agent.n_step - 1 + agent.burn_in)
+        windows = max(1, agent.batch_size // length) // setup.shards.count
+        passes = setup.num_envs + 2 * windows * (length + agent.n_step - 1 + agent.burn_in)
     else:
         passes = samples
-    working = 3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * job.num_envs * one_env
-    replay = _bytes(jax.eval_shape(lambda: job.agent.init_memory(rollout)))
+    working = (
+        3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * setup.num_envs * one_env
+    )
+    replay = _bytes(jax.eval_shape(lambda: setup.agent.init_memory(rollout)))
     host = 3 * weights  # the best, and two copies on the way there or to a file
     evaluated = min(config.evaluate.episodes, MOST_ENVS)
     if isinstance(env, HostEnv):
         host += 2 * _bytes(rollout)  # as its steps, and as the bytes that the device is sent
-        if members * job.num_envs >= _FEWEST_WEIGHED_ENVS:
+        if members * setup.num_envs >= _FEWEST_WEIGHED_ENVS:
             host += (
-                3 * job.num_envs * env.instance_bytes()
+                3 * setup.num_envs * env.instance_bytes()
             )  # a checkpoint holds their pickles twice
     learner = (4 if isinstance(agent, DQNConfig) else 3) * weights
     evaluation = evaluated * (activations + 3 * one_env) + weights
-    return Footprint(learner, replay, job.num_envs * one_env, working, evaluation, host)
+    return Footprint(learner, replay, setup.num_envs * one_env, working, evaluation, host)
 
 
 def _activations(actor: NetworkActor) -> int:
@@ -88,7 +90,7 @@ def _activations(actor: NetworkActor) -> int:
     return _bytes(jax.eval_shape(outputs, actor.weight_shapes))
 
 
-class Demand(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """What a batch needs, against what there is."""
 
     member: Footprint
@@ -99,14 +101,19 @@ class Demand(NamedTuple):
 
     @classmethod
     def of(
-        cls, job: Job, config: Config, member: Footprint, population: Population, capacity: Capacity
-    ) -> Demand:
-        assert isinstance(job.agent.actor, NetworkActor)
-        on_host = isinstance(job.env, HostEnv)
-        workers = min(config.env.workers, population.padded * job.num_envs) * on_host
+        cls,
+        setup: TrainingSetup,
+        config: Config,
+        member: Footprint,
+        population: Population,
+        capacity: Capacity,
+    ) -> MemoryEstimate:
+        assert isinstance(setup.agent.actor, NetworkActor)
+        on_host = isinstance(setup.env, HostEnv)
+        workers = min(config.env.workers, population.padded * setup.num_envs) * on_host
         large = (
-            job.agent.actor.weight_shapes,
-            jax.eval_shape(lambda: job.agent.init_memory(job.rollout_shapes)),
+            setup.agent.actor.weight_shapes,
+            jax.eval_shape(lambda: setup.agent.init_memory(setup.rollout_shapes)),
         )
         arrays = [
             jax.ShapeDtypeStruct((population.each, *x.shape), x.dtype)

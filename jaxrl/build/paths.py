@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from jaxrl import kernels
 from jaxrl.build import checks
-from jaxrl.build.groups import Group
-from jaxrl.build.jobs import CUDA, TRITON, make_job
-from jaxrl.build.trials import Trial
+from jaxrl.build.groups import CompileGroup
+from jaxrl.build.setups import CUDA, TRITON, make_setup
+from jaxrl.build.trials import KernelTrial
 from jaxrl.config.agents import OnPolicyConfig
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.kernels import cuda
-from jaxrl.training.job import Job
+from jaxrl.training.setup import TrainingSetup
 
 # Each stage's kernels, the fastest first. `update` covers `gradient`.
 STAGES = {
@@ -27,15 +27,15 @@ STAGES = {
 Recorded = Mapping[str, Mapping[str, Any]]  # a group's `kernels` in summary.json
 
 
-class Path(NamedTuple):
+class StagePath(NamedTuple):
     language: str | None  # of the kernel; None for XLA
     reason: str
     failed: bool = False  # a kernel applies, and cannot be used
 
 
-class Choice(NamedTuple):
-    job: Job
-    paths: dict[str, Path]
+class KernelChoice(NamedTuple):
+    setup: TrainingSetup
+    paths: dict[str, StagePath]
     warnings: list[str]
 
     def to_json(self) -> dict[str, dict[str, Any]]:
@@ -46,9 +46,14 @@ class Choice(NamedTuple):
 
 
 def choose(
-    group: Group, device: Any, members: int, before: Recorded | None = None, *, check: bool = True
-) -> Choice:
-    """The job for `members` on each device. `before` are the paths of a run that is resumed."""
+    group: CompileGroup,
+    device: Any,
+    members: int,
+    before: Recorded | None = None,
+    *,
+    check: bool = True,
+) -> KernelChoice:
+    """The setup for `members` on each device. `before` are the paths of a run that is resumed."""
     mode, target = group.config.runtime.kernels, None
     kept = None if before is None else {stage: _language(before.get(stage)) for stage in STAGES}
     try:
@@ -58,7 +63,7 @@ def choose(
             raise kernels.Unsupported("kernels are for GPUs")
         target = kernels.Target.of(device, members)
     except kernels.Unsupported as reason:
-        paths = {stage: Path(None, _absent(group, stage) or str(reason)) for stage in STAGES}
+        paths = {stage: StagePath(None, _absent(group, stage) or str(reason)) for stage in STAGES}
     else:
         paths = _paths(group, device.platform, target, kept, check and mode == "auto")
     if mode == "on" and not any(path.language or path.failed for path in paths.values()):
@@ -70,7 +75,9 @@ def choose(
             f"runtime.kernels: no kernel applies to this run ({reasons}). Set it to auto."
         )
     fuse = {stage: path.language for stage, path in paths.items() if path.language}
-    return Choice(make_job(group, device.platform, fuse, target), paths, [*_warnings(paths, kept)])
+    return KernelChoice(
+        make_setup(group, device.platform, fuse, target), paths, [*_warnings(paths, kept)]
+    )
 
 
 def _language(recorded: Mapping[str, Any] | None) -> str | None:
@@ -78,7 +85,7 @@ def _language(recorded: Mapping[str, Any] | None) -> str | None:
     return recorded.get("language", TRITON) if recorded and recorded["path"] == "kernel" else None
 
 
-def _absent(group: Group, stage: str) -> str | None:
+def _absent(group: CompileGroup, stage: str) -> str | None:
     """Why a run has nothing for this stage's kernels to take."""
     if stage == "core" and group.config.network.core == "none":
         return "the network has no core"
@@ -90,14 +97,14 @@ def _absent(group: Group, stage: str) -> str | None:
 
 
 def _paths(
-    group: Group,
+    group: CompileGroup,
     platform: str,
     target: kernels.Target,
     kept: dict[str, str | None] | None,
     check: bool,
-) -> dict[str, Path]:
-    paths: dict[str, Path] = {}
-    trials: dict[str, Trial] = {}
+) -> dict[str, StagePath]:
+    paths: dict[str, StagePath] = {}
+    trials: dict[str, KernelTrial] = {}
     # A run that has used no kernel can be moved onto them by asking for them.
     if kept is not None and not any(kept.values()) and group.config.runtime.kernels == "on":
         kept = None
@@ -110,12 +117,12 @@ def _paths(
         for language in () if reasons else languages:
             if kept is not None and kept[stage] == TRITON and language == CUDA:
                 continue
-            trial = Trial(group, stage, platform, {stage: language}, target)
+            trial = KernelTrial(group, stage, platform, {stage: language}, target)
             if not (objection := _objection(trial)):
                 trials[stage] = trial
                 break
             reasons.append(objection)
-        paths[stage] = Path(None, "; ".join(dict.fromkeys(reasons)))
+        paths[stage] = StagePath(None, "; ".join(dict.fromkeys(reasons)))
     missing = any(CUDA in trial.fuse.values() for trial in trials.values()) and cuda.obstacle()
     failures: dict[str, Any] = {
         stage: missing for stage, t in trials.items() if missing and t.fuse[stage] == CUDA
@@ -125,17 +132,19 @@ def _paths(
         failures |= zip(others, checks.failures(list(others.values())), strict=True)
     for stage, trial in trials.items():
         if failure := failures.get(stage):
-            paths[stage] = Path(None, failure, failed=True)
+            paths[stage] = StagePath(None, failure, failed=True)
         else:
-            paths[stage] = Path(trial.fuse[stage], _described(trial, check, paths[stage].reason))
+            paths[stage] = StagePath(
+                trial.fuse[stage], _described(trial, check, paths[stage].reason)
+            )
     if "gradient" not in paths:
         covering = paths["update"].language
         reason = "the update kernel covers it" if covering else "it takes the update's path"
-        paths["gradient"] = Path(covering, reason)
+        paths["gradient"] = StagePath(covering, reason)
     return {stage: paths[stage] for stage in STAGES}
 
 
-def _objection(trial: Trial) -> str | None:
+def _objection(trial: KernelTrial) -> str | None:
     """Why a kernel cannot take a stage, which it finds out when it is traced."""
     if trial.fuse.get("rollout") == TRITON and trial.group.config.collect.episodes_per_env:
         return "the Triton kernel takes a fixed number of steps, not whole episodes"
@@ -148,20 +157,20 @@ def _objection(trial: Trial) -> str | None:
     return None
 
 
-def _described(trial: Trial, checked: bool, declined: str) -> str:
+def _described(trial: KernelTrial, checked: bool, declined: str) -> str:
     language = trial.fuse[trial.stage]
     why = "it agreed with XLA on this machine" if checked else "runtime.kernels is on"
     parts = [f"{language}; {why}"]
     if trial.platform == "cpu":
         parts.append(f"{'emulated' if language == CUDA else 'interpreted'} on the CPU")
-    epochs = getattr(trial.job.agent, "epochs", None)
+    epochs = getattr(trial.setup.agent, "epochs", None)
     if trial.stage == "update" and epochs is not None and not epochs.resident:
         blocks = f"{epochs.blocks} block{'s' * (epochs.blocks > 1)}"
         parts.append(f"each gradient is a launch of {blocks}, and XLA steps along it")
     return "; ".join([*parts, declined] if declined else parts)
 
 
-def _warnings(paths: dict[str, Path], kept: dict[str, str | None] | None) -> Iterator[str]:
+def _warnings(paths: dict[str, StagePath], kept: dict[str, str | None] | None) -> Iterator[str]:
     """One for each cause."""
     causes: dict[tuple[bool, str], list[str]] = {}
     for stage, path in paths.items():

@@ -12,17 +12,17 @@ import numpy as np
 from jaxrl.build.agents import make_split
 from jaxrl.build.groups import configs_of, settings_of, time_limit
 from jaxrl.build.interface import images, interface_warnings
-from jaxrl.build.programs import Batch
+from jaxrl.build.programs import MemberBatch
 from jaxrl.build.totals import totals
 from jaxrl.build.warnings import warnings_for
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config, window
 from jaxrl.config.sweeps import to_data
-from jaxrl.config.validation import doubts
+from jaxrl.config.validation import config_warnings
 from jaxrl.config.values import Schedule
 
 
-def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
+def make_plan(batches: Sequence[MemberBatch]) -> dict[str, Any]:
     groups = [_describe(batch) for batch in batches]
     warnings = [
         text
@@ -36,13 +36,13 @@ def make_plan(batches: Sequence[Batch]) -> dict[str, Any]:
         "compiles": len({id(batch.program) for batch in batches}),
         "devices": max(batch.program.population.mesh.size for batch in batches),
         "device_kind": jax.devices()[0].device_kind,
-        "memory_bytes": max(batch.demand.stated for batch in batches),
+        "memory_bytes": max(batch.estimate.stated for batch in batches),
         "groups": groups,
-        "warnings": [*doubts(batches[0].group.config), *dict.fromkeys(warnings)],
+        "warnings": [*config_warnings(batches[0].group.config), *dict.fromkeys(warnings)],
     }
 
 
-def _describe(batch: Batch) -> dict[str, Any]:
+def _describe(batch: MemberBatch) -> dict[str, Any]:
     group, config, spec = batch.group, batch.group.config, batch.group.env.spec
     swept = {id(member.config): member.settings for member in group.members}
     return {
@@ -61,13 +61,13 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "layers": parameter_shapes(batch.actor.shapes),
         "activation": config.network.activation,
         "parameters": batch.actor.weight_shapes.flat.size,
-        "memory_bytes": batch.demand.stated,
-        "member_bytes": batch.demand.member._asdict(),
+        "memory_bytes": batch.estimate.stated,
+        "member_bytes": batch.estimate.member._asdict(),
         "kernels": batch.kernels.to_json(),
     }
 
 
-def _point(config: Config, swept: dict[str, Any], batch: Batch) -> dict[str, Any]:
+def _point(config: Config, swept: dict[str, Any], batch: MemberBatch) -> dict[str, Any]:
     settings = settings_of(config, batch.group.env).items()
     searched = config.pbt.space if config.pbt else {}
     return {

@@ -13,19 +13,26 @@ import jax
 
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.build.capacity import Capacity
-from jaxrl.build.groups import Envs, Group, Structure, configs_of, make_groups, time_limit
-from jaxrl.build.jobs import make_job
-from jaxrl.build.memory import Demand, Footprint, footprint
-from jaxrl.build.paths import Choice, Recorded, choose
+from jaxrl.build.groups import (
+    CompileGroup,
+    EnvCache,
+    Structure,
+    configs_of,
+    make_groups,
+    time_limit,
+)
+from jaxrl.build.memory import Footprint, MemoryEstimate, footprint
+from jaxrl.build.paths import KernelChoice, Recorded, choose
+from jaxrl.build.setups import make_setup
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import values_of
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.errors import ConfigError
 from jaxrl.training.host import HostProgram
-from jaxrl.training.job import Job
 from jaxrl.training.population import Population
 from jaxrl.training.program import Program
+from jaxrl.training.setup import TrainingSetup
 
 EVALUATION_LIMIT = 10_000  # steps of an evaluation episode, in an env with no time limit
 _SCRATCH = 1.15  # the compiler does not count what its libraries allocate
@@ -35,24 +42,24 @@ _FILLED = 0.85  # the share of memory up to which members are put into one batch
 _WEIGHED_BYTES, _WEIGHED_SHARE = 50_000_000, 0.25
 
 
-class Parts(NamedTuple):
+class XlaSetup(NamedTuple):
     """On the XLA path, which needs more memory than a kernel does."""
 
-    job: Job
+    setup: TrainingSetup
     footprint: Footprint
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Batch:
-    group: Group  # with this batch's members alone
+class MemberBatch:
+    group: CompileGroup  # with this batch's members alone
     program: Program
-    kernels: Choice
-    demand: Demand
-    compile_seconds: float = 0.0  # spent already, to check kernels and to learn the demand
+    kernels: KernelChoice
+    estimate: MemoryEstimate
+    compile_seconds: float = 0.0  # spent already, to check kernels and to measure the memory
 
     @property
     def actor(self) -> NetworkActor:
-        actor = self.program.job.agent.actor
+        actor = self.program.setup.agent.actor
         assert isinstance(actor, NetworkActor)
         return actor
 
@@ -60,11 +67,11 @@ class Batch:
 class Builder:
     """Keeps what it has built, so that members of the same structure never compile twice."""
 
-    def __init__(self, envs: Envs | None = None, paths: Mapping[int, Recorded] = {}) -> None:
+    def __init__(self, envs: EnvCache | None = None, paths: Mapping[int, Recorded] = {}) -> None:
         """`paths` are those that a resumed run has taken, by the first member of each batch."""
-        self.envs, self._paths = envs or Envs(), paths
-        self._parts: dict[Structure, Parts] = {}
-        self._programs: dict[tuple[Structure, Population], tuple[Program, Choice]] = {}
+        self.envs, self._paths = envs or EnvCache(), paths
+        self._parts: dict[Structure, XlaSetup] = {}
+        self._programs: dict[tuple[Structure, Population], tuple[Program, KernelChoice]] = {}
         self._temporaries: dict[Program, int] = {}
         self._compile_seconds = 0.0
 
@@ -74,7 +81,7 @@ class Builder:
 
     def batches(
         self, members: Sequence[Member], starts: Sequence[int] | None = None
-    ) -> list[Batch]:
+    ) -> list[MemberBatch]:
         """`starts` are the first members of the batches of a run that is being resumed."""
         batches = []
         for group in make_groups(members, self.envs):
@@ -90,30 +97,32 @@ class Builder:
             ]
         return batches
 
-    def batch(self, group: Group, capacity: int, population: Population | None = None) -> Batch:
+    def batch(
+        self, group: CompileGroup, capacity: int, population: Population | None = None
+    ) -> MemberBatch:
         """A program for up to `capacity` members."""
         if population is None:
-            demand = self._weighed(group, self._demand(group, _population(group, capacity)))
+            estimate = self._weighed(group, self._estimate(group, _population(group, capacity)))
         else:  # `Trainer`, which runs another program than a chunk
-            demand = self._demand(group, population)
-        if demand.share > 1:
-            raise demand.refusal(group.config)
-        program, choice = self._program(group, demand.population)
+            estimate = self._estimate(group, population)
+        if estimate.share > 1:
+            raise estimate.refusal(group.config)
+        program, choice = self._program(group, estimate.population)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
-        return Batch(group, program, choice, demand, seconds)
+        return MemberBatch(group, program, choice, estimate, seconds)
 
-    def evaluator(self, group: Group) -> tuple[Program, NetworkActor]:
+    def evaluator(self, group: CompileGroup) -> tuple[Program, NetworkActor]:
         """A program that will not train, and so need not have room for that."""
         program, _ = self._program(group, _population(group, len(group.members)))
-        actor = program.job.agent.actor
+        actor = program.setup.agent.actor
         assert isinstance(actor, NetworkActor)
         return program, actor
 
-    def _demand(self, group: Group, population: Population) -> Demand:
-        job, member = self.parts(group)
-        return Demand.of(job, group.config, member, population, self._capacity)
+    def _estimate(self, group: CompileGroup, population: Population) -> MemoryEstimate:
+        setup, member = self.parts(group)
+        return MemoryEstimate.of(setup, group.config, member, population, self._capacity)
 
-    def _weighed(self, group: Group, rough: Demand) -> Demand:
+    def _weighed(self, group: CompileGroup, rough: MemoryEstimate) -> MemoryEstimate:
         """With the compiler's own figure for the temporaries, where they matter and might fit."""
         device, guess = self._capacity.device, rough.at_once * rough.member.working
         hopeless = rough._replace(member=rough.member._replace(working=rough.member.working // 8))
@@ -123,13 +132,13 @@ class Builder:
         if program not in self._temporaries:
             first = dataclasses.replace(group, members=group.members[:1])
             self._temporaries[program] = program.temporary_bytes(
-                rough.population.place(first.hyper())
+                rough.population.place(first.hparams())
             )
             self._compile_seconds += time.perf_counter() - began
         working = round(self._temporaries[program] * _SCRATCH / rough.at_once)
         return rough._replace(member=rough.member._replace(working=working))
 
-    def _program(self, group: Group, population: Population) -> tuple[Program, Choice]:
+    def _program(self, group: CompileGroup, population: Population) -> tuple[Program, KernelChoice]:
         key = (group.structure, population)
         if key not in self._programs:
             members, began = population.each if population.together else 1, time.perf_counter()
@@ -137,27 +146,27 @@ class Builder:
             choice = choose(group, jax.local_devices()[0], members, before)
             self._compile_seconds += time.perf_counter() - began
             kind = HostProgram if isinstance(group.env, HostEnv) else Program
-            self._programs[key] = kind(choice.job, population, self.evaluation_env(group)), choice
+            self._programs[key] = kind(choice.setup, population, self.evaluation_env(group)), choice
         return self._programs[key]
 
-    def parts(self, group: Group) -> Parts:
+    def parts(self, group: CompileGroup) -> XlaSetup:
         if group.structure not in self._parts:
             _check_counts(group)
-            job = make_job(group, jax.devices()[0].platform)
-            self._parts[group.structure] = Parts(
-                job, footprint(job, group.config, len(group.members))
+            setup = make_setup(group, jax.devices()[0].platform)
+            self._parts[group.structure] = XlaSetup(
+                setup, footprint(setup, group.config, len(group.members))
             )
         return self._parts[group.structure]
 
-    def evaluation_env(self, group: Group) -> Env:
+    def evaluation_env(self, group: CompileGroup) -> Env:
         if time_limit(group.config, group.env) is not None:
             return group.env
         return group.env.capped(EVALUATION_LIMIT)
 
-    def batch_size(self, group: Group, count: int) -> int:
+    def batch_size(self, group: CompileGroup, count: int) -> int:
         """How many of `count` such members to train at once."""
 
-        def most_like(known: Demand, limit: int) -> int:
+        def most_like(known: MemoryEstimate, limit: int) -> int:
             def too_many(size: int) -> bool:
                 return known._replace(population=_population(group, size)).share > _FILLED
 
@@ -165,12 +174,12 @@ class Builder:
             return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
 
         limit = min(count, group.config.runtime.members_per_batch or count)
-        most = most_like(self._demand(group, _population(group, 1)), limit)
+        most = most_like(self._estimate(group, _population(group, 1)), limit)
         while True:
-            demand = self._weighed(group, self._demand(group, _population(group, most)))
-            if most == 1 or demand.share <= _FILLED:
+            estimate = self._weighed(group, self._estimate(group, _population(group, most)))
+            if most == 1 or estimate.share <= _FILLED:
                 break
-            most = most_like(demand, most - 1)
+            most = most_like(estimate, most - 1)
         if group.config.pbt is not None and not 2 <= count <= most:
             raise ConfigError(
                 f"pbt: selection needs 2 or more members in one batch. There are {count} with this "
@@ -180,7 +189,7 @@ class Builder:
         return most
 
 
-def devices_for(group: Group) -> list[Any]:
+def devices_for(group: CompileGroup) -> list[Any]:
     runtime, devices = group.config.runtime, jax.devices()
     if isinstance(group.env, HostEnv):
         if runtime.env_shards > 1 or jax.process_count() > 1:
@@ -204,7 +213,7 @@ def devices_for(group: Group) -> list[Any]:
     return devices
 
 
-def _population(group: Group, members: int) -> Population:
+def _population(group: CompileGroup, members: int) -> Population:
     devices = devices_for(group)
     # A CPU core is fastest on one member at a time, which stays in its cache. But Python envs
     # step together, and taking turns would copy each member's replay out and back.
@@ -216,7 +225,7 @@ def _population(group: Group, members: int) -> Population:
     return Population.plan(members, devices, group.config.runtime.env_shards, together)
 
 
-def _check_counts(group: Group) -> None:
+def _check_counts(group: CompileGroup) -> None:
     """One iteration's counts are int32."""
     for config in configs_of(group.members):
         agent, steps = config.agent, group.structure.steps * config.collect.num_envs

@@ -16,7 +16,7 @@ from jaxrl.core.schedules import rounded
 _MOST_SCHEDULED_ITERATIONS = 10**7
 
 
-class Totals(NamedTuple):
+class PlannedCounts(NamedTuple):
     """None where a count depends on what happens in the run."""
 
     iterations: int | None = None
@@ -28,7 +28,7 @@ class Totals(NamedTuple):
     exact: bool = False  # otherwise something may end the run or its epochs sooner
 
 
-def totals(config: Config) -> Totals:
+def totals(config: Config) -> PlannedCounts:
     stop, agent, per_iteration = config.stop, config.agent, config.steps_per_iteration
     exact = (
         stop.mean_return is None and stop.seconds is None and not config.settings.get("target_kl")
@@ -37,17 +37,19 @@ def totals(config: Config) -> Totals:
         episodes = config.collect.num_envs * (config.collect.episodes_per_env or 0)
         by_episodes = stop.episodes and math.ceil(stop.episodes / episodes)
         count = min(filter(None, (stop.iterations, by_episodes)), default=None)
-        return Totals(count, None, count and count * episodes, exact=exact and not stop.env_steps)
+        return PlannedCounts(
+            count, None, count and count * episodes, exact=exact and not stop.env_steps
+        )
     iterations, exact = config.iterations_of(stop), exact and not stop.episodes
     if iterations is None:
-        return Totals()
+        return PlannedCounts()
     steps = min(iterations * per_iteration, stop.env_steps or iterations * per_iteration)
     if isinstance(agent, DQNConfig):
         learning = max(0, steps - agent.warmup_env_steps)
         updates = int(learning / agent.update_period)
         # With a core, a window that reaches the newest step is shorter.
         samples = updates * agent.batch_size if window(config) == 1 else None
-        return Totals(
+        return PlannedCounts(
             iterations,
             steps,
             None,
@@ -58,10 +60,10 @@ def totals(config: Config) -> Totals:
         )
     epochs = _epochs(config, iterations)
     if epochs is None:
-        return Totals(iterations, steps, exact=exact)
+        return PlannedCounts(iterations, steps, exact=exact)
     (earlier, final), last = epochs, steps - (iterations - 1) * per_iteration
     updates = earlier * _minibatches(config, per_iteration) + final * _minibatches(config, last)
-    return Totals(
+    return PlannedCounts(
         iterations, steps, None, updates, earlier * per_iteration + final * last, None, exact
     )
 

@@ -1,4 +1,4 @@
-"""One stage of a job on made-up inputs, so that its kernel can be compared with XLA."""
+"""One stage of training on made-up inputs, so that its kernel can be compared with XLA."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jax import Array
 from jaxrl.agents.actor import NetworkActor
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
-from jaxrl.build.groups import Group
-from jaxrl.build.jobs import Fused, make_job
+from jaxrl.build.groups import CompileGroup
+from jaxrl.build.setups import Fused, make_setup
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import window
 from jaxrl.core import schedules
@@ -26,8 +26,8 @@ from jaxrl.core.types import Rollout, Settings, Weights
 from jaxrl.kernels import Target
 from jaxrl.training import iteration
 from jaxrl.training.collect import collect
-from jaxrl.training.job import Job
-from jaxrl.training.state import Hyper
+from jaxrl.training.setup import TrainingSetup
+from jaxrl.training.state import HParams
 
 _STEPS = 3  # of a rollout; later ones would show an env's chaos, not the kernel's error
 _FEWEST_CASES = {"rollout": 16}  # envs, or else 4 members
@@ -39,20 +39,20 @@ _SETTINGS = {"learning_rate": 3e-5, "epochs": 2, "target_kl": np.inf, "epsilon":
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Trial:
+class KernelTrial:
     """A stage with the kernels `fuse`. Its results are lists of trees, with a row for each case."""
 
-    group: Group
+    group: CompileGroup
     stage: str
     platform: str
     fuse: Fused
     target: Target
 
-    def on_xla(self) -> Trial:
+    def on_xla(self) -> KernelTrial:
         return dataclasses.replace(self, fuse={})
 
     @functools.cached_property
-    def job(self) -> Job:
+    def setup(self) -> TrainingSetup:
         member, structure = self.group.members[0], self.group.structure
         config, agent = member.config, member.config.agent
         if isinstance(agent, DQNConfig) and self.stage != "rollout":
@@ -63,7 +63,7 @@ class Trial:
             agent = agent.model_copy(update={**changes, "replay_capacity": steps})
             member = member._replace(config=config.model_copy(update={"agent": agent}))
         group = dataclasses.replace(self.group, members=[member], structure=structure)
-        return make_job(group, self.platform, self.fuse, self.target)
+        return make_setup(group, self.platform, self.fuse, self.target)
 
     @property
     def members(self) -> int:
@@ -74,77 +74,83 @@ class Trial:
         """Raises `Unsupported` if a kernel declines."""
         stage = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
 
-        def member(hyper: Hyper, flat: Array, rollout: Rollout) -> Any:
-            weights = _actor(self.job).untrained(flat)
-            run = functools.partial(stage, self.job, hyper, weights)
+        def member(hparams: HParams, flat: Array, rollout: Rollout) -> Any:
+            weights = _actor(self.setup).untrained(flat)
+            run = functools.partial(stage, self.setup, hparams, weights)
             return jax.vmap(run, axis_name=ENV_AXIS)(rollout)
 
         def shape(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.members, *leading, *x.shape), x.dtype)
 
-        flat = shape(_actor(self.job).weight_shapes.flat)
-        rollout = jax.tree.map(lambda x: shape(x, self.job.shards.count), self.job.rollout_shapes)
+        flat = shape(_actor(self.setup).weight_shapes.flat)
+        rollout = jax.tree.map(
+            lambda x: shape(x, self.setup.shards.count), self.setup.rollout_shapes
+        )
         with jax.default_matmul_precision("highest"):
-            return jax.jit(jax.vmap(member)).trace(self._hyper(0), flat, rollout)
+            return jax.jit(jax.vmap(member)).trace(self._hparams(0), flat, rollout)
 
-    def _hyper(self, seed: int) -> Hyper:
+    def _hparams(self, seed: int) -> HParams:
         members = [self.group.members[0]._replace(seed=seed + i) for i in range(self.members)]
-        return dataclasses.replace(self.group, members=members).hyper()
+        return dataclasses.replace(self.group, members=members).hparams()
 
-    def inputs(self) -> Iterator[tuple[Hyper, np.ndarray, Rollout]]:
+    def inputs(self) -> Iterator[tuple[HParams, np.ndarray, Rollout]]:
         """The arguments of as many calls as make enough cases."""
-        each = self.members * (self.job.num_envs if self.stage == "rollout" else 1)
+        each = self.members * (self.setup.num_envs if self.stage == "rollout" else 1)
         for call in range(-(-_FEWEST_CASES.get(self.stage, 4) // each)):
             random = np.random.default_rng(call)
-            flat = np.stack([_made_up_weights(self.job, random) for _ in range(self.members)])
-            rollout = _made_up_rollout(self.job, random, (self.members, self.job.shards.count))
-            yield self._hyper(call * self.members), flat, rollout
+            flat = np.stack([_made_up_weights(self.setup, random) for _ in range(self.members)])
+            rollout = _made_up_rollout(self.setup, random, (self.members, self.setup.shards.count))
+            yield self._hparams(call * self.members), flat, rollout
 
 
-def _actor(job: Job) -> NetworkActor:
-    assert isinstance(job.agent.actor, NetworkActor)
-    return job.agent.actor
+def _actor(setup: TrainingSetup) -> NetworkActor:
+    assert isinstance(setup.agent.actor, NetworkActor)
+    return setup.agent.actor
 
 
-def _made_up_weights(job: Job, random: np.random.Generator) -> np.ndarray:
+def _made_up_weights(setup: TrainingSetup, random: np.random.Generator) -> np.ndarray:
     """Large enough for every layer to matter, which a new policy's head is not."""
-    shapes = jax.tree.leaves(_actor(job).shapes)
+    shapes = jax.tree.leaves(_actor(setup).shapes)
     parts = [random.normal(0, x.shape[-2] ** -0.5 if x.ndim > 1 else 0.5, x.size) for x in shapes]
     return np.concatenate(parts).astype(np.float32)
 
 
-def _made_up_rollout(job: Job, random: np.random.Generator, leading: tuple[int, ...]) -> Rollout:
+def _made_up_rollout(
+    setup: TrainingSetup, random: np.random.Generator, leading: tuple[int, ...]
+) -> Rollout:
     def noise(x: Any, share: float = 0.5) -> np.ndarray:
         shape = (*leading, *x.shape)
         values = random.normal(size=shape) if x.dtype.kind == "f" else random.random(shape) < share
         return values.astype(x.dtype)
 
-    shapes, action = job.rollout_shapes, job.env.spec.action
+    shapes, action = setup.rollout_shapes, setup.env.spec.action
     rollout = jax.tree.map(noise, shapes)
     terminated, truncated = noise(shapes.terminated, 0.1), noise(shapes.truncated, 0.1)
     if isinstance(action, Discrete):
         chosen = random.integers(action.sizes, size=rollout.action.shape, dtype=np.int32)
         rollout = rollout._replace(action=chosen)
-    if job.env.spec.masked:  # or the action would be a forbidden one
+    if setup.env.spec.masked:  # or the action would be a forbidden one
         rollout.obs[ACTION_MASK][...] = True
     return rollout._replace(
         terminated=terminated, truncated=truncated & ~terminated, valid=noise(shapes.valid, 1)
     )
 
 
-def _settings(job: Job, hyper: Hyper) -> Settings:
-    settings = job.named(schedules.read(hyper.table, jnp.int32(0), jnp.zeros(2, jnp.int32)))
+def _settings(setup: TrainingSetup, hparams: HParams) -> Settings:
+    settings = setup.named(schedules.read(hparams.table, jnp.int32(0), jnp.zeros(2, jnp.int32)))
     # They stay traced, so that the kernel's source stays the one that training uses.
     return {
         k: jnp.where(x == x, _SETTINGS[k], x) if k in _SETTINGS else x for k, x in settings.items()
     }
 
 
-def _rollout(job: Job, hyper: Hyper, weights: Weights, unused: Rollout) -> list[Any]:
-    state = iteration.init(job, hyper, weights)
-    turn = iteration.begin(job, state, hyper, jnp.array(True))
-    values = jnp.stack(list(_settings(job, hyper).values()))
-    _, rollout, info = collect(job, weights, state.envs, turn._replace(values=values))
+def _rollout(
+    setup: TrainingSetup, hparams: HParams, weights: Weights, unused: Rollout
+) -> list[Any]:
+    state = iteration.init(setup, hparams, weights)
+    inputs = iteration.begin(setup, state, hparams, jnp.array(True))
+    values = jnp.stack(list(_settings(setup, hparams).values()))
+    _, rollout, info = collect(setup, weights, state.envs, inputs._replace(values=values))
     valid = rollout.valid[:_STEPS]
 
     def by_env(x: Array) -> Array:
@@ -154,18 +160,22 @@ def _rollout(job: Job, hyper: Hyper, weights: Weights, unused: Rollout) -> list[
     return [[by_env(x) for x in jax.tree.leaves((rollout, info)) if x.size]]
 
 
-def _values(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> list[Any]:
-    assert isinstance(job.agent, PPO | PQN)
-    valuation = job.agent.valuation
-    outputs, value, next_value = valuation.values(job.agent.actor, weights, rollout)
+def _values(
+    setup: TrainingSetup, hparams: HParams, weights: Weights, rollout: Rollout
+) -> list[Any]:
+    assert isinstance(setup.agent, PPO | PQN)
+    valuation = setup.agent.valuation
+    outputs, value, next_value = valuation.values(setup.agent.actor, weights, rollout)
     decay = jnp.where(rollout.done, 0.0, 0.9)
     sums = [valuation.recurrence(decay, rollout.reward, reverse=way) for way in (False, True)]
     results = [outputs, value, jnp.where(rollout.terminated, 0, next_value), sums]
     return jax.tree.map(lambda x: x[None], results)
 
 
-def _learning(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> list[Any]:
-    key, agent = jax.random.key(hyper.seed), job.agent
+def _learning(
+    setup: TrainingSetup, hparams: HParams, weights: Weights, rollout: Rollout
+) -> list[Any]:
+    key, agent = jax.random.key(hparams.seed), setup.agent
     start = agent.init(key, weights)
     # A new optimiser's step follows only the gradient's sign, which rounding can flip.
     warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), start.optimizer)
@@ -174,9 +184,9 @@ def _learning(job: Job, hyper: Hyper, weights: Weights, rollout: Rollout) -> lis
         start._replace(optimizer=warm),
         agent.init_memory(rollout),
         rollout,
-        _settings(job, hyper),
+        _settings(setup, hparams),
     )
-    moved = _actor(job).params(learner.weights.flat - weights.flat)
+    moved = _actor(setup).params(learner.weights.flat - weights.flat)
     counts = [report.gradient_steps, report.samples_trained]
     results = [moved, *jax.tree.leaves(learner.optimizer), *counts]
     results.append(jnp.stack([total / jnp.maximum(n, 1) for total, n in report.metrics.values()]))

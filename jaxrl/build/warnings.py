@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jaxrl.build.totals import Totals, totals
+from jaxrl.build.totals import PlannedCounts, totals
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.values import Schedule, values_of
@@ -49,7 +49,7 @@ def warnings_for(config: Config) -> Iterator[str]:
             )
 
 
-def _dqn(agent: DQNConfig, counts: Totals) -> Iterator[str]:
+def _dqn(agent: DQNConfig, counts: PlannedCounts) -> Iterator[str]:
     if agent.replay_capacity < agent.batch_size:
         yield (
             f"Replay holds {agent.replay_capacity:,} steps, fewer than a batch of "

@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl.config.values import by_setting
 from jaxrl.report.statistics import METHOD, summarize
 
-Entry = Mapping[str, Any]
+SummaryEntry = Mapping[str, Any]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -23,7 +23,7 @@ def _extent(values: Sequence[int]) -> str:
     return f"{min(values):,}" + (f" to {max(values):,}" if max(values) > min(values) else "")
 
 
-def closing_table(summary: Entry) -> str:
+def closing_table(summary: SummaryEntry) -> str:
     rows = []
     for name, members in by_setting(summary["members"]).items():
         reasons = collections.Counter(member["stopped_by"] for member in members)

@@ -6,12 +6,12 @@ from fractions import Fraction
 from typing import Annotated, Any, ClassVar
 
 from jaxrl.config.section import Flag, Section
-from jaxrl.config.values import Limits, Schedule, Traced, choice, count, reads
+from jaxrl.config.values import NumberLimits, Schedule, Traced, choice, count, reads
 
-Share = Annotated[float | Schedule, Traced(Limits(0, 1))]
-Weight = Annotated[float | Schedule, Traced(Limits(0))]
-Ceiling = Annotated[float | Schedule | None, Traced(Limits(0, above=True), optional=True)]
-Positive = Annotated[float, reads(Limits(0, above=True))]
+Share = Annotated[float | Schedule, Traced(NumberLimits(0, 1))]
+Weight = Annotated[float | Schedule, Traced(NumberLimits(0))]
+Ceiling = Annotated[float | Schedule | None, Traced(NumberLimits(0, above=True), optional=True)]
+Positive = Annotated[float, reads(NumberLimits(0, above=True))]
 
 DECAYING_RATE = Schedule("fraction", True, ((0, 2.5e-4), (1, 0.0)))
 EXPLORATION = Schedule("fraction", True, ((0, 1.0), (0.5, 0.05)))
@@ -48,7 +48,7 @@ class AgentConfig(Section):
 class OnPolicyConfig(AgentConfig):
     either_or = ("num_minibatches", "minibatch_size")
 
-    epochs: Annotated[float | Schedule, Traced(Limits(1, 100_000, whole=True))] = 4
+    epochs: Annotated[float | Schedule, Traced(NumberLimits(1, 100_000, whole=True))] = 4
     """Passes over each collected batch. A linear schedule is rounded to the nearest."""
     num_minibatches: Annotated[int | None, count(optional=True)] = 4
     """Split each epoch into this many minibatches of nearly equal size."""
@@ -78,7 +78,7 @@ class PPOConfig(OnPolicyConfig):
     """Standardise advantages within each minibatch of more than one sample."""
     normalize_rewards: Flag = False
     """Divide rewards by the running deviation of the discounted return, then clip them to ±10."""
-    initial_log_std: Annotated[float, reads(Limits(-20, 5))] = 0.0
+    initial_log_std: Annotated[float, reads(NumberLimits(-20, 5))] = 0.0
     """With Box actions: the log of the policy's first standard deviation. For a Box that is not
     centred on zero, the unit is half its width."""
 
@@ -110,11 +110,11 @@ class DQNConfig(AgentConfig):
     """Env steps per gradient step, drawn with replacement."""
     warmup_env_steps: Annotated[int, count(0)] = 10_000
     """Env steps before the gradient-step and target clocks start."""
-    env_steps_per_update: Annotated[float, reads(Limits(0.01, 1_000_000))] = 10.0
+    env_steps_per_update: Annotated[float, reads(NumberLimits(0.01, 1_000_000))] = 10.0
     """One gradient step per this many env steps, with any number of envs. 0.25 is four per step."""
     target_every_env_steps: Annotated[int, count()] = 500
     """One target update per this many env steps."""
-    target_tau: Annotated[float | Schedule, Traced(Limits(0, 1, above=True))] = 1.0
+    target_tau: Annotated[float | Schedule, Traced(NumberLimits(0, 1, above=True))] = 1.0
     """The weight of the online network in a target update; 1 is a copy."""
     loss: Annotated[str, choice("mse", "huber")] = "mse"
     """`mse` (the squared error) or `huber` (half of it up to 1, linear beyond)."""

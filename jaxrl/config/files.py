@@ -14,8 +14,8 @@ from typing import Any
 import chardet
 import rapidjson
 
+from jaxrl.config.ambiguity import mark_ambiguous, read_float
 from jaxrl.config.bounds import MAX_BYTES, MAX_DEPTH, too_deep
-from jaxrl.config.doubts import doubtful, read_float
 from jaxrl.config.yaml_reader import Document, KeyPath, YamlReader
 from jaxrl.errors import ConfigError
 
@@ -88,7 +88,7 @@ def _parse_toml(text: str, source: str) -> Document:
 def _toml_null(value: Any) -> Any:
     if value != "null":
         return value
-    return doubtful(
+    return mark_ambiguous(
         value,
         '"null" is passed on as text: only jaxrl\'s own keys take it for null. Leave the key out, '
         "or set it to null in an override.",

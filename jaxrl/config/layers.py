@@ -7,8 +7,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl.config.ambiguity import AmbiguousValue, mark_ambiguous
 from jaxrl.config.bounds import MAX_DEPTH, MAX_DIGITS, MAX_KEY, MAX_SIZE, size_of, too_deep
-from jaxrl.config.doubts import Doubtful, doubtful
 from jaxrl.config.names import names_file
 from jaxrl.config.objects import Imported
 from jaxrl.config.values import is_null
@@ -41,7 +41,7 @@ _RIVAL: dict[KeyPath, str] = {
 }
 
 
-class Layer(NamedTuple):
+class ConfigLayer(NamedTuple):
     data: dict[str, Any]
     places: dict[KeyPath, str]  # where each key was written; () holds the place of the rest
 
@@ -54,7 +54,7 @@ def place_of(places: Mapping[KeyPath, str], key: str) -> str:
     )
 
 
-def make_layer(data: Mapping[Any, Any], places: dict[KeyPath, str], folder: Path) -> Layer:
+def make_layer(data: Mapping[Any, Any], places: dict[KeyPath, str], folder: Path) -> ConfigLayer:
     """Nest dotted keys, and make the paths of files absolute, trying `folder` first."""
     nested: dict[str, Any] = {}
     for path, value in _entries(_plain(data, places[()]), ()):
@@ -67,7 +67,7 @@ def make_layer(data: Mapping[Any, Any], places: dict[KeyPath, str], folder: Path
         if not isinstance(target, dict) or path[-1] in target:
             raise ConfigError(f"{place_of(places, key)}: {key}: set twice. Remove one of them.")
         target[path[-1]] = map_paths(value, lambda given: _anchored(given, folder), key)
-    return Layer(nested, places)
+    return ConfigLayer(nested, places)
 
 
 def _plain(data: Any, source: str) -> Any:
@@ -120,7 +120,7 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
 
 
 def _anchored(path: str, folder: Path) -> str:
-    if isinstance(path, Doubtful):  # it was followed to its new place
+    if isinstance(path, AmbiguousValue):  # it was followed to its new place
         return path
     try:
         beside = folder / Path(path).expanduser()
@@ -144,16 +144,16 @@ def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     named = f"{(changed := change(file))}:{name}"
     if isinstance(value, Imported):
         return Imported(named)
-    marked = next((x for x in (changed, value) if isinstance(x, Doubtful)), None)
-    return doubtful(named, marked.doubt, anywhere=True) if marked else named
+    marked = next((x for x in (changed, value) if isinstance(x, AmbiguousValue)), None)
+    return mark_ambiguous(named, marked.warning, anywhere=True) if marked else named
 
 
-def stack(base: Layer, top: Layer) -> Layer:
+def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:
     """`top` over `base`. A plain value in `top` also ends an inherited sweep of its key."""
     data = base.data
     if isinstance(data.get("sweep"), dict):
         data = {**data, "sweep": {k: v for k, v in data["sweep"].items() if not has(top.data, k)}}
-    return Layer(merge(data, top.data), {**base.places, **top.places, (): base.places[()]})
+    return ConfigLayer(merge(data, top.data), {**base.places, **top.places, (): base.places[()]})
 
 
 def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:

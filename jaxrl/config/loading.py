@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.files import read_file
-from jaxrl.config.layers import Layer, make_layer, place_of, stack
+from jaxrl.config.layers import ConfigLayer, make_layer, place_of, stack
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import readable_yaml, reopened
 from jaxrl.config.sweeps import layer_of, resolved_data, validate_with_sweep
@@ -32,7 +32,7 @@ def load_config(source: Source, overrides: Overrides | None = None) -> Config:
     return validate_with_sweep(load_layer(source, overrides))
 
 
-def load_layer(source: Source, overrides: Overrides | None = None) -> Layer:
+def load_layer(source: Source, overrides: Overrides | None = None) -> ConfigLayer:
     if isinstance(source, Config):
         layer = layer_of(source)
     elif isinstance(source, Mapping):
@@ -54,7 +54,7 @@ def _find(name: str, folder: Path, where: str) -> Path:
     raise ConfigError(f"{where}there is no config file or preset {shown(name)}.{hint}")
 
 
-def _file_layer(path: Path, chain: tuple[Path, ...]) -> Layer:
+def _file_layer(path: Path, chain: tuple[Path, ...]) -> ConfigLayer:
     if path.resolve() in chain or len(chain) >= MAX_EXTENDS:
         cause = "loops" if path.resolve() in chain else f"is over {MAX_EXTENDS} files long"
         names = " -> ".join(file.name for file in (*chain, path))
@@ -70,7 +70,7 @@ def _file_layer(path: Path, chain: tuple[Path, ...]) -> Layer:
     return _extended(make_layer(data, places, path.parent), path.parent, (*chain, path.resolve()))
 
 
-def _extended(layer: Layer, folder: Path, chain: tuple[Path, ...]) -> Layer:
+def _extended(layer: ConfigLayer, folder: Path, chain: tuple[Path, ...]) -> ConfigLayer:
     parent = layer.data.pop("extends", None)
     if parent is None:
         return layer
@@ -78,10 +78,10 @@ def _extended(layer: Layer, folder: Path, chain: tuple[Path, ...]) -> Layer:
     if not isinstance(parent, str):
         raise ConfigError(f"{where}expected one preset or path, got {shown(parent)}.")
     merged = stack(_file_layer(_find(parent.strip(), folder, where), chain), layer)
-    return Layer(merged.data, {**merged.places, (): layer.places[()]})
+    return ConfigLayer(merged.data, {**merged.places, (): layer.places[()]})
 
 
-def override_layer(overrides: Overrides) -> Layer:
+def override_layer(overrides: Overrides) -> ConfigLayer:
     source = "overrides" if isinstance(overrides, Mapping) else "command line"
     values = overrides if isinstance(overrides, Mapping) else _parse_words(overrides)
     places = {(): source} | {tuple(str(key).split(".")): source for key in values}

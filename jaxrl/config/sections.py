@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from jaxrl.config.doubts import unmarked
+from jaxrl.config.ambiguity import unmarked
 from jaxrl.config.section import (
     Conflict,
     Flag,
@@ -22,7 +22,7 @@ from jaxrl.config.values import (
     EMPTY_IF_NULL,
     MAX_COUNT,
     NONE_IF_NULL,
-    Limits,
+    NumberLimits,
     Range,
     choice,
     count,
@@ -41,16 +41,16 @@ from jaxrl.config.values import (
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
 Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL, AfterValidator(unmarked)]
 OptionalCount = Annotated[int | None, count(optional=True)]
-Widths = Annotated[tuple[int, ...], listed(Limits(1, 2**20, whole=True))]
+Widths = Annotated[tuple[int, ...], listed(NumberLimits(1, 2**20, whole=True))]
 OptionalWidths = Annotated[
-    tuple[int, ...] | None, listed(Limits(1, 4096, whole=True), optional=True)
+    tuple[int, ...] | None, listed(NumberLimits(1, 4096, whole=True), optional=True)
 ]
-Seconds = Annotated[float | None, reads(Limits(0, above=True), optional=True)]
+Seconds = Annotated[float | None, reads(NumberLimits(0, above=True), optional=True)]
 
 
 def _to_param(value: Any) -> Any:
     if isinstance(value, Mapping) and "unit" in value:
-        return to_schedule(value, Limits())
+        return to_schedule(value, NumberLimits())
     value = unmarked(value)
     if isinstance(value, str):
         try:
@@ -194,7 +194,7 @@ class Budget(Section):
 class StopConfig(Budget):
     episodes: Annotated[int | None, count(1, MAX_COUNT, optional=True)] = None
     """Finished episodes per member, checked after each iteration."""
-    mean_return: Annotated[float | None, reads(Limits(), optional=True)] = None
+    mean_return: Annotated[float | None, reads(NumberLimits(), optional=True)] = None
     """The mean return of the last 100 training episodes, checked after each iteration."""
     seconds: Seconds = None
     """Seconds of training, without compilation. Each compile group has its own clock."""
@@ -320,9 +320,9 @@ class PBTConfig(Section):
     """Traced agent key to a range `{low, high, log}`. Each member starts at a random point."""
     every_iterations: Annotated[int, count()]
     """Iterations between rounds of selection."""
-    fraction: Annotated[float, reads(Limits(0, 0.5, above=True))] = 0.25
+    fraction: Annotated[float, reads(NumberLimits(0, 0.5, above=True))] = 0.25
     """The share of members, the weakest, that copy one of the same share of the strongest."""
-    perturb: Annotated[float, reads(Limits(0, 1))] = 0.1
+    perturb: Annotated[float, reads(NumberLimits(0, 1))] = 0.1
     """A copied setting moves up or down by this share of its range."""
 
 

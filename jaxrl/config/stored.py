@@ -14,8 +14,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from jaxrl.config.ambiguity import AmbiguousValue, is_free, mark_ambiguous, read_word
 from jaxrl.config.bounds import MAX_BYTES, MAX_VALUES, size_of
-from jaxrl.config.doubts import Doubtful, doubtful, is_free, read_word
 from jaxrl.config.layers import flatten, map_paths
 from jaxrl.config.names import names_file
 from jaxrl.config.objects import UNSAVED, Tagged, Unsaved, usable
@@ -56,7 +56,7 @@ class _Representer(SafeRepresenter):
 
 def _needs_quotes(text: str) -> bool:
     """Whether, without them, the text would read back with a warning or as an unsaved value."""
-    return isinstance(read_word(text), Doubtful) or bool(UNSAVED.fullmatch(text))
+    return isinstance(read_word(text), AmbiguousValue) or bool(UNSAVED.fullmatch(text))
 
 
 def readable_yaml(data: dict[str, Any]) -> str:
@@ -104,7 +104,7 @@ def _followed(old: str, file: Path) -> str:
         new = place.joinpath(*parts[start:])
         # A shared folder such as /tmp can hold anybody's code.
         if os.path.exists(new) and new.stat().st_uid == file.stat().st_uid:
-            return doubtful(str(new), f"{old} is gone, so {new} is used.", anywhere=True)
+            return mark_ambiguous(str(new), f"{old} is gone, so {new} is used.", anywhere=True)
     return old
 
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl.config.ambiguity import is_free, unmarked
 from jaxrl.config.bounds import MAX_SWEEP_SIZE, size_of
-from jaxrl.config.doubts import is_free, unmarked
-from jaxrl.config.layers import Layer, flatten, make_layer, merge, place_of
+from jaxrl.config.layers import ConfigLayer, flatten, make_layer, merge, place_of
 from jaxrl.config.objects import Tagged, Unsaved, is_small_array, saved
 from jaxrl.config.schema import MAX_MEMBERS, Config
 from jaxrl.config.section import Section
@@ -35,7 +35,7 @@ WHOLE_RUN = (
 )
 
 
-class Point(NamedTuple):
+class SweepPoint(NamedTuple):
     settings: dict[str, Any]  # the swept values as plain data, by dotted key
     config: Config
 
@@ -47,7 +47,7 @@ class Member(NamedTuple):
     config: Config
 
 
-def validate_with_sweep(layer: Layer) -> Config:
+def validate_with_sweep(layer: ConfigLayer) -> Config:
     """The config at the first point of its sweep, once every point has been found valid."""
     points = _points(layer)
     config = points[0].config
@@ -60,8 +60,8 @@ def validate_with_sweep(layer: Layer) -> Config:
     return config
 
 
-def layer_of(config: Config) -> Layer:
-    return Layer(config._given, {(): "config", **config._places})
+def layer_of(config: Config) -> ConfigLayer:
+    return ConfigLayer(config._given, {(): "config", **config._places})
 
 
 def members(config: Config) -> list[Member]:
@@ -70,10 +70,10 @@ def members(config: Config) -> list[Member]:
     return [Member(n, point.config.seed + i, *point) for n, (point, i) in enumerate(pairs)]
 
 
-def _points(layer: Layer) -> list[Point]:
+def _points(layer: ConfigLayer) -> list[SweepPoint]:
     sweep = layer.data.get("sweep")
     if not sweep or not isinstance(sweep, dict):
-        return [Point({}, validate(layer))]
+        return [SweepPoint({}, validate(layer))]
     places = dict(layer.places)
     for key, values in sweep.items():
         where = places[tuple(key.split("."))] = place_of(layer.places, f"sweep.{key}")
@@ -85,7 +85,7 @@ def _points(layer: Layer) -> list[Point]:
             )
     _check_size(layer.data, sweep, place_of(places, "sweep"))
     grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
-    points = [point_at(Layer(layer.data, places), settings) for settings in grid]
+    points = [point_at(ConfigLayer(layer.data, places), settings) for settings in grid]
     _refuse_repeats(points, places)
     return points
 
@@ -107,11 +107,11 @@ def _check_size(data: dict[str, Any], sweep: dict[str, list[Any]], where: str) -
         )
 
 
-def point_at(layer: Layer, settings: Mapping[str, Any]) -> Point:
+def point_at(layer: ConfigLayer, settings: Mapping[str, Any]) -> SweepPoint:
     """The config with some dotted keys changed."""
     change = make_layer(settings, layer.places, Path()).data
-    config = validate(Layer(merge(layer.data, change), layer.places))
-    return Point({key: _read(config, key, value) for key, value in settings.items()}, config)
+    config = validate(ConfigLayer(merge(layer.data, change), layer.places))
+    return SweepPoint({key: _read(config, key, value) for key, value in settings.items()}, config)
 
 
 def _read(config: Config, key: str, typed: Any) -> Any:
@@ -124,7 +124,7 @@ def _read(config: Config, key: str, typed: Any) -> Any:
     return to_data(typed if isinstance(value, Section) else value)
 
 
-def _refuse_repeats(points: list[Point], places: Mapping[tuple[str, ...], str]) -> None:
+def _refuse_repeats(points: list[SweepPoint], places: Mapping[tuple[str, ...], str]) -> None:
     seen = set()
     for point in points:
         sections = [value for name, value in point.config if name != "sweep"]

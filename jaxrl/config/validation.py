@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxrl.config.doubts import doubts_in
+from jaxrl.config.ambiguity import ambiguities_in
 from jaxrl.config.hints import unknown_key
-from jaxrl.config.layers import Layer, place_of
+from jaxrl.config.layers import ConfigLayer, place_of
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Conflict
 from jaxrl.config.values import shown
@@ -20,7 +20,7 @@ _MAX_PROBLEMS = 10
 _EXAMPLES = {"env": "{id: CartPole-v1}", "agent": "{name: ppo}", "stop": "{env_steps: 500_000}"}
 
 
-def validate(layer: Layer) -> Config:
+def validate(layer: ConfigLayer) -> Config:
     try:
         config = Config.model_validate(layer.data)
     except ValidationError as error:
@@ -50,10 +50,12 @@ def _describe(problem: Mapping[str, Any], agent: str) -> tuple[str, str]:
     return key, str(cause or problem["msg"])
 
 
-def doubts(config: Config) -> list[str]:
+def config_warnings(config: Config) -> list[str]:
     """Warnings about values, also swept ones, that may not be what the user meant to write."""
-    found = {id(value): (key, value.doubt) for key, value in doubts_in(config._given)}
-    lines = (f"{place_of(config._places, key)}: {key}: {doubt}" for key, doubt in found.values())
+    found = {id(value): (key, value.warning) for key, value in ambiguities_in(config._given)}
+    lines = (
+        f"{place_of(config._places, key)}: {key}: {warning}" for key, warning in found.values()
+    )
     return list(dict.fromkeys(lines))[:_MAX_PROBLEMS]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BeforeValidator, PlainValidator
 
-from jaxrl.config.doubts import DOTTED_THOUSANDS, DottedNumber
+from jaxrl.config.ambiguity import DOTTED_THOUSANDS, DottedNumber
 
 UNITS = ("iterations", "env_steps", "fraction")
 MAX_COUNT = 2**53
@@ -76,7 +76,7 @@ def to_number(value: Any) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class NumberLimits:
     """The numbers that a key accepts."""
 
     low: float = -math.inf
@@ -132,7 +132,7 @@ def values_of(setting: float | Schedule) -> list[float]:
     return [value for _, value in setting.knots] if isinstance(setting, Schedule) else [setting]
 
 
-def to_schedule(data: Mapping[Any, Any], limits: Limits) -> Schedule:
+def to_schedule(data: Mapping[Any, Any], limits: NumberLimits) -> Schedule:
     example = "{unit: iterations, step: {0: 5, 100: 20}}"
     data = {str(key).lower(): value for key, value in data.items()}
     if set(data) not in ({"unit", "step"}, {"unit", "linear"}):
@@ -144,7 +144,7 @@ def to_schedule(data: Mapping[Any, Any], limits: Limits) -> Schedule:
     points = data.get("step", data.get("linear"))
     if not isinstance(points, Mapping) or not 0 < len(points) <= MAX_KNOTS:
         raise ValueError(f"a schedule maps 1 to {MAX_KNOTS} positions to values, like {example}")
-    position = Limits(0, 1) if unit == "fraction" else Limits(0, MAX_COUNT, whole=True)
+    position = NumberLimits(0, 1) if unit == "fraction" else NumberLimits(0, MAX_COUNT, whole=True)
     try:
         positions = [int(at) if at % 1 == 0 else at for at in map(position, points)]
     except ValueError as error:
@@ -200,7 +200,7 @@ def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValida
     """A list, of which a lone item is the short form."""
 
     def read_one(item: Any) -> Any:
-        if isinstance(item, str) and isinstance(read, Limits):
+        if isinstance(item, str) and isinstance(read, NumberLimits):
             if problem := one_or_several(item.strip()):
                 raise ValueError(problem)
             if re.fullmatch(r"\d+( \d+)+", item) and not _GROUPED.fullmatch(item):
@@ -209,7 +209,7 @@ def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValida
 
     def read_all(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str) and "," in value:  # 64,64 without its brackets
-            if re.search(r"\d,0\d\d|\b\d,\d{3}\b", value) and isinstance(read, Limits):
+            if re.search(r"\d,0\d\d|\b\d,\d{3}\b", value) and isinstance(read, NumberLimits):
                 raise ValueError(
                     f"a comma in {value} can mark thousands or separate numbers. Write a list "
                     "like [1024, 512]"
@@ -222,7 +222,7 @@ def listed(read: Callable[[Any], Any], *, optional: bool = False) -> PlainValida
 
 
 def count(low: int = 1, high: int = 2**30, *, optional: bool = False) -> PlainValidator:
-    return reads(Limits(low, high, whole=True), optional=optional)
+    return reads(NumberLimits(low, high, whole=True), optional=optional)
 
 
 def choice(*options: str) -> PlainValidator:
@@ -233,7 +233,7 @@ def choice(*options: str) -> PlainValidator:
 class Traced:
     """Marks a field as a number that reaches the compiled program as an argument."""
 
-    limits: Limits
+    limits: NumberLimits
     optional: bool = False  # null means no limit, which the program sees as infinity
 
     def read(self, value: Any) -> float | Schedule | None:

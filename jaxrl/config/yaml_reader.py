@@ -11,8 +11,15 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from jaxrl.config.ambiguity import (
+    DOTTED_THOUSANDS,
+    is_free,
+    mark_ambiguous,
+    read_float,
+    read_word,
+    unmarked,
+)
 from jaxrl.config.bounds import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, too_deep
-from jaxrl.config.doubts import DOTTED_THOUSANDS, doubtful, is_free, read_float, read_word, unmarked
 from jaxrl.config.objects import (
     ARRAY,
     IMPORT,
@@ -150,7 +157,7 @@ class YamlReader:
         if isinstance(value, float) and DOTTED_THOUSANDS.fullmatch(text):
             return read_float(text)
         if re.fullmatch(r"0\d+", text):
-            return doubtful(
+            return mark_ambiguous(
                 value,
                 f'{text} is read as the number {value}. Write {value}, or "{text}" in quotes.',
             )
@@ -175,7 +182,7 @@ class YamlReader:
                 if spaced and re.fullmatch(r"-?(0,\d+|[1-9],\d{3})", typed):
                     raise self._fail(a, message, path)
                 if spaced and re.fullmatch(r"-?\d{1,3},\d+", typed):
-                    items[i] = doubtful(items[i], message, anywhere=True)
+                    items[i] = mark_ambiguous(items[i], message, anywhere=True)
         for item, value in zip(node.value, items, strict=True):
             unquoted = isinstance(value, str) and not item.style and not is_free(path)
             if unquoted and (problem := one_or_several(value)):

@@ -19,7 +19,7 @@ from jaxrl.core.counters import WORD
 Setting = float | Schedule | None  # None is "no limit"
 
 
-class Table(NamedTuple):
+class ScheduleTable(NamedTuple):
     at: Any  # [S, K, 2] float32: each knot's position, as two words
     value: Any  # [S, K]
     slope: Any  # [S, K] from this knot to the next
@@ -30,13 +30,15 @@ def knots_needed(setting: Setting) -> int:
     return len(setting.knots) + (setting.knots[0][0] > 0) if isinstance(setting, Schedule) else 1
 
 
-def make_table(settings: Sequence[Setting], knots: int, budget: tuple[str, int]) -> Table:
+def make_table(settings: Sequence[Setting], knots: int, budget: tuple[str, int]) -> ScheduleTable:
     """`budget` is the unit and size of what `fraction` refers to."""
     rows = [_row(setting, budget) for setting in settings]
     padded = np.array([row + row[-1:] * (knots - len(row)) for row, _ in rows], np.float64)
     at = np.stack(np.divmod(padded[..., 0], WORD), -1)
     value, slope = padded[..., 1].astype(np.float32), padded[..., 2].astype(np.float32)
-    return Table(at.astype(np.float32), value, slope, np.array([steps for _, steps in rows]))
+    return ScheduleTable(
+        at.astype(np.float32), value, slope, np.array([steps for _, steps in rows])
+    )
 
 
 def _row(setting: Setting, budget: tuple[str, int]) -> tuple[list[tuple[float, ...]], bool]:
@@ -53,7 +55,7 @@ def _row(setting: Setting, budget: tuple[str, int]) -> tuple[list[tuple[float, .
     return [*row, (*knots[-1], 0)], unit == "env_steps"
 
 
-def read(table: Table, iteration: Array, env_steps: Array) -> Array:
+def read(table: ScheduleTable, iteration: Array, env_steps: Array) -> Array:
     """Every setting's value `[S]` after that much work."""
     if table.value.shape[1] == 1:
         return table.value[:, 0]

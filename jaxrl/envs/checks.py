@@ -14,7 +14,7 @@ from jaxrl.core.spaces import ACTION_MASK, Discrete, env_action
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
 from jaxrl.envs.protocol import Params
-from jaxrl.envs.simulator import Step
+from jaxrl.envs.simulator import SimulatorStep
 from jaxrl.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def check_state(before: Any, after: Any) -> None:
         )
 
 
-def check_shapes(first: Any, step: Step, log_info: Sequence[str]) -> None:
+def check_shapes(first: Any, step: SimulatorStep, log_info: Sequence[str]) -> None:
     """Check the abstract results of reset and step."""
     observed = step.obs if step.restart_obs is None else step.restart_obs
     if difference := _differ(first, observed):

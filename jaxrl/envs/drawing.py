@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.env import PythonEnv
-from jaxrl.envs.host.group import Group
+from jaxrl.envs.host.group import EnvGroup
 from jaxrl.envs.host.layers import attribute
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.protocol import Env, Params
@@ -102,7 +102,7 @@ def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int) -> Recor
     except ConfigError:
         drawn, limit = env.recipe.build()  # it takes no render_mode, and may draw all the same
     camera = _Camera(drawn)
-    pool = Pool(Group([camera], limit, env.terms), env.spec, env.terms.log_info)
+    pool = Pool(EnvGroup([camera], limit, env.terms), env.spec, env.terms.log_info)
     with contextlib.closing(pool):
         obs, total = pool.reset([seed]), 0.0
         camera.shoot()

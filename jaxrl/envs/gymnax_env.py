@@ -19,7 +19,7 @@ from jaxrl.envs.construct import blame, call, label, wrap
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.params import build_in
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.simulator import Simulator, SimulatorStep
 from jaxrl.errors import ConfigError
 
 _DOWNLOADS = ("MNISTBandit-bsuite",)
@@ -42,14 +42,14 @@ class Gymnax(Simulator):
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset(key, params))
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> Step:
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
         if "final_observation" not in info:
             raise ConfigError(
                 'env.id: step returned no info["final_observation"]. Put the observation from '
                 "before the auto-reset there; a wrapper must pass on the info that it gets."
             )
-        return Step(
+        return SimulatorStep(
             info["final_observation"], state, reward, terminated, truncated, _arrays(info), obs
         )
 
@@ -81,7 +81,7 @@ class BareGymnax(Gymnax):
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset_env(key, params))
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> Step:
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         result = self.env.step_env(key, state, action, params)
         if _count(result) != 5:
             raise ConfigError(
@@ -98,7 +98,7 @@ class BareGymnax(Gymnax):
         if (cut := reported_cut(info)) is not False:
             truncated = jnp.logical_or(truncated, jnp.logical_and(terminated, cut))
             terminated = jnp.logical_and(terminated, jnp.logical_not(cut))
-        return Step(obs, new_state, reward, terminated, truncated, info)
+        return SimulatorStep(obs, new_state, reward, terminated, truncated, info)
 
     def done_under(self, params: Any, key: jax.Array, before: Any, action: Any, after: Any) -> Any:
         """The `done` of the step from `before` to `after`, had it been taken under `params`."""

@@ -19,7 +19,7 @@ _SCALARS = {bool: np.bool_, int: np.int32, float: np.float32}
 
 
 @dataclasses.dataclass(frozen=True)
-class Binding:
+class ParamBinding:
     """The env's parameter object, and the fields of it that arrive as `Params`."""
 
     base: Any  # holds the first value of each traced field
@@ -63,12 +63,12 @@ def build_in(defaults: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def choose_traced(
-    base: Any, settings: Mapping[str, Any], traces: Callable[[Binding], bool]
-) -> Binding:
+    base: Any, settings: Mapping[str, Any], traces: Callable[[ParamBinding], bool]
+) -> ParamBinding:
     """Trace each number for which `traces` says that the env still works."""
     names = tuple(name for name, setting in settings.items() if _can_trace(base, name, setting))
-    if names and not traces(Binding(base, names)):
-        names = tuple(name for name in names if traces(Binding(base, (name,))))
+    if names and not traces(ParamBinding(base, names)):
+        names = tuple(name for name in names if traces(ParamBinding(base, (name,))))
     for name, setting in settings.items():
         if isinstance(setting, Schedule) and name not in names:
             raise ConfigError(
@@ -76,7 +76,7 @@ def choose_traced(
                 "scalar pytree field, or it sets a shape), so it cannot follow a schedule. "
                 "Give one value."
             )
-    return Binding(base, names)
+    return ParamBinding(base, names)
 
 
 def _is_number(value: Any) -> bool:

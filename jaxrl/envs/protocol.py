@@ -20,7 +20,7 @@ from jaxrl.core.spaces import EnvSpec
 Params = Mapping[str, Any]  # values of the traced `env.params` by field name, as float scalars
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     """What one step produced."""
 
     next_obs: Any  # the true successor, also at the end of an episode
@@ -70,7 +70,7 @@ class JaxEnv(Env):
     @abc.abstractmethod
     def step(
         self, key: jax.Array, state: Any, action: Any, params: Params, fresh: tuple[Any, Any]
-    ) -> tuple[Any, Any, Outcome]:
+    ) -> tuple[Any, Any, StepOutcome]:
         """Return the observation to act on next, the state, and the outcome.
 
         If the episode ends, the first two belong to a new episode. `fresh` is a result of
@@ -86,7 +86,7 @@ class EnvPool(abc.ABC):
         """Seed every env, start its first episode, and return the observations."""
 
     @abc.abstractmethod
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, Outcome]:
+    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
         """Step the active envs, and reset those whose episode ends.
 
         Returns the observations to act on next, and the outcomes. An inactive env is not

@@ -17,10 +17,10 @@ from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, Space, conform
 from jaxrl.envs import checks, spaces
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
-from jaxrl.envs.params import Binding, build_in, choose_traced, replace
-from jaxrl.envs.protocol import JaxEnv, Outcome, Params
+from jaxrl.envs.params import ParamBinding, build_in, choose_traced, replace
+from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
 from jaxrl.envs.revisions import revision_of
-from jaxrl.envs.simulator import Simulator, Step, inner_steps
+from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.statistics import jax_warnings
 
 
@@ -84,16 +84,16 @@ class SimulatedEnv(JaxEnv):
 
     def step(
         self, key: jax.Array, state: Any, action: Any, params: Params, fresh: tuple[Any, Any]
-    ) -> tuple[Any, Any, Outcome]:
+    ) -> tuple[Any, Any, StepOutcome]:
         return self.restart(*self.advance(key, state, action, params), fresh)
 
     def advance(
         self, key: jax.Array, state: Any, action: Any, params: Params
-    ) -> tuple[Step, jax.Array | None]:
+    ) -> tuple[SimulatorStep, jax.Array | None]:
         """The simulator's step, conformed, and the new step count."""
         inner, steps = state
         step = self.simulator.step(key, inner, action, self.bind(params))
-        conformed = Step(
+        conformed = SimulatorStep(
             self._observe(step.obs),
             _cast(step.state, self._state_types),
             _scalar(step.reward, jnp.float32),
@@ -105,8 +105,8 @@ class SimulatedEnv(JaxEnv):
         return conformed, None if steps is None else steps + 1
 
     def restart(
-        self, step: Step, steps: jax.Array | None, fresh: tuple[Any, Any]
-    ) -> tuple[Any, Any, Outcome]:
+        self, step: SimulatorStep, steps: jax.Array | None, fresh: tuple[Any, Any]
+    ) -> tuple[Any, Any, StepOutcome]:
         """Finish what `advance` began: apply the time limit, and restart an ended episode."""
         done = ended = step.terminated | step.truncated
         if steps is not None and self._limit:
@@ -120,7 +120,9 @@ class SimulatedEnv(JaxEnv):
             if steps is not None:
                 obs, state = _select(done & ~ended, (fresh_obs, fresh_state), (obs, state))
         terminated = done if self._config.time_limit_is_terminal else step.terminated
-        outcome = Outcome(step.obs, step.reward, terminated, done & ~terminated, dict(step.info))
+        outcome = StepOutcome(
+            step.obs, step.reward, terminated, done & ~terminated, dict(step.info)
+        )
         return obs, (state, steps), outcome
 
     def _observe(self, obs: Any) -> Any:
@@ -142,7 +144,7 @@ class SimulatedEnv(JaxEnv):
             limit *= inner_steps(self.simulator, params)
         return build_in(replace(params, **{field: limit}), {})
 
-    def _traces(self, action: Space, bind: Binding) -> bool:
+    def _traces(self, action: Space, bind: ParamBinding) -> bool:
         def declare(params: Params) -> None:
             self.simulator.observation_space(bind(params))
             spaces.action_space(self.simulator.action_space(bind(params)))
@@ -155,14 +157,16 @@ class SimulatedEnv(JaxEnv):
         return True
 
 
-def _settle(simulator: Simulator, bind: Binding, action: Space) -> tuple[Any, Any, Step]:
+def _settle(
+    simulator: Simulator, bind: ParamBinding, action: Space
+) -> tuple[Any, Any, SimulatorStep]:
     """The abstract first observation, a state type that a step does not widen, and that step."""
 
     def reset(params: Params) -> tuple[Any, Any]:
         obs, state = simulator.reset(jax.random.key(0), bind(params))
         return spaces.plain(obs), state
 
-    def advance(state: Any, params: Params) -> Step:
+    def advance(state: Any, params: Params) -> SimulatorStep:
         blank = jnp.zeros(action.shape, action.dtype)
         step = simulator.step(jax.random.key(0), state, blank, bind(params))
         return step._replace(obs=spaces.plain(step.obs), restart_obs=spaces.plain(step.restart_obs))

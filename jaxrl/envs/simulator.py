@@ -15,7 +15,7 @@ from jaxrl.envs import spaces
 _CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
 
 
-class Step(NamedTuple):
+class SimulatorStep(NamedTuple):
     obs: Any  # the true successor
     state: Any
     reward: Any
@@ -43,7 +43,7 @@ class Simulator(abc.ABC):
         """Return the first observation and state."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> Step: ...
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep: ...
 
     @abc.abstractmethod
     def action_space(self, params: Any) -> Any:

@@ -32,13 +32,13 @@ def lstm(state: Arrays, from_input: Arrays, from_state: Arrays) -> Arrays:
     return nn.sigmoid(show) * jnp.tanh(memory), memory
 
 
-class Kind(NamedTuple):
+class CellType(NamedTuple):
     cell: Cell
     states: int
     biases: tuple[float, ...]  # each gate's first bias; a positive one keeps the state longer
 
 
-KINDS = {"gru": Kind(gru, 1, (0.0, 1.0, 0.0)), "lstm": Kind(lstm, 2, (0.0, 1.0, 0.0, 0.0))}
+KINDS = {"gru": CellType(gru, 1, (0.0, 1.0, 0.0)), "lstm": CellType(lstm, 2, (0.0, 1.0, 0.0, 0.0))}
 
 
 def _side_by_side(weights: Array) -> Array:
@@ -86,7 +86,7 @@ def scan_backward(
     return lax.scan(step, last, (before, from_input, from_state, keep, cotangent), reverse=True)[1]
 
 
-class Loops(NamedTuple):
+class TimeLoops(NamedTuple):
     """The two time loops, which a kernel may replace."""
 
     forward: Callable[..., Arrays] = scan_forward
@@ -95,17 +95,19 @@ class Loops(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def unroll(
-    loops: Loops, cell: Cell, weights: Array, from_input: Arrays, keep: Array, start: Arrays
+    loops: TimeLoops, cell: Cell, weights: Array, from_input: Arrays, keep: Array, start: Arrays
 ) -> Arrays:
     return loops.forward(cell, weights, from_input, keep, start)
 
 
-def _unroll_forward(loops: Loops, cell: Cell, *arguments: Any) -> tuple[Arrays, Any]:
+def _unroll_forward(loops: TimeLoops, cell: Cell, *arguments: Any) -> tuple[Arrays, Any]:
     states = loops.forward(cell, *arguments)
     return states, (*arguments, states)
 
 
-def _unroll_backward(loops: Loops, cell: Cell, saved: Any, cotangent: Arrays) -> tuple[Any, ...]:
+def _unroll_backward(
+    loops: TimeLoops, cell: Cell, saved: Any, cotangent: Arrays
+) -> tuple[Any, ...]:
     weights, from_input, keep, start, states = saved
 
     def all_steps(weights: Array, from_input: Arrays, start: Arrays) -> tuple[Arrays, Any]:
@@ -135,7 +137,7 @@ def _orthogonal_gates(key: Array, count: int, size: int) -> Array:
 class Core(nn.Module):
     kind: str
     size: int
-    loops: Loops
+    loops: TimeLoops
 
     @nn.compact
     def __call__(self, x: Array, first: Array, carry: Array) -> tuple[Array, Array]:

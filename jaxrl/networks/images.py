@@ -11,7 +11,7 @@ from jax import Array
 _MOST_COLOURS = 4
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """An image is `[..., H, W, C]` or `[..., C, H, W]`. Stacked frames become more channels."""
 
     shape: tuple[int, ...]  # of one image, with at least three axes
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         return stacked.reshape(channels, height, width, -1)
 
 
-def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[Layout | None]:
+def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[ImageLayout | None]:
     """The layout of each entry under `network.image_layout`; None for one that is no image.
 
     An image has two to four axes. Beside one with fewer, `auto` takes none with four for an image.
@@ -49,13 +49,15 @@ def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[Layout | No
     return [_layout(setting, shape) if 2 <= len(shape) <= most else None for shape in shapes]
 
 
-def _layout(setting: str, shape: tuple[int, ...]) -> Layout:
+def _layout(setting: str, shape: tuple[int, ...]) -> ImageLayout:
     if len(shape) == 2:
-        return Layout((*shape, 1), False)
+        return ImageLayout((*shape, 1), False)
     if setting != "auto":
         # A stack with three axes holds frames without colours, which are then its channels.
-        return Layout(shape, setting == "chw" or (setting == "stacked_hwc" and len(shape) == 3))
+        return ImageLayout(
+            shape, setting == "chw" or (setting == "stacked_hwc" and len(shape) == 3)
+        )
     a, b, c = shape[-3:]
     if a < min(b, c) and (b == c or a <= _MOST_COLOURS):
-        return Layout(shape, True, doubtful=b != c and c <= _MOST_COLOURS)
-    return Layout(shape, False, doubtful=not (c < min(a, b) or a == b != c or c == 1))
+        return ImageLayout(shape, True, doubtful=b != c and c <= _MOST_COLOURS)
+    return ImageLayout(shape, False, doubtful=not (c < min(a, b) or a == b != c or c == 1))

@@ -15,7 +15,7 @@ from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
 from jaxrl.errors import ConfigError
 from jaxrl.networks import torsos
-from jaxrl.networks.cores import KINDS, Core, Loops
+from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.products import product
 
 _GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
@@ -38,7 +38,7 @@ class Tower(nn.Module):
     heads: Mapping[str, int]
     orthogonal: bool
     make_torso: Callable[..., nn.Module] | None
-    loops: Loops
+    loops: TimeLoops
 
     @nn.compact
     def __call__(self, features: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
@@ -92,7 +92,7 @@ class Network(nn.Module):
     orthogonal: bool
     initial_log_std: float | None = None  # for a Gaussian policy
     make_torso: Callable[..., nn.Module] | None = None  # the user's module
-    loops: Loops = Loops()
+    loops: TimeLoops = TimeLoops()
 
     @property
     def towers(self) -> dict[str, Mapping[str, int]]:

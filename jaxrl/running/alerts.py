@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxrl.build.interface import entries, size_advice
-from jaxrl.build.programs import Batch
+from jaxrl.build.programs import MemberBatch
 from jaxrl.training.population import fetch
-from jaxrl.training.program import Reading
+from jaxrl.training.program import MemberStats
 from jaxrl.training.state import Fault, State
 
 _FAR = 100.0  # times unit scale
@@ -22,10 +22,10 @@ _FIXES = {
 }
 
 
-def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
+def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, str]]:
     """Each as its text and its topic."""
     agent = batch.group.config.agent
-    observations = np.fmax.reduce(reading.metrics["observation_size"])
+    observations = np.fmax.reduce(stats.metrics["observation_size"])
     if observations > _FAR and not agent.normalize_observations:
         yield (
             size_advice(observations, normalized=True)
@@ -35,7 +35,7 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
         )
     if 0 < observations < _DIM and not agent.normalize_observations:
         yield from _small_observations(batch, observations)
-    rewards = np.fmax.reduce(reading.metrics["reward_size"]) * agent.reward_scale
+    rewards = np.fmax.reduce(stats.metrics["reward_size"]) * agent.reward_scale
     # Small rewards are often a step cost beside a rare large one, so their bound is wider.
     if (rewards > _FAR or rewards < 0.1 / _FAR) and not getattr(agent, "normalize_rewards", False):
         other = ", or agent.normalize_rewards to true" if agent.name == "ppo" else ""
@@ -46,7 +46,7 @@ def scale_alerts(batch: Batch, reading: Reading) -> Iterator[tuple[str, str]]:
         )
 
 
-def _small_observations(batch: Batch, size: float) -> Iterator[tuple[str, str]]:
+def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, str]]:
     config = batch.group.config
     parts = entries(config, batch.group.env)
     start = f"Observations reach only about {size:.2g}, far below unit scale"
@@ -59,7 +59,9 @@ def _small_observations(batch: Batch, size: float) -> Iterator[tuple[str, str]]:
         yield f"{start}, once divided by 255. {fix}", "observations"
 
 
-def divergence_alerts(batch: Batch, before: Reading, after: Reading, state: State) -> Iterator[str]:
+def divergence_alerts(
+    batch: MemberBatch, before: MemberStats, after: MemberStats, state: State
+) -> Iterator[str]:
     """Every process must call this, since it may read the state."""
     members, normalized = batch.group.members, batch.group.config.agent.normalize_observations
     diverged = np.flatnonzero(after.fault != before.fault).tolist()

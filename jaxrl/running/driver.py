@@ -16,27 +16,27 @@ import jax
 import numpy as np
 
 from jaxrl.build.groups import configs_of
-from jaxrl.build.programs import EVALUATION_LIMIT, Batch
+from jaxrl.build.programs import EVALUATION_LIMIT, MemberBatch
 from jaxrl.config.sweeps import to_data
 from jaxrl.core import counters
 from jaxrl.core.types import Weights
 from jaxrl.errors import JaxrlError
-from jaxrl.running import alerts, cadence, resuming, rows, saved
-from jaxrl.running.ledger import Ledger
+from jaxrl.running import alerts, chunks, resuming, rows, saved
+from jaxrl.running.context import RunContext
+from jaxrl.running.history import MemberHistory
 from jaxrl.running.recorder import CLOCKS
-from jaxrl.running.surroundings import Surroundings
 from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.table import Rows
 from jaxrl.training.evaluation import Evaluation
-from jaxrl.training.host import CutShort
+from jaxrl.training.host import ChunkInterrupted
 from jaxrl.training.population import fetch
-from jaxrl.training.program import Bound, Reading, Status
+from jaxrl.training.program import MemberStats, Status, StatusPoint
 from jaxrl.training.state import State
 from jaxrl.training.stopping import REASONS
 
 
-def stop_rules(batch: Batch) -> list[Any]:
+def stop_rules(batch: MemberBatch) -> list[Any]:
     """A batch that finished under these has nothing left to do."""
     return [
         [to_data(config.stop), config.evaluate.episodes]
@@ -46,166 +46,164 @@ def stop_rules(batch: Batch) -> list[Any]:
 
 class Driver:
     state: State
-    reading: Reading
+    stats: MemberStats
 
-    def __init__(self, index: int, batch: Batch, around: Surroundings) -> None:
-        self.index, self.batch, self.around = index, batch, around
+    def __init__(self, index: int, batch: MemberBatch, context: RunContext) -> None:
+        self.index, self.batch, self.context = index, batch, context
         self.program, self.config, members = batch.program, batch.group.config, batch.group.members
         self.numbers = np.array([member.number for member in members])
-        self.hyper = self.program.population.place(batch.group.hyper())
-        self.ledger = Ledger.blank(len(members), batch.actor.weight_shapes)
-        self.record = dict(around.recorder.records[index])
+        self.hparams = self.program.population.place(batch.group.hparams())
+        self.history = MemberHistory.blank(len(members), batch.actor.weight_shapes)
+        self.record = dict(context.recorder.records[index])
         self.columns = rows.batch_columns(batch)
-        intervals = {id(config): cadence.log_interval(config) for config in configs_of(members)}
+        intervals = {id(config): chunks.log_interval(config) for config in configs_of(members)}
         self.intervals = np.array([intervals[id(member.config)] for member in members])
         limits = {
             key: [getattr(m.config.stop, key) or np.inf for m in members]
             for key in ("iterations", "env_steps", "episodes", "seconds")
         }
         self.limits = {key: np.array(values, float) for key, values in limits.items()}
-        self.pace = cadence.Pace()
+        self.sizer = chunks.ChunkSizer()
         # Evaluations from before a resume, which may have had other settings.
-        self._inherited = self.ledger.evaluated.copy()
+        self._inherited = self.history.evaluated.copy()
 
     def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
         began = time.perf_counter()
         if checkpoint is None:
-            self.state = self.program.init(self.hyper, weights)
+            self.state = self.program.init(self.hparams, weights)
         else:
-            warn = self.around.display.warn
-            self.state, self.ledger = resuming.restored(checkpoint, self.batch, self.hyper, warn)
-            self._inherited = self.ledger.evaluated.copy()
-        self._take(*self.program.warm_up(self.state, self.hyper), 1)
+            warn = self.context.display.warn
+            self.state, self.history = resuming.restored(checkpoint, self.batch, self.hparams, warn)
+            self._inherited = self.history.evaluated.copy()
+        self._take(*self.program.warm_up(self.state, self.hparams), 1)
         if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
             self._evaluation()  # compiled now, so that the clock does not count it
         self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
-    def _take(self, state: State, status: Status, bounds: int) -> Status:
+    def _take(self, state: State, status: Status, points: int) -> Status:
         """Go on from a chunk's result. Returns its status at each bound, on the host."""
-        status = fetch(status, len(self.numbers), slice(bounds))
-        self.state, self.reading = state, Reading.of(self.program.job, status.at(-1))
+        status = fetch(status, len(self.numbers), slice(points))
+        self.state, self.stats = state, MemberStats.of(self.program.setup, status.at(-1))
         return status
 
     @property
     def running(self) -> np.ndarray:
-        return (self.reading.stop_code == 0) & (self.ledger.seconds < self.limits["seconds"])
+        return (self.stats.stop_code == 0) & (self.history.seconds < self.limits["seconds"])
 
     def train(self) -> None:
-        around, every = self.around, self.config.checkpoint
+        context, every = self.context, self.config.checkpoint
         start = (self.record["train_seconds"], *self._work())
         self._lap, saved_at = time.perf_counter(), start[0]
-        around.interruption.agree(0)
-        while self.running.any() and not around.interruption:
+        context.interruption.agree(0)
+        while self.running.any() and not context.interruption:
             until = self._chunk()
-            if around.display.wants_update() or not self.running.any():
+            if context.display.wants_update() or not self.running.any():
                 self._show(*start)
             waited = self.record["train_seconds"] - saved_at >= (every.every_seconds or np.inf)
-            if (
-                waited or cadence.is_multiple(until, every.every_iterations)
-            ) and self.running.any():
+            if (waited or chunks.is_multiple(until, every.every_iterations)) and self.running.any():
                 self._save(self._record(None))
                 saved_at = self.record["train_seconds"]
-            around.recorder.check()
+            context.recorder.check()
 
     def _chunk(self) -> int:
-        config, running, before = self.config, self.running, self.reading
+        config, running, before = self.config, self.running, self.stats
         selection = config.pbt.every_iterations if config.pbt else None
         evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None
         marks = self._marks(running, [evaluation, selection])
-        bounds = [
-            self._bound(running, until, due, cadence.is_multiple(until, selection))
+        points = [
+            self._point(running, until, due, chunks.is_multiple(until, selection))
             for until, due in marks
         ]
         # A chunk uses its state up. If an env's callback into Python fails, the original is left.
         fragile = self.batch.group.env.calls_python
         state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
         try:
-            status = self._take(*self.program.run_chunk(state, self.hyper, bounds), len(bounds))
-        except CutShort as cut:
+            status = self._take(*self.program.run_chunk(state, self.hparams, points), len(points))
+        except ChunkInterrupted as cut:
             self._count_time(before, running, self._take(cut.state, cut.status, 1))
             raise cut.error from cut.error.__cause__
         seconds, until = self._count_time(before, running, status), marks[-1][0]
-        for text in alerts.divergence_alerts(self.batch, before, self.reading, self.state):
-            self.around.display.warn(text)
+        for text in alerts.divergence_alerts(self.batch, before, self.stats, self.state):
+            self.context.display.warn(text)
         try:
-            if cadence.is_multiple(until, evaluation):
-                self._evaluate(running & (self.reading.iteration == until))
+            if chunks.is_multiple(until, evaluation):
+                self._evaluate(running & (self.stats.iteration == until))
         finally:
-            self._log(bounds, status, seconds)
+            self._log(points, status, seconds)
         return until
 
     def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
         """The next chunk's log points and end. It ends early for whatever needs the state itself:
         an evaluation or a selection (`pauses`), a checkpoint, or a callback, which may stop it."""
-        checkpoint, now = self.config.checkpoint, int(self.reading.iteration[running].min())
-        seconds_left = (self.limits["seconds"] - self.ledger.seconds)[running].min()
+        checkpoint, now = self.config.checkpoint, int(self.stats.iteration[running].min())
+        seconds_left = (self.limits["seconds"] - self.history.seconds)[running].min()
         end = min(
-            now + self.pace.iterations(min(seconds_left, checkpoint.every_seconds or np.inf)),
-            cadence.next_multiple(now, [*pauses, checkpoint.every_iterations]),
+            now + self.sizer.iterations(min(seconds_left, checkpoint.every_seconds or np.inf)),
+            chunks.next_multiple(now, [*pauses, checkpoint.every_iterations]),
         )
-        most = 1 if self.around.callbacks else self.program.most_bounds
-        return cadence.marks(now, end, self.intervals[running], pauses, most)
+        most = 1 if self.context.callbacks else self.program.max_points
+        return chunks.marks(now, end, self.intervals[running], pauses, most)
 
-    def _bound(self, running: np.ndarray, until: int, due: np.ndarray, select: bool) -> Bound:
+    def _point(self, running: np.ndarray, until: int, due: np.ndarray, select: bool) -> StatusPoint:
         padded, rows = np.zeros((2, self.program.population.padded), np.int32), running.nonzero()[0]
         padded[0, rows], padded[1, rows] = until, due
-        return Bound(padded[0], padded[1] > 0, np.bool_(select))
+        return StatusPoint(padded[0], padded[1] > 0, np.bool_(select))
 
-    def _count_time(self, before: Reading, running: np.ndarray, status: Status) -> np.ndarray:
+    def _count_time(self, before: MemberStats, running: np.ndarray, status: Status) -> np.ndarray:
         """Each member's seconds at each bound, `[P, bounds]`: its iterations share a chunk's."""
         now = time.perf_counter()
-        seconds, self._lap = self.around.interruption.agree(now - self._lap), now
+        seconds, self._lap = self.context.interruption.agree(now - self._lap), now
         done = status.iteration - before.iteration[:, None]
         shares = running[:, None] * np.maximum(done, 1) / max(done.max(), 1)
-        clocks = self.ledger.seconds[:, None] + seconds * shares
-        self.ledger.seconds = clocks[:, -1].copy()
+        clocks = self.history.seconds[:, None] + seconds * shares
+        self.history.seconds = clocks[:, -1].copy()
         self.record["train_seconds"] += seconds
-        self.pace.measured(int(done.max()), seconds)
+        self.sizer.measured(int(done.max()), seconds)
         return clocks
 
-    def _log(self, bounds: list[Bound], status: Status, seconds: np.ndarray) -> None:
-        count, ledger, points = len(self.numbers), self.ledger, []
-        for i, bound in enumerate(bounds):
+    def _log(self, points: list[StatusPoint], status: Status, seconds: np.ndarray) -> None:
+        count, history, logged = len(self.numbers), self.history, []
+        for i, point in enumerate(points):
             going = status.stop_code[:, i] == 0
-            flushed = bound.flush[:count] & going
-            going = self.running if bound is bounds[-1] else going & (bound.until[:count] > 0)
+            flushed = point.flush[:count] & going
+            going = self.running if point is points[-1] else going & (point.until[:count] > 0)
             # A member that has stopped waits for the others' next row, so the order never varies.
             due = flushed | (~going & (flushed.any() or not going.any()))
-            if (which := due & (status.iteration[:, i] > ledger.logged)).any():
-                ledger.logged[which] = status.iteration[which, i]
-                points.append((i, which))
-        if not points:
+            if (which := due & (status.iteration[:, i] > history.logged)).any():
+                history.logged[which] = status.iteration[which, i]
+                logged.append((i, which))
+        if not logged:
             return
-        evaluations = ledger.evaluated.copy(), ledger.eval_return.copy()
+        evaluations = history.evaluated.copy(), history.eval_return.copy()
         make = functools.partial(self._rows, status, seconds, evaluations)
-        if not self.around.callbacks:
-            self.around.recorder.log(itertools.starmap(make, points))
+        if not self.context.callbacks:
+            self.context.recorder.log(itertools.starmap(make, logged))
             return
-        new = make(*points[0])
-        self.around.recorder.log([new])
-        self.around.call_back(new, self.record["train_seconds"])
+        new = make(*logged[0])
+        self.context.recorder.log([new])
+        self.context.call_back(new, self.record["train_seconds"])
 
     def _rows(
         self,
         status: Status,
         seconds: np.ndarray,
         evaluations: tuple[np.ndarray, np.ndarray],
-        bound: int,
+        point: int,
         which: np.ndarray,
     ) -> Rows:
         """One log point's rows, and its warnings. This reads nothing that training changes."""
-        reading = Reading.of(self.program.job, status.at(bound))
-        for text, topic in alerts.scale_alerts(self.batch, reading):
-            self.around.display.warn(text, topic)
+        stats = MemberStats.of(self.program.setup, status.at(point))
+        for text, topic in alerts.scale_alerts(self.batch, stats):
+            self.context.display.warn(text, topic)
         return rows.log_rows(
-            self.numbers, self.columns, reading, seconds[:, bound], evaluations, which
+            self.numbers, self.columns, stats, seconds[:, point], evaluations, which
         )
 
     def _evaluation(self) -> Evaluation:
-        state, settings = self.state, self.program.settings(self.state, self.hyper)
+        state, settings = self.state, self.program.settings(self.state, self.hparams)
         return self.program.evaluate(
             state.learner.weights,
-            self.hyper.seed,
+            self.hparams.seed,
             state.iteration,
             settings,
             self.config.evaluate.episodes,
@@ -215,66 +213,64 @@ class Driver:
         if not (which.any() and self.config.evaluate.episodes):
             return
         result = self._evaluation()
-        self.ledger.note(
-            result, self.reading.iteration, fetch(self.state.learner.weights, len(which)), which
+        self.history.note(
+            result, self.stats.iteration, fetch(self.state.learner.weights, len(which)), which
         )
         if (
             self.program.evaluation_env is not self.batch.group.env
             and result.longest.max() >= EVALUATION_LIMIT
         ):
-            self.around.display.warn(
+            self.context.display.warn(
                 f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
                 "limit. Set env.max_episode_steps."
             )
 
     def _work(self) -> tuple[int, float]:
         """All members' env steps, and the share of its budget that the slowest has used."""
-        counts = {
-            key: counters.to_int(self.reading.counts[key]) for key in ("env_steps", "episodes")
-        }
-        used = counts | {"iterations": self.reading.iteration, "seconds": self.ledger.seconds}
+        counts = {key: counters.to_int(self.stats.counts[key]) for key in ("env_steps", "episodes")}
+        used = counts | {"iterations": self.stats.iteration, "seconds": self.history.seconds}
         shares = np.max([used[key] / limit for key, limit in self.limits.items()], 0)
         return int(counts["env_steps"].sum()), float(np.where(self.running, shares, 1).min())
 
     def _show(self, seconds_before: float, steps_before: int, done_before: float) -> None:
         (steps, done), seconds = self._work(), self.record["train_seconds"] - seconds_before
         left = seconds * (1 - done) / (done - done_before) if done > done_before else None
-        returns = self.reading.recent_return[np.isfinite(self.reading.recent_return)]
+        returns = self.stats.recent_return[np.isfinite(self.stats.recent_return)]
         mean = returns.mean() if returns.size else np.nan
-        self.around.display.update(done or None, (steps - steps_before) / seconds, mean, left)
+        self.context.display.update(done or None, (steps - steps_before) / seconds, mean, left)
 
     def finish(self) -> None:
         """Save, and only once that is on disk evaluate, which runs the user's code and may fail."""
-        around, signal = self.around, self.around.interruption.signal
+        context, signal = self.context, self.context.interruption.signal
         finished = not (self.running.any() or signal)
-        due = (self.ledger.evaluated != self.reading.iteration) | (
-            self.ledger.evaluated == self._inherited
+        due = (self.history.evaluated != self.stats.iteration) | (
+            self.history.evaluated == self._inherited
         )
         evaluates = bool(due.any() and self.config.evaluate.episodes and not signal)
-        around.display.closing()
+        context.display.closing()
         self._save(self._record("interrupted", finished and not evaluates))
-        around.recorder.check(0)
+        context.recorder.check(0)
         if evaluates:
             began = time.perf_counter()
             self.program.close()  # some envs, such as a robot, can be open only once
             self._evaluate(due)
             self.record["closing_seconds"] += time.perf_counter() - began
             record = self._record("interrupted", finished)
-            around.recorder.amend(self.index, self.ledger.to_named(), record)
+            context.recorder.amend(self.index, self.history.to_named(), record)
 
     def rescue(self) -> bool:
         """After an error, save what has been trained since the last checkpoint, if that can be
         done. Returns whether the state is still whole."""
-        around = self.around
-        together = jax.process_count() == 1 or around.interruption.callback_failed
+        context = self.context
+        together = jax.process_count() == 1 or context.interruption.callback_failed
         if not together or any(x.is_deleted() for x in jax.tree.leaves(self.state)):
             return False
-        can_save = around.recorder.recover()
-        kept = [entry["iterations"] for entry in around.recorder.records[self.index]["members"]]
-        if can_save and kept != self.reading.iteration.tolist():
+        can_save = context.recorder.recover()
+        kept = [entry["iterations"] for entry in context.recorder.records[self.index]["members"]]
+        if can_save and kept != self.stats.iteration.tolist():
             with contextlib.suppress(JaxrlError):  # the first error is the one to report
                 self._save(self._record("error"))
-                around.recorder.check(0)
+                context.recorder.check(0)
         return True
 
     def policies(self) -> dict[str, np.ndarray]:
@@ -283,29 +279,29 @@ class Driver:
         return weights | self._host_arrays()
 
     def _host_arrays(self) -> dict[str, np.ndarray]:
-        settings = fetch(self.program.settings(self.state, self.hyper), len(self.numbers))
-        return self.ledger.to_named() | saved.policy_arrays(self.batch, settings)
+        settings = fetch(self.program.settings(self.state, self.hparams), len(self.numbers))
+        return self.history.to_named() | saved.policy_arrays(self.batch, settings)
 
     def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:
         """`unfinished` is the `stopped_by` of the members that could go on."""
         reasons = [
             REASONS[code] or (unfinished if going else "seconds")
-            for code, going in zip(self.reading.stop_code, self.running, strict=True)
+            for code, going in zip(self.stats.stop_code, self.running, strict=True)
         ]
         return {
             **{key: self.record[key] for key in CLOCKS},
-            "members": rows.entries(self.batch, self.reading, self.ledger, reasons),
-            "logged": list(zip(self.numbers.tolist(), self.ledger.logged.tolist(), strict=True)),
+            "members": rows.entries(self.batch, self.stats, self.history, reasons),
+            "logged": list(zip(self.numbers.tolist(), self.history.logged.tolist(), strict=True)),
             "finished": stop_rules(self.batch) if finished else None,
         }
 
     def _save(self, record: dict[str, Any]) -> None:
         # The device starts a new window only for members that are still running at a log point.
-        written = self.ledger.logged == self.reading.iteration
+        written = self.history.logged == self.stats.iteration
         self.state = self.program.clear_windows(self.state, written)
 
         def arrays() -> dict[str, Any]:
             envs = saved.pack_envs(self.program.save_envs())
             return trees.to_named("state", self.state) | self._host_arrays() | envs
 
-        self.around.recorder.save(self.index, arrays, record)
+        self.context.recorder.save(self.index, arrays, record)

@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.build.programs import Batch
+from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.running import rows
 from jaxrl.storage import files
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.sinks import Sinks
-from jaxrl.storage.table import Rows, Table
+from jaxrl.storage.table import MetricsTable, Rows
 from jaxrl.version import VERSION
 
 CLOCKS = ("compile_seconds", "train_seconds", "closing_seconds")
@@ -32,7 +32,7 @@ class Recorder:
     def __init__(
         self,
         config: Config,
-        batches: Sequence[Batch],
+        batches: Sequence[MemberBatch],
         folder: RunFolder | None,
         records: list[dict[str, Any]],
         warn: Callable[[str], None],
@@ -41,7 +41,7 @@ class Recorder:
         self.batches, self.folder, self.records = batches, folder, records
         self.writes = folder if jax.process_index() == 0 else None
         logged = {n: at for record in records for n, at in record["logged"]}
-        self.table = Table(
+        self.table = MetricsTable(
             self.writes.metrics if self.writes else None, rows.columns(batches), logged
         )
         members = sum(len(batch.group.members) for batch in batches)
@@ -147,7 +147,7 @@ class Recorder:
         self.sinks.close()
 
 
-def blank_record(batch: Batch) -> dict[str, Any]:
+def blank_record(batch: MemberBatch) -> dict[str, Any]:
     return {
         "members": [rows.blank_entry(member) for member in batch.group.members],
         "logged": [],

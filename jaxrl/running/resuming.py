@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxrl.build.groups import settings_of
 from jaxrl.build.paths import Recorded
-from jaxrl.build.programs import Batch
-from jaxrl.config.layers import Layer, flatten, merge
+from jaxrl.build.programs import MemberBatch
+from jaxrl.config.layers import ConfigLayer, flatten, merge
 from jaxrl.config.loading import Overrides, Source, load_config, load_layer
 from jaxrl.config.schema import Config, has_budget
 from jaxrl.config.sections import Budget, RuntimeConfig
@@ -20,15 +20,15 @@ from jaxrl.config.sweeps import resolved_data, to_data, validate_with_sweep
 from jaxrl.config.values import Schedule, shown
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
-from jaxrl.running.ledger import Ledger
+from jaxrl.running.history import MemberHistory
 from jaxrl.running.saved import Policies, unpack_envs
 from jaxrl.storage import documents, trees
 from jaxrl.storage.arrays import to_devices
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.folder import RunFolder
-from jaxrl.training.job import ENV_PARAM
 from jaxrl.training.population import STATE_SPECS
-from jaxrl.training.state import Hyper, State
+from jaxrl.training.setup import ENV_PARAM
+from jaxrl.training.state import HParams, State
 
 _MAY_CHANGE = (
     "stop.",
@@ -59,7 +59,7 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     ):
         budget = {key: getattr(before, key) for key in _BUDGETS}
         new = validate_with_sweep(
-            Layer(merge(layer.data, {"schedule_budget": budget}), layer.places)
+            ConfigLayer(merge(layer.data, {"schedule_budget": budget}), layer.places)
         )
         if has_budget(old.schedule_budget) or any(
             getattr(new.stop, key) != budget[key] for key in _BUDGETS
@@ -130,7 +130,7 @@ def paths_taken(folder: RunFolder, warn: Callable[[str], None]) -> dict[int, Rec
     if not folder.has_checkpoint:
         return {}
     try:
-        groups = documents.read(folder.summary, documents.Paths)["groups"]
+        groups = documents.read(folder.summary, documents.KernelPaths)["groups"]
     except ConfigError:
         if jax.default_backend() != "cpu":
             warn(f"{folder.summary} does not give this run's kernels, so they are chosen anew.")
@@ -138,7 +138,7 @@ def paths_taken(folder: RunFolder, warn: Callable[[str], None]) -> dict[int, Rec
     return {group["members"][0]: group["kernels"] for group in groups}
 
 
-def check_budgets(batch: Batch, entries: Sequence[dict[str, Any]]) -> None:
+def check_budgets(batch: MemberBatch, entries: Sequence[dict[str, Any]]) -> None:
     for member, entry in zip(batch.group.members, entries, strict=True):
         for key in _BUDGETS:
             limit = getattr(member.config.stop, key)
@@ -150,10 +150,10 @@ def check_budgets(batch: Batch, entries: Sequence[dict[str, Any]]) -> None:
                 )
 
 
-def check_settings(batch: Batch, checkpoint: Checkpoint) -> None:
+def check_settings(batch: MemberBatch, checkpoint: Checkpoint) -> None:
     """For a run that has no record of its config: what its checkpoint knows must be unchanged."""
     group, saved = batch.group, checkpoint.arrays("policy.settings")["policy.settings"]
-    searched, now = group.config.pbt.space if group.config.pbt else {}, group.hyper().table.value
+    searched, now = group.config.pbt.space if group.config.pbt else {}, group.hparams().table.value
     for i, (member, entry) in enumerate(
         zip(group.members, checkpoint.manifest["members"], strict=True)
     ):
@@ -171,11 +171,14 @@ def check_settings(batch: Batch, checkpoint: Checkpoint) -> None:
 
 
 def restored(
-    checkpoint: Checkpoint, batch: Batch, hyper: Hyper, warn: Callable[[str], None]
-) -> tuple[State, Ledger]:
+    checkpoint: Checkpoint, batch: MemberBatch, hparams: HParams, warn: Callable[[str], None]
+) -> tuple[State, MemberHistory]:
     """A batch's state on this run's devices, with its Python envs as they were."""
     program, count = batch.program, len(batch.group.members)
-    like, rows = program.shapes(hyper), np.minimum(np.arange(program.population.padded), count - 1)
+    like, rows = (
+        program.shapes(hparams),
+        np.minimum(np.arange(program.population.padded), count - 1),
+    )
 
     def place(spec: Any, x: Any) -> jax.Array:
         if isinstance(x, np.ndarray):  # an empty one, which is not stored
@@ -185,13 +188,15 @@ def restored(
     with checkpoint.reading():
         stored = trees.from_named("state", checkpoint.stored("state."), like, count)
         state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), stored)
-    ledger = Ledger.from_named(checkpoint.arrays("ledger."), count, batch.actor.weight_shapes)
+    history = MemberHistory.from_named(
+        checkpoint.arrays("ledger."), count, batch.actor.weight_shapes
+    )
     envs = unpack_envs(checkpoint.arrays("host."))
-    return program.restore_envs(trees.data_as_keys(state, like), hyper, envs, warn), ledger
+    return program.restore_envs(trees.data_as_keys(state, like), hparams, envs, warn), history
 
 
 def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
-    layout = documents.read(folder.layout, documents.Layout)["groups"]
+    layout = documents.read(folder.layout, documents.RunLayout)["groups"]
     config = _stored_config(folder)
     if _is_edited(folder) and (
         changes := _forbidden_changes(load_config(folder.config_lock), config, _MAY_CHANGE)
@@ -200,7 +205,7 @@ def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
     return Policies.in_folder(folder, config, layout, warn)
 
 
-def first_weights(batch: Batch, warn: Callable[[str], None]) -> Weights | None:
+def first_weights(batch: MemberBatch, warn: Callable[[str], None]) -> Weights | None:
     """Those that `init_from` names."""
     config, origin = batch.group.config, batch.group.config.init_from
     if origin is None:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxrl.build.groups import configs_of, settings_of
-from jaxrl.build.programs import Batch
+from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters
-from jaxrl.running.ledger import Ledger
+from jaxrl.running.history import MemberHistory
 from jaxrl.storage.table import Rows
 from jaxrl.training.metrics import metric_names
-from jaxrl.training.program import Reading
+from jaxrl.training.program import MemberStats
 from jaxrl.training.state import Counts, Fault
 
 _FIRST = (
@@ -38,7 +38,7 @@ def _count_names(config: Config) -> tuple[str, ...]:
     )
 
 
-def batch_columns(batch: Batch) -> list[str]:
+def batch_columns(batch: MemberBatch) -> list[str]:
     config, group = batch.group.config, batch.group
     varied = {
         key.removeprefix("agent.")
@@ -56,35 +56,35 @@ def batch_columns(batch: Batch) -> list[str]:
         *_FIRST,
         "eval_return",
         *_count_names(config),
-        *metric_names(batch.program.job),
+        *metric_names(batch.program.setup),
         *settings,
         *lineage,
     )
     return list(dict.fromkeys(names))
 
 
-def columns(batches: Sequence[Batch]) -> list[str]:
+def columns(batches: Sequence[MemberBatch]) -> list[str]:
     return list(dict.fromkeys(name for batch in batches for name in batch_columns(batch)))
 
 
 def log_rows(
     numbers: np.ndarray,
     names: Sequence[str],
-    reading: Reading,
+    stats: MemberStats,
     seconds: np.ndarray,
     evaluations: tuple[np.ndarray, np.ndarray],
     which: np.ndarray,
 ) -> Rows:
     """The rows of the members `which`. `evaluations` are the last one's iteration and return."""
     values = {
-        **reading.metrics,
-        **reading.settings,
-        **{name: counters.to_int(words) for name, words in reading.counts.items()},
+        **stats.metrics,
+        **stats.settings,
+        **{name: counters.to_int(words) for name, words in stats.counts.items()},
         "member": numbers,
-        "iteration": reading.iteration,
+        "iteration": stats.iteration,
         "seconds": seconds,
-        "eval_return": np.where(evaluations[0] == reading.iteration, evaluations[1], np.nan),
-        "parent": np.where(reading.parent < 0, np.nan, numbers[reading.parent]),
+        "eval_return": np.where(evaluations[0] == stats.iteration, evaluations[1], np.nan),
+        "parent": np.where(stats.parent < 0, np.nan, numbers[stats.parent]),
     }
     return {name: values[name][which] for name in names}
 
@@ -104,38 +104,38 @@ def blank_entry(member: Member) -> dict[str, Any]:
 
 
 def entries(
-    batch: Batch, reading: Reading, ledger: Ledger, reasons: Sequence[str | None]
+    batch: MemberBatch, stats: MemberStats, history: MemberHistory, reasons: Sequence[str | None]
 ) -> list[dict[str, Any]]:
     counts = {
-        name: counters.to_int(reading.counts[name]) for name in _count_names(batch.group.config)
+        name: counters.to_int(stats.counts[name]) for name in _count_names(batch.group.config)
     }
     result = []
     for i, member in enumerate(batch.group.members):
-        iterations, config = int(reading.iteration[i]), member.config
+        iterations, config = int(stats.iteration[i]), member.config
         entry = blank_entry(member) | {name: int(values[i]) for name, values in counts.items()}
         entry |= {
             "iterations": iterations,
-            "seconds": float(ledger.seconds[i]),
+            "seconds": float(history.seconds[i]),
             "stopped_by": reasons[i],
-            "train_return": _number(reading.recent_return[i]),
-            "eval_return": _number(ledger.eval_return[i])
-            if ledger.evaluated[i] == iterations
+            "train_return": _number(stats.recent_return[i]),
+            "eval_return": _number(history.eval_return[i])
+            if history.evaluated[i] == iterations
             else None,
-            "best_eval_return": _number(ledger.best_return[i]),
-            "best_iteration": int(ledger.best_iteration[i])
-            if ledger.best_iteration[i] >= 0
+            "best_eval_return": _number(history.best_return[i]),
+            "best_iteration": int(history.best_iteration[i])
+            if history.best_iteration[i] >= 0
             else None,
         }
         if config.collect.episodes_per_env and config.stop.env_steps:
             entry["overshoot_env_steps"] = max(0, entry["env_steps"] - config.stop.env_steps)
-        if reading.fault[i]:
+        if stats.fault[i]:
             entry["fault"] = {
                 "iteration": iterations + 1,
-                "cause": Fault(reading.fault[i]).name.lower(),
+                "cause": Fault(stats.fault[i]).name.lower(),
             }
         if config.pbt:
             entry["searched"] = {
-                key: _number(reading.settings[key.removeprefix("agent.")][i])
+                key: _number(stats.settings[key.removeprefix("agent.")][i])
                 for key in config.pbt.space
             }
         result.append(entry)

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxrl.agents.actor import NetworkActor
-from jaxrl.build.groups import Envs, first_bounds
+from jaxrl.build.groups import EnvCache, first_bounds
 from jaxrl.build.plan import parameter_shapes
-from jaxrl.build.programs import Batch
+from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
 from jaxrl.core.spaces import Box, EnvSpec, action_frame
@@ -22,14 +22,14 @@ from jaxrl.errors import ConfigError
 from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
-from jaxrl.training.job import env_params
+from jaxrl.training.setup import env_params
 
 FINAL, BEST = "state.learner.weights", "ledger.best"
 POLICY_PREFIXES = (FINAL, "ledger.", "policy.")
 Arrays = Mapping[str, np.ndarray]
 
 
-def layout_of(batches: Sequence[Batch]) -> list[dict[str, Any]]:
+def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
     """What opens a run's policies without its env."""
     return [
         {
@@ -42,15 +42,15 @@ def layout_of(batches: Sequence[Batch]) -> list[dict[str, Any]]:
     ]
 
 
-def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> Envs:
+def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> EnvCache:
     """What builds envs as they were for the run with this layout, or for a new run."""
-    return Envs(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else Envs()
+    return EnvCache(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else EnvCache()
 
 
-def policy_arrays(batch: Batch, settings: np.ndarray) -> dict[str, np.ndarray]:
+def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
     """Each member's settings `[P, S]` as they now are, and the action bounds that they give."""
-    env, job = batch.group.env, batch.program.job
-    bounds = jax.vmap(lambda values: env.action_bounds(env_params(job.named(values))))(settings)
+    env, setup = batch.group.env, batch.program.setup
+    bounds = jax.vmap(lambda values: env.action_bounds(env_params(setup.named(values))))(settings)
     return trees.to_named("policy", {"settings": settings, "bounds": jax.device_get(bounds)})
 
 
@@ -95,11 +95,11 @@ class SavedPolicy(NamedTuple):
     def rescaled(self) -> bool:
         return getattr(self.spec.action, "rescaled", False)
 
-    def envs(self) -> Envs:
+    def envs(self) -> EnvCache:
         """What builds envs that take this policy's actions as its own env did."""
-        return Envs(self.spec.revision, self.rescaled)
+        return EnvCache(self.spec.revision, self.rescaled)
 
-    def starting_weights(self, batch: Batch) -> Weights:
+    def starting_weights(self, batch: MemberBatch) -> Weights:
         """These weights for a new run, in which they give the same actions as before."""
         weights, then, now = self.weights(batch.actor), self.spec.action, batch.actor.spec.action
         if not (isinstance(then, Box) and isinstance(now, Box)) or then.rescaled == now.rescaled:

@@ -12,16 +12,16 @@ import numpy as np
 from scipy import stats
 
 from jaxrl.build import runtime
-from jaxrl.build.groups import Group, make_groups
+from jaxrl.build.groups import CompileGroup, make_groups
 from jaxrl.build.programs import Builder
 from jaxrl.config.layers import has
 from jaxrl.config.loading import Overrides, override_layer
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import doubts, located
+from jaxrl.config.validation import config_warnings, located
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
 from jaxrl.running.saved import Policies, SavedPolicy
-from jaxrl.training.job import ENV_PARAM
+from jaxrl.training.setup import ENV_PARAM
 
 # Only the env and the network matter here, and the run may have had more devices or memory.
 _NEUTRAL = {
@@ -43,7 +43,7 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
             layer = layer_of(member.config)
             layer = layer._replace(places={**layer.places, **change.places})
             configs[id(member.config)] = point_at(layer, {**change.data, **_NEUTRAL}).config
-    for text in doubts(next(iter(configs.values()))):
+    for text in config_warnings(next(iter(configs.values()))):
         Display().warn(text)
     return [
         policies.members[n]._replace(config=configs[id(policies.members[n].config)])
@@ -52,11 +52,11 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
 
 
 def settings_for(
-    group: Group, policy: SavedPolicy, row: int, overrides: Overrides
+    group: CompileGroup, policy: SavedPolicy, row: int, overrides: Overrides
 ) -> dict[str, Any]:
     """The settings that a member ended with, except for the env parameters that are overridden."""
     change = override_layer(overrides).data
-    first = dataclasses.replace(group, members=[group.members[row]]).hyper().table.value[0, :, 0]
+    first = dataclasses.replace(group, members=[group.members[row]]).hparams().table.value[0, :, 0]
     kept = {
         k: v for k, v in policy.settings.items() if not (k.startswith(ENV_PARAM) and has(change, k))
     }
@@ -65,7 +65,7 @@ def settings_for(
     }
 
 
-def check_spaces(group: Group, policy: SavedPolicy) -> None:
+def check_spaces(group: CompileGroup, policy: SavedPolicy) -> None:
     now, then = group.env.spec, policy.spec
     if (now.observation, now.action, now.masked) != (then.observation, then.action, then.masked):
         spaces = [jax.tree.map(str, (spec.observation, spec.action)) for spec in (then, now)]
@@ -106,7 +106,7 @@ def score(
             # No training iteration has this number, so these episodes are new ones.
             stream = np.full(len(own), 2**32 - 1 - seed, np.uint32)
             weights, seeds, stream, values = program.population.place(
-                (weights, group.hyper().seed, stream, values)
+                (weights, group.hparams().seed, stream, values)
             )
             with contextlib.closing(program):
                 result = program.evaluate(weights, seeds, stream, values, episodes, greedy)
@@ -118,7 +118,7 @@ def score(
 
 def _groups(
     members: list[Member], saved: dict[int, SavedPolicy]
-) -> Iterator[tuple[Builder, Group]]:
+) -> Iterator[tuple[Builder, CompileGroup]]:
     """A sweep over a Box's bounds can hold members whose actions are rescaled, and others."""
     for rescaled in (False, True):
         if some := [each for each in members if saved[each.number].rescaled == rescaled]:

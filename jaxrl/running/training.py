@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jaxrl.build import runtime
 from jaxrl.build.explanation import explain
 from jaxrl.build.plan import make_plan
-from jaxrl.build.programs import Batch, Builder
+from jaxrl.build.programs import Builder, MemberBatch
 from jaxrl.config.loading import Overrides, Source, load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
@@ -23,18 +23,18 @@ from jaxrl.config.sweeps import members
 from jaxrl.config.validation import located
 from jaxrl.errors import ConfigError, JaxrlError, StorageError
 from jaxrl.running import resuming, saved
+from jaxrl.running.context import Callbacks, RunContext
 from jaxrl.running.display import Display
 from jaxrl.running.driver import Driver, stop_rules
 from jaxrl.running.recorder import Recorder, blank_record
 from jaxrl.running.signals import Interruption
-from jaxrl.running.surroundings import Callbacks, Surroundings
 from jaxrl.storage import documents, files, table
 from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl.storage.folder import RunFolder
 
 
 @dataclasses.dataclass
-class Outcome:
+class RunOutcome:
     summary: dict[str, Any]
     policies: saved.Policies
     metrics: io.BytesIO  # if there is no folder
@@ -51,7 +51,7 @@ def run(
     callbacks: Callbacks = (),
     progress: bool = True,
     interruption: Interruption | None = None,
-) -> Outcome:
+) -> RunOutcome:
     resumed = folder if folder and resume and folder.holds_run else None
     config = (
         resuming.continued(resumed, source, overrides)
@@ -64,7 +64,7 @@ def run(
     primary = jax.process_index() == 0
     display = Display(progress=progress and primary, warnings=primary)
     with located(config), contextlib.ExitStack() as stack:
-        layout = documents.read(resumed.layout, documents.Layout)["groups"] if resumed else None
+        layout = documents.read(resumed.layout, documents.RunLayout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
         batches = Builder(saved.envs_of(layout), paths).batches(members(config), starts)
@@ -96,7 +96,7 @@ def run(
 
 
 def _checkpoints(
-    folder: RunFolder | None, batches: list[Batch], layout: Any, display: Display
+    folder: RunFolder | None, batches: list[MemberBatch], layout: Any, display: Display
 ) -> list[Checkpoint | None]:
     if folder is None:
         return [None] * len(batches)
@@ -119,7 +119,9 @@ def _checkpoints(
     return found
 
 
-def _write_start(folder: RunFolder, config: Config, batches: list[Batch], resumed: bool) -> None:
+def _write_start(
+    folder: RunFolder, config: Config, batches: list[MemberBatch], resumed: bool
+) -> None:
     if not resumed:
         folder.require_unused(False)  # again, now that no other process can start here
         files.write_json(folder.layout, {"groups": saved.layout_of(batches)})
@@ -146,14 +148,14 @@ def _peers_may_die() -> Any:
 
 def train_batches(
     config: Config,
-    batches: Sequence[Batch],
+    batches: Sequence[MemberBatch],
     folder: RunFolder | None,
     display: Display,
     interruption: Interruption,
     callbacks: Callbacks = (),
     checkpoints: Sequence[Checkpoint | None] | None = None,
     weights: Sequence[Any] | None = None,
-) -> Outcome:
+) -> RunOutcome:
     """Train each batch in turn. `interruption` must be listening already."""
     checkpoints, weights = checkpoints or [None] * len(batches), weights or [None] * len(batches)
     records = [
@@ -163,7 +165,7 @@ def train_batches(
     recorder, error = Recorder(config, batches, folder, records, display.warn), None
     with contextlib.closing(recorder):
         interruption.agree(0)
-        around = Surroundings(recorder, display, interruption, callbacks)
+        context = RunContext(recorder, display, interruption, callbacks)
         for index, batch in enumerate(batches):
             if records[index]["finished"] == stop_rules(batch):
                 continue
@@ -176,7 +178,7 @@ def train_batches(
                 display.warn(text)
             title = f"group {index + 1}/{len(batches)}" if len(batches) > 1 else "training"
             with display.task(title), contextlib.closing(batch.program):
-                driver = Driver(index, batch, around)
+                driver = Driver(index, batch, context)
                 driver.start(checkpoints[index], weights[index])
                 error = _train(driver)
             if folder is None or error:  # an error may have kept the folder from being written
@@ -192,22 +194,22 @@ def train_batches(
         layout,
         lambda i: on_disk.read(i) if on_disk and i not in in_memory else in_memory.get(i),
     )
-    return Outcome(recorder.summary(), found, recorder.table.memory, interruption.signal, error)
+    return RunOutcome(recorder.summary(), found, recorder.table.memory, interruption.signal, error)
 
 
 def _train(driver: Driver) -> BaseException | None:
     """Train and finish a batch. If that fails, save what there is, and return the error."""
-    around = driver.around
+    context = driver.context
     try:
         driver.train()
         driver.finish()
         return None
     except BaseException as error:
-        if around.interruption.insisted or not driver.rescue():
+        if context.interruption.insisted or not driver.rescue():
             raise
-        folder, members = around.recorder.folder, around.recorder.records[driver.index]["members"]
+        folder, members = context.recorder.folder, context.recorder.records[driver.index]["members"]
         if folder and (iterations := max(entry["iterations"] for entry in members)):
-            around.display.warn(
+            context.display.warn(
                 f"The run has failed, and is saved up to iteration {iterations:,}. When the cause "
                 f"is mended, continue with: jaxrl resume {shlex.quote(str(folder.path))}"
             )

@@ -45,7 +45,7 @@ class _Member(BaseModel):
     eval_return: float | None
 
 
-class Layout(BaseModel):
+class RunLayout(BaseModel):
     """`run.json`."""
 
     groups: list[_Group] = Field(min_length=1)
@@ -67,7 +67,7 @@ class _GroupPaths(BaseModel):
     kernels: dict[str, _Path]
 
 
-class Paths(BaseModel):
+class KernelPaths(BaseModel):
     """What resuming reads in `summary.json`."""
 
     groups: list[_GroupPaths]

@@ -79,7 +79,7 @@ class RunFolder:
 
         try:
             if os.path.exists(self.layout):
-                documents.read(self.layout, documents.Layout)
+                documents.read(self.layout, documents.RunLayout)
         except ConfigError:
             return [self.layout.name]
         return []

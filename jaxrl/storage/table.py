@@ -26,7 +26,7 @@ _LARGEST = np.finfo(np.float32).max
 _LARGEST_TEXT = orjson.dumps(_LARGEST, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-class Table:
+class MetricsTable:
     """Appends rows to a file, or keeps them in memory if there is none."""
 
     def __init__(

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxrl.core.control import for_any_member
 from jaxrl.core.types import Actor, Settings, Weights
 from jaxrl.envs.protocol import JaxEnv
-from jaxrl.training.collect import Draw, Walker, reset_envs, step_envs
+from jaxrl.training.collect import RandomDraws, RunnerState, reset_envs, step_envs
 
 MOST_ENVS = 128
 
@@ -78,18 +78,20 @@ def evaluate(
     quota = quotas(episodes, MOST_ENVS)
     count, forward = len(quota), actor.bind(weights)
     reset_key, key = jax.random.split(key)
-    walkers = Walker(
+    runners = RunnerState(
         *reset_envs(env, reset_key, count, settings), jnp.ones(count, bool), jnp.asarray(quota)
     )
 
-    def step(loop: tuple[Array, Walker, Array, Scores]) -> tuple[Array, Walker, Array, Scores]:
-        time, walkers, carry, scores = loop
+    def step(
+        loop: tuple[Array, RunnerState, Array, Scores],
+    ) -> tuple[Array, RunnerState, Array, Scores]:
+        time, runners, carry, scores = loop
         keys = jax.random.split(jax.random.fold_in(key, time), (3, count))
-        draws = Draw(None if greedy else actor.noise(keys[0, 0], (count,)), keys[1], keys[2])
-        walkers, carry, (seen, _) = step_envs(
-            env, actor, True, forward, walkers, carry, draws, settings
+        draws = RandomDraws(None if greedy else actor.noise(keys[0, 0], (count,)), keys[1], keys[2])
+        runners, carry, (seen, _) = step_envs(
+            env, actor, True, forward, runners, carry, draws, settings
         )
-        return time + 1, walkers, carry, scores.step(seen.reward, seen.done, seen.valid)
+        return time + 1, runners, carry, scores.step(seen.reward, seen.done, seen.valid)
 
-    start = (jnp.int32(0), walkers, jnp.zeros((count, actor.carry_size)), Scores.blank((count,)))
+    start = (jnp.int32(0), runners, jnp.zeros((count, actor.carry_size)), Scores.blank((count,)))
     return lax.while_loop(lambda loop: for_any_member((loop[1].quota > 0).any()), step, start)[3]

@@ -8,14 +8,14 @@ from jax import Array
 
 from jaxrl.config.values import Range
 from jaxrl.core.control import select
-from jaxrl.training.job import Job
-from jaxrl.training.state import Evolution, Purpose, State, keys_for
+from jaxrl.training.setup import TrainingSetup
+from jaxrl.training.state import Evolution, KeyPurpose, State, keys_for
 
 
-def init(job: Job, seed: Array) -> Evolution | None:
-    if job.pbt is None:
+def init(setup: TrainingSetup, seed: Array) -> Evolution | None:
+    if setup.pbt is None:
         return None
-    position = jax.random.uniform(keys_for(seed, 0, Purpose.SEARCH)[0], (len(job.pbt.space),))
+    position = jax.random.uniform(keys_for(seed, 0, KeyPurpose.SEARCH)[0], (len(setup.pbt.space),))
     return Evolution(position, jnp.zeros(2), jnp.int32(-1))
 
 
@@ -25,12 +25,12 @@ def _value(bounds: Range, position: Array) -> Array:
     return value.clip(low, high)
 
 
-def override(job: Job, evolution: Evolution | None, values: Array) -> Array:
+def override(setup: TrainingSetup, evolution: Evolution | None, values: Array) -> Array:
     """The settings, with the searched ones in place of the config's."""
-    if job.pbt is None or evolution is None:
+    if setup.pbt is None or evolution is None:
         return values
-    for i, (key, bounds) in enumerate(job.pbt.space.items()):
-        index = job.setting_names.index(key.removeprefix("agent."))
+    for i, (key, bounds) in enumerate(setup.pbt.space.items()):
+        index = setup.setting_names.index(key.removeprefix("agent."))
         values = values.at[index].set(_value(bounds, evolution.position[i]))
     return values
 
@@ -41,28 +41,28 @@ def score(evolution: Evolution | None, returns: Array) -> Evolution | None:
     return evolution._replace(fitness=evolution.fitness + returns, parent=jnp.int32(-1))
 
 
-def selection(job: Job, state: State, seeds: Array, running: Array) -> State:
+def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) -> State:
     """The weakest running members copy the strongest. This sees the whole population, `[P]`.
 
     A member in which no episode has ended since the last selection sits this one out.
     """
-    assert job.pbt is not None and state.evolution is not None
+    assert setup.pbt is not None and state.evolution is not None
     position, fitness, _ = state.evolution
     ranked = running & (fitness[:, 1] > 0)
     order = jnp.argsort(jnp.where(ranked, -fitness[:, 0] / fitness[:, 1], jnp.inf))
     rank, count = jnp.argsort(order), ranked.sum()
-    cut = jnp.clip(jnp.int32(job.pbt.fraction * count + 1e-3), 1, count // 2)
+    cut = jnp.clip(jnp.int32(setup.pbt.fraction * count + 1e-3), 1, count // 2)
     weak = ranked & (rank >= count - cut)
 
     def draw(seed: Array, iteration: Array) -> tuple[Array, Array]:
-        pick, nudge = jax.random.split(keys_for(seed, iteration, Purpose.SELECTION)[0])
+        pick, nudge = jax.random.split(keys_for(seed, iteration, KeyPurpose.SELECTION)[0])
         return jax.random.randint(pick, (), 0, cut), jax.random.rademacher(
             nudge, position.shape[1:]
         )
 
     strong, direction = jax.vmap(draw)(seeds, state.iteration)
     source = jnp.where(weak, order[strong], jnp.arange(len(order)))
-    moved = (position[source] + job.pbt.perturb * direction).clip(0, 1)
+    moved = (position[source] + setup.pbt.perturb * direction).clip(0, 1)
     evolution = Evolution(select(weak, moved, position), 0 * fitness, jnp.where(weak, source, -1))
     return state._replace(
         learner=jax.tree.map(lambda x: x[source], state.learner), evolution=evolution

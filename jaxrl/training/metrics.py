@@ -10,15 +10,15 @@ from jaxrl.core.reductions import tally
 from jaxrl.core.spaces import Discrete
 from jaxrl.core.types import Rollout, Weights
 from jaxrl.ops.returns import episode_sums
-from jaxrl.training.job import Job
-from jaxrl.training.state import Envs
+from jaxrl.training.setup import TrainingSetup
+from jaxrl.training.state import EnvStates
 
 _MOST_SHARES = 64
 
 
-def _shares(job: Job) -> dict[str, tuple[int, int]]:
+def _shares(setup: TrainingSetup) -> dict[str, tuple[int, int]]:
     """Each action share's name, to the action element and the choice from 0."""
-    space = job.env.spec.action
+    space = setup.env.spec.action
     if not isinstance(space, Discrete) or sum(space.sizes) > _MOST_SHARES:
         return {}
     return {
@@ -28,16 +28,20 @@ def _shares(job: Job) -> dict[str, tuple[int, int]]:
     }
 
 
-def metric_names(job: Job) -> tuple[str, ...]:
+def metric_names(setup: TrainingSetup) -> tuple[str, ...]:
     """The rows of `State.window`."""
-    info = [f"info_{key}{suffix}" for key in job.info_keys for suffix in ("", "_final")]
-    own = ("train_return", "episode_length", "reward_size", *info, *_shares(job))
-    return (*own, "observation_size", *job.agent.metrics)
+    info = [f"info_{key}{suffix}" for key in setup.info_keys for suffix in ("", "_final")]
+    own = ("train_return", "episode_length", "reward_size", *info, *_shares(setup))
+    return (*own, "observation_size", *setup.agent.metrics)
 
 
 def measure(
-    job: Job, weights: Weights, envs: Envs, rollout: Rollout, info: dict[str, Array]
-) -> tuple[Envs, Array]:
+    setup: TrainingSetup,
+    weights: Weights,
+    envs: EnvStates,
+    rollout: Rollout,
+    info: dict[str, Array],
+) -> tuple[EnvStates, Array]:
     """Carry the episodes' sums on, and return the rows of the window up to the agent's own."""
     valid, ended = rollout.valid, rollout.done & rollout.valid
     ones = jnp.ones_like(rollout.reward)
@@ -45,14 +49,14 @@ def measure(
     lengths, length_so_far = episode_sums(ones, ended, valid, envs.episode_length)
     episodes = ended.sum(dtype=jnp.float32)
     columns = [(jnp.abs(rollout.reward), valid & (rollout.reward != 0))]
-    for key in job.info_keys:
+    for key in setup.info_keys:
         columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
-    columns += [(rollout.action[..., i] == a, valid) for i, a in _shares(job).values()]
+    columns += [(rollout.action[..., i] == a, valid) for i, a in _shares(setup).values()]
     # A sum of its own for each, which XLA fuses. Stacked first, they would be written to memory.
     rows = [jnp.stack([sums.sum(), episodes]) for sums in (returns, lengths)]
     rows += [tally(*column) for column in columns]
 
-    features = jax.tree.leaves(job.agent.actor.features(weights, envs.obs))
+    features = jax.tree.leaves(setup.agent.actor.features(weights, envs.obs))
     size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
-    return envs, job.shards.sum(jnp.stack([*rows, tally(size)]))
+    return envs, setup.shards.sum(jnp.stack([*rows, tally(size)]))

@@ -17,12 +17,12 @@ from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import Env, JaxEnv
 from jaxrl.training import evaluation, evolution, iteration, stopping
 from jaxrl.training.evaluation import Evaluation
-from jaxrl.training.job import Job
 from jaxrl.training.metrics import metric_names
 from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
-from jaxrl.training.state import Counts, Hyper, Purpose, State, keys_for
+from jaxrl.training.setup import TrainingSetup
+from jaxrl.training.state import Counts, HParams, KeyPurpose, State, keys_for
 
-_MOST_BOUNDS, _FEWEST_BOUNDS, _STATUS_ROWS = 128, 8, 2**16  # of one chunk
+_MOST_POINTS, _FEWEST_POINTS, _STATUS_ROWS = 128, 8, 2**16  # of one chunk
 
 
 class Status(NamedTuple):
@@ -34,8 +34,8 @@ class Status(NamedTuple):
     whole: Any  # [P, 4 + 2 * counts] iteration, stop code, fault, parent, then the counts' words
     real: Any  # [P, 1 + S + 2 * metrics] the recent return, the settings, then the window
 
-    def at(self, bound: int) -> Status:
-        return Status(self.whole[:, bound], self.real[:, bound])
+    def at(self, point: int) -> Status:
+        return Status(self.whole[:, point], self.real[:, point])
 
     @property
     def iteration(self) -> Any:
@@ -46,7 +46,7 @@ class Status(NamedTuple):
         return self.whole[..., 1]
 
 
-class Reading(NamedTuple):
+class MemberStats(NamedTuple):
     """A status by name, `[P]` each."""
 
     iteration: Any
@@ -59,20 +59,20 @@ class Reading(NamedTuple):
     metrics: dict[str, Any]  # NaN where nothing was counted
 
     @classmethod
-    def of(cls, job: Job, status: Status, xp: Any = np) -> Reading:
+    def of(cls, setup: TrainingSetup, status: Status, xp: Any = np) -> MemberStats:
         whole, real = status
         counts = {name: whole[:, 4 + 2 * i : 6 + 2 * i] for i, name in enumerate(Counts._fields)}
-        settings = job.named(real[:, 1:].T)
+        settings = setup.named(real[:, 1:].T)
         if "epochs" in settings:
             settings["epochs"] = rounded(settings["epochs"])
         window = real[:, 1 + len(settings) :]
         means = window[:, ::2] / xp.where(window[:, 1::2] > 0, window[:, 1::2], xp.nan)
-        named = dict(zip(metric_names(job), means.T, strict=True))
+        named = dict(zip(metric_names(setup), means.T, strict=True))
         iteration, code, fault, parent = whole[:, :4].T
         return cls(iteration, code, fault, parent, counts, real[:, 0], settings, named)
 
 
-class Bound(NamedTuple):
+class StatusPoint(NamedTuple):
     """An iteration at which the device records its status, and what else happens there."""
 
     until: np.ndarray  # [padded] iterations; 0 holds a member still
@@ -89,15 +89,15 @@ def beyond_arguments(traced: jax.stages.Traced) -> int:
 class Program:
     """`advance` is the one function that trains. It takes the state's buffers for its result."""
 
-    def __init__(self, job: Job, population: Population, evaluation_env: Env) -> None:
-        self.job, self.population, self.evaluation_env = job, population, evaluation_env
+    def __init__(self, setup: TrainingSetup, population: Population, evaluation_env: Env) -> None:
+        self.setup, self.population, self.evaluation_env = setup, population, evaluation_env
         self.shardings = population.shardings(STATE_SPECS)
         self._compiled: dict[Any, Any] = {}
 
     @property
-    def most_bounds(self) -> int:
+    def max_points(self) -> int:
         """How many bounds one chunk can have."""
-        return int(np.clip(_STATUS_ROWS // self.population.padded, _FEWEST_BOUNDS, _MOST_BOUNDS))
+        return int(np.clip(_STATUS_ROWS // self.population.padded, _FEWEST_POINTS, _MOST_POINTS))
 
     def _jit(self, name: Any, function: Callable[..., Any], **options: Any) -> Any:
         if name not in self._compiled:
@@ -111,33 +111,35 @@ class Program:
             (name, donate), function, out_shardings=shardings, donate_argnums=(0,) * donate
         )
 
-    def init_function(self, hyper: Hyper, weights: Weights | None, obs: Any = None) -> State:
+    def init_function(self, hparams: HParams, weights: Weights | None, obs: Any = None) -> State:
         # Not vmapped: batched orthogonal initialisers deadlock the CPU back end of JAX 0.10.
-        def member(hyper: Hyper, obs: Any) -> State:
-            return iteration.init(self.job, hyper, weights, obs)
+        def member(hparams: HParams, obs: Any) -> State:
+            return iteration.init(self.setup, hparams, weights, obs)
 
-        return self.population.map(member, BY_MEMBER, STATE_SPECS, vmapped=False)(hyper, obs)
+        return self.population.map(member, BY_MEMBER, STATE_SPECS, vmapped=False)(hparams, obs)
 
     def _jitted_init(self) -> Any:
         return self._jit("init", self.init_function, out_shardings=self.shardings)
 
-    def init(self, hyper: Hyper, weights: Weights | None = None) -> State:
-        return self._jitted_init()(hyper, weights)
+    def init(self, hparams: HParams, weights: Weights | None = None) -> State:
+        return self._jitted_init()(hparams, weights)
 
-    def shapes(self, hyper: Hyper) -> State:
-        return self._jitted_init().eval_shape(hyper, None)
+    def shapes(self, hparams: HParams) -> State:
+        return self._jitted_init().eval_shape(hparams, None)
 
-    def close_chunk(self, state: State, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
-        job = self.job
-        code = jax.vmap(lambda s, h: stopping.stop_code(s, h.limits, job.watch_return))(
-            state, hyper
+    def close_chunk(
+        self, state: State, hparams: HParams, point: StatusPoint
+    ) -> tuple[State, Status]:
+        setup = self.setup
+        code = jax.vmap(lambda s, h: stopping.stop_code(s, h.limits, setup.watch_return))(
+            state, hparams
         )
-        if job.pbt is not None:
-            running = (code == 0) & (bound.until > 0)
+        if setup.pbt is not None:
+            running = (code == 0) & (point.until > 0)
             light = state._replace(envs=None)  # type: ignore[arg-type]
             chosen = lax.cond(
-                bound.select,
-                lambda: evolution.selection(job, light, hyper.seed, running),
+                point.select,
+                lambda: evolution.selection(setup, light, hparams.seed, running),
                 lambda: light,
             )
             state = state._replace(learner=chosen.learner, evolution=chosen.evolution)
@@ -147,75 +149,77 @@ class Program:
         real = [recent[:, None], state.settings, state.window.reshape(len(code), -1)]
         status = Status(jnp.concatenate(whole, 1), jnp.concatenate(real, 1))
         # A member that has stopped keeps its window until its row is written.
-        flush = bound.flush & ((code == 0) | (bound.until == 0))
+        flush = point.flush & ((code == 0) | (point.until == 0))
         return state._replace(window=jnp.where(flush[:, None, None], 0, state.window)), status
 
-    def advance_function(self, state: State, hyper: Hyper, bound: Bound) -> tuple[State, Status]:
-        advance = functools.partial(iteration.advance, self.job)
+    def advance_function(
+        self, state: State, hparams: HParams, point: StatusPoint
+    ) -> tuple[State, Status]:
+        advance = functools.partial(iteration.advance, self.setup)
         return self.close_chunk(
-            self.population.update(advance, state, hyper, bound.until), hyper, bound
+            self.population.update(advance, state, hparams, point.until), hparams, point
         )
 
     def advance(
-        self, state: State, hyper: Hyper, bound: Bound, donate: bool = True
+        self, state: State, hparams: HParams, point: StatusPoint, donate: bool = True
     ) -> tuple[State, Status]:
-        return self._jit_update("advance", self.advance_function, donate)(state, hyper, bound)
+        return self._jit_update("advance", self.advance_function, donate)(state, hparams, point)
 
     def _chunk_function(
-        self, state: State, hyper: Hyper, bounds: Bound, count: Array
+        self, state: State, hparams: HParams, points: StatusPoint, count: Array
     ) -> tuple[State, Status]:
-        def to_bound(index: Array, loop: tuple[State, Status]) -> tuple[State, Status]:
-            bound = jax.tree.map(lambda x: x[index], bounds)
-            state, status = self.advance_function(loop[0], hyper, bound)
+        def to_point(index: Array, loop: tuple[State, Status]) -> tuple[State, Status]:
+            point = jax.tree.map(lambda x: x[index], points)
+            state, status = self.advance_function(loop[0], hparams, point)
             write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=1)
             return state, jax.tree.map(write, loop[1], status)
 
-        first = jax.tree.map(lambda x: x[0], bounds)
+        first = jax.tree.map(lambda x: x[0], points)
         blank = jax.tree.map(
-            lambda x: jnp.zeros((len(x), self.most_bounds, x.shape[1]), x.dtype),
-            jax.eval_shape(self.close_chunk, state, hyper, first)[1],
+            lambda x: jnp.zeros((len(x), self.max_points, x.shape[1]), x.dtype),
+            jax.eval_shape(self.close_chunk, state, hparams, first)[1],
         )
-        return lax.fori_loop(0, count, to_bound, (state, blank))
+        return lax.fori_loop(0, count, to_point, (state, blank))
 
-    def _stacked(self, bounds: Sequence[Bound]) -> tuple[Bound, np.int32]:
-        """Padded to `most_bounds`, so that one compile serves every chunk."""
-        rows = np.minimum(np.arange(self.most_bounds), len(bounds) - 1)
-        stacked = Bound._make(np.stack(field)[rows] for field in zip(*bounds, strict=True))
-        return stacked, np.int32(len(bounds))
+    def _stacked(self, points: Sequence[StatusPoint]) -> tuple[StatusPoint, np.int32]:
+        """Padded to `max_points`, so that one compile serves every chunk."""
+        rows = np.minimum(np.arange(self.max_points), len(points) - 1)
+        stacked = StatusPoint._make(np.stack(field)[rows] for field in zip(*points, strict=True))
+        return stacked, np.int32(len(points))
 
     def run_chunk(
-        self, state: State, hyper: Hyper, bounds: Sequence[Bound]
+        self, state: State, hparams: HParams, points: Sequence[StatusPoint]
     ) -> tuple[State, Status]:
         """`advance` to each bound in turn, in one call, so that the device waits at none."""
         jitted = self._jit_update("chunk", self._chunk_function, True)
-        return jitted(state, hyper, *self._stacked(bounds))
+        return jitted(state, hparams, *self._stacked(points))
 
-    def _standstill(self) -> list[Bound]:
+    def _standstill(self) -> list[StatusPoint]:
         until = np.zeros(self.population.padded, np.int32)
-        return [Bound(until, until > 0)]
+        return [StatusPoint(until, until > 0)]
 
-    def trace_chunk(self, hyper: Hyper) -> jax.stages.Traced:
+    def trace_chunk(self, hparams: HParams) -> jax.stages.Traced:
         """The program that `run_chunk` runs, for those who would inspect it."""
         jitted = self._jit_update("chunk", self._chunk_function, True)
-        return jitted.trace(self.shapes(hyper), hyper, *self._stacked(self._standstill()))
+        return jitted.trace(self.shapes(hparams), hparams, *self._stacked(self._standstill()))
 
-    def temporary_bytes(self, hyper: Hyper) -> int:
+    def temporary_bytes(self, hparams: HParams) -> int:
         """What a chunk needs on one device beside the state. This compiles it."""
-        return beyond_arguments(self.trace_chunk(hyper))
+        return beyond_arguments(self.trace_chunk(hparams))
 
-    def warm_up(self, state: State, hyper: Hyper) -> tuple[State, Status]:
+    def warm_up(self, state: State, hparams: HParams) -> tuple[State, Status]:
         """Compile, and read the status, without training."""
-        return self.run_chunk(state, hyper, self._standstill())
+        return self.run_chunk(state, hparams, self._standstill())
 
     def clear_windows(self, state: State, which: np.ndarray) -> State:
         """Start a new log window for the members `which`."""
         window = np.where(which[:, None, None], 0, fetch(state.window, len(which)))
         return state._replace(window=self.population.place(window))
 
-    def settings(self, state: State, hyper: Hyper) -> Array:
+    def settings(self, state: State, hparams: HParams) -> Array:
         """What the next iteration would use, `[P, S]`."""
-        current = jax.vmap(functools.partial(iteration.current_settings, self.job))
-        return self._jit("settings", current)(state._replace(memory=None), hyper)
+        current = jax.vmap(functools.partial(iteration.current_settings, self.setup))
+        return self._jit("settings", current)(state._replace(memory=None), hparams)
 
     def evaluate(
         self,
@@ -227,15 +231,15 @@ class Program:
         greedy: bool = True,
     ) -> Evaluation:
         """All arguments are placed, and the result has their padding."""
-        env, actor = self.evaluation_env, self.job.agent.actor
+        env, actor = self.evaluation_env, self.setup.agent.actor
         assert isinstance(env, JaxEnv)
 
         def member(
             weights: Weights, seed: Array, iteration: Array, values: Array
         ) -> evaluation.Scores:
-            key = keys_for(seed, iteration, Purpose.EVALUATION)[0]
+            key = keys_for(seed, iteration, KeyPurpose.EVALUATION)[0]
             return evaluation.evaluate(
-                env, actor, episodes, greedy, weights, key, self.job.named(values)
+                env, actor, episodes, greedy, weights, key, self.setup.named(values)
             )
 
         run = self._jit(
@@ -243,18 +247,18 @@ class Program:
         )
         return Evaluation.of(fetch(run(weights, seeds, iterations, values), self.population.padded))
 
-    def inspect(self, state: State, hyper: Hyper, epochs: int) -> Minibatch:
+    def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
         """The next iteration's minibatches for every member, `[P, epochs, M, L, B, ...]`."""
 
-        def member(state: State, hyper: Hyper) -> Any:
-            active = iteration.is_active(self.job, state, hyper, state.iteration + 1)
-            batches = iteration.iterate(self.job, state, hyper, active, epochs)[1]
+        def member(state: State, hparams: HParams) -> Any:
+            active = iteration.is_active(self.setup, state, hparams, state.iteration + 1)
+            batches = iteration.iterate(self.setup, state, hparams, active, epochs)[1]
             assert batches is not None
             return batches._replace(carry=batches.carry[:, :, None])
 
         by_column = Spec(BY_MEMBER[0], None, None, None, STATE_SPECS.envs[1])
         mapped = self.population.map(member, (STATE_SPECS, BY_MEMBER), by_column)
-        batches = self._jit(("inspect", epochs), mapped)(state, hyper)
+        batches = self._jit(("inspect", epochs), mapped)(state, hparams)
         return batches._replace(carry=batches.carry[:, :, :, 0])
 
     def save_envs(self) -> list[bytes] | None:
@@ -262,7 +266,7 @@ class Program:
         return []
 
     def restore_envs(
-        self, state: State, hyper: Hyper, saved: list[bytes] | None, warn: Callable[[str], None]
+        self, state: State, hparams: HParams, saved: list[bytes] | None, warn: Callable[[str], None]
     ) -> State:
         return state
 

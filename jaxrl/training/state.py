@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.schedules import Table
+from jaxrl.core.schedules import ScheduleTable
 from jaxrl.core.types import Learner
 
 RECENT_EPISODES = 100
 KEYS = "threefry2x32"  # whatever JAX's default is
 
 
-class Limits(NamedTuple):
+class StopConditions(NamedTuple):
     """The stop conditions that the device checks. One that is not set cannot be reached."""
 
     iterations: Any
@@ -25,12 +25,12 @@ class Limits(NamedTuple):
     mean_return: Any
 
 
-class Hyper(NamedTuple):
+class HParams(NamedTuple):
     """Every number in which members of one compiled program may differ."""
 
     seed: Any
-    table: Table
-    limits: Limits
+    table: ScheduleTable
+    limits: StopConditions
 
 
 class Counts(NamedTuple):
@@ -43,7 +43,7 @@ class Counts(NamedTuple):
     target_updates: Any
 
 
-class Envs(NamedTuple):
+class EnvStates(NamedTuple):
     """Where each env stands, `[N, ...]`."""
 
     obs: Any
@@ -67,7 +67,7 @@ class State(NamedTuple):
     counts: Counts
     learner: Learner
     memory: Any
-    envs: Envs
+    envs: EnvStates
     recent: Array  # [RECENT_EPISODES, 2] returns as [total, count] per iteration, newest first
     window: Array  # [metrics, 2] as [total, count], since the last log point
     settings: Array  # [S] as the last iteration used them
@@ -84,7 +84,7 @@ class Fault(enum.IntEnum):
     LOSS = 3
 
 
-class Purpose(enum.IntEnum):
+class KeyPurpose(enum.IntEnum):
     ACTIONS = 0
     STEPS = 1
     RESETS = 2
@@ -96,7 +96,7 @@ class Purpose(enum.IntEnum):
     SEARCH = 8
 
 
-def keys_for(seed: Any, iteration: Any, *purposes: Purpose, shard: Any = 0) -> Array:
+def keys_for(seed: Any, iteration: Any, *purposes: KeyPurpose, shard: Any = 0) -> Array:
     """All randomness comes from here, so that none depends on logging, chunks or other members."""
     words = jnp.stack([jnp.uint32(seed), jnp.uint32(iteration)])
     key = jax.random.wrap_key_data(words, impl=KEYS)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core import counters
-from jaxrl.training.state import RECENT_EPISODES, Fault, Limits, State
+from jaxrl.training.state import RECENT_EPISODES, Fault, State, StopConditions
 
 # By code. Where several are met in one iteration, the first here is the reason.
 REASONS = (None, "diverged", "iterations", "env_steps", "episodes", "mean_return")
@@ -24,7 +24,7 @@ def recent_return(recent: Array) -> tuple[Array, Array]:
     return total / count, count
 
 
-def stop_code(state: State, limits: Limits, watch_return: bool) -> Array:
+def stop_code(state: State, limits: StopConditions, watch_return: bool) -> Array:
     met = [
         state.fault != Fault.NONE,
         state.iteration >= limits.iterations,

@@ -12,11 +12,11 @@ from typing import Any
 from jaxrl.build import runtime
 from jaxrl.build.explanation import describe_search
 from jaxrl.build.groups import make_groups
-from jaxrl.build.programs import Batch, Builder
+from jaxrl.build.programs import Builder, MemberBatch
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import doubts, located
+from jaxrl.config.validation import config_warnings, located
 from jaxrl.config.values import values_of
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 from jaxrl.running import resuming, training
@@ -24,7 +24,7 @@ from jaxrl.running.display import Display
 from jaxrl.running.signals import Interruption
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
-from jaxrl.tuning.space import Space
+from jaxrl.tuning.space import SearchSpace
 from jaxrl.tuning.study import Study, Trial
 
 
@@ -35,7 +35,7 @@ class Result:
 
 
 class Search:
-    def __init__(self, space: Space, study: Study, interruption: Interruption) -> None:
+    def __init__(self, space: SearchSpace, study: Study, interruption: Interruption) -> None:
         self.space, self.study, self.builder = space, study, Builder()
         self.interruption = interruption
         self.display = Display(warnings=False)
@@ -65,7 +65,7 @@ class Search:
             trials = [trial for trial in scored if self.study.judge(trial)]
             self.display.say(self.study.progress(len(trials)))
 
-    def _train(self, batch: Batch) -> list[dict[str, Any]]:
+    def _train(self, batch: MemberBatch) -> list[dict[str, Any]]:
         """The members' results. If their env fails, each has that as its `failure`."""
         weights = [resuming.first_weights(batch, self.display.warn)]
         try:
@@ -100,7 +100,7 @@ class Search:
             ]
         return result
 
-    def _batches(self, members: list[Member]) -> list[Batch]:
+    def _batches(self, members: list[Member]) -> list[MemberBatch]:
         """Every round has the same room and structure, so that traced keys never compile again."""
         tune, batches = self.space.tune, []
         for group in make_groups(members, self.builder.envs):
@@ -135,8 +135,8 @@ class Search:
 def tune(config: Config, folder: RunFolder) -> Result:
     interruption = Interruption()
     with located(config), interruption.listening():
-        space = Space(config)
-        for text in doubts(config):
+        space = SearchSpace(config)
+        for text in config_warnings(config):
             Display().warn(text)
         runtime.start(config.runtime)
         if (
@@ -161,7 +161,11 @@ def tune(config: Config, folder: RunFolder) -> Result:
 
 
 def _confirm(
-    space: Space, study: Study, folder: RunFolder, spent: dict[str, Any], interruption: Interruption
+    space: SearchSpace,
+    study: Study,
+    folder: RunFolder,
+    spent: dict[str, Any],
+    interruption: Interruption,
 ) -> Result:
     """The best trial's score is biased upward by its selection, so new seeds measure it again."""
     if not study.counts()["complete"]:

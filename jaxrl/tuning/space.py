@@ -15,7 +15,7 @@ from jaxrl.config.values import Range, Schedule
 from jaxrl.errors import ConfigError
 
 
-class Space:
+class SearchSpace:
     def __init__(self, config: Config) -> None:
         if config.tune is None:
             raise ConfigError(

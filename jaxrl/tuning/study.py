@@ -18,7 +18,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.storage import documents, files
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.paths import plain_name
-from jaxrl.tuning.space import Space
+from jaxrl.tuning.space import SearchSpace
 
 
 @dataclasses.dataclass
@@ -30,7 +30,7 @@ class Trial:
 class Study:
     """A trial belongs to the folder of the worker that asked for it, and resumes there."""
 
-    def __init__(self, space: Space, folder: RunFolder) -> None:
+    def __init__(self, space: SearchSpace, folder: RunFolder) -> None:
         self.space, self.tune, marker = space, space.tune, folder.path / "tune.json"
         if not marker.exists():
             files.write_json(marker, {"worker": uuid.uuid4().hex})

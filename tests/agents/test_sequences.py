@@ -16,14 +16,16 @@ CORES = ["gru", "lstm"]
 
 def next_rollout(trainer, state):
     """Member 0's, from the collector that `step` uses."""
-    job = trainer._batches[0].program.job
-    state, hyper = jax.tree.map(lambda x: np.asarray(x)[0], (state, trainer._hypers[0]))
+    setup = trainer._batches[0].program.setup
+    state, hparams = jax.tree.map(lambda x: np.asarray(x)[0], (state, trainer._hparams[0]))
 
-    def run(state, hyper):
-        turn = iteration.begin(job, state, hyper, True)
-        return collect(job, state.learner.weights, state.envs, turn)[1], job.named(turn.values)
+    def run(state, hparams):
+        inputs = iteration.begin(setup, state, hparams, True)
+        return collect(setup, state.learner.weights, state.envs, inputs)[1], setup.named(
+            inputs.values
+        )
 
-    return job.agent, state.learner.weights, *jax.jit(run)(state, hyper)
+    return setup.agent, state.learner.weights, *jax.jit(run)(state, hparams)
 
 
 @pytest.mark.parametrize(("core", "shared"), [("gru", True), ("lstm", False)])

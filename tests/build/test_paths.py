@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.build import checks, paths
-from jaxrl.build.groups import Envs, make_groups
+from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.kernels.cuda import emulator, files
 from jaxrl.kernels.verdicts import kernel_calls
@@ -31,7 +31,7 @@ def _own_verdicts(tmp_path, monkeypatch):
 
 
 def choose(changes=None, name="ppo", before=None, kind="NVIDIA L4", capability="8.9", **options):
-    (group,) = make_groups(members(config_for(name, changes, tags=1)), Envs())
+    (group,) = make_groups(members(config_for(name, changes, tags=1)), EnvCache())
     gpu = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
     return paths.choose(group, gpu, 2, before, **options)
 
@@ -78,8 +78,8 @@ def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name):
         {"env.id": "CartPole-v1", "env.params": None, "agent.normalize_observations": True}, name
     )
     group = checked[0].group
-    program = Program(choice.job, Population.plan(1, jax.devices(), 1, True), group.env)
-    training = sources(program.trace_chunk(program.population.place(group.hyper())))
+    program = Program(choice.setup, Population.plan(1, jax.devices(), 1, True), group.env)
+    training = sources(program.trace_chunk(program.population.place(group.hparams())))
     assert len(training) == 4 and training <= set.union(*(sources(t.traced) for t in checked))
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl.build.agents import make_actor
-from jaxrl.build.groups import Envs, make_groups
-from jaxrl.build.jobs import make_job
+from jaxrl.build.groups import EnvCache, make_groups
+from jaxrl.build.setups import make_setup
 from jaxrl.build.warnings import warnings_for
 from jaxrl.config.agents import AGENTS
 from jaxrl.config.loading import load_config
@@ -101,13 +101,15 @@ NETWORK = {
 
 
 def program_text(config):
-    (group,) = make_groups(members(config), Envs())
-    job, hyper = make_job(group, "cpu"), jax.tree.map(lambda x: x[0], group.hyper())
+    (group,) = make_groups(members(config), EnvCache())
+    setup, hparams = make_setup(group, "cpu"), jax.tree.map(lambda x: x[0], group.hparams())
     return (
         jax.jit(
-            lambda hyper: iteration.iterate(job, iteration.init(job, hyper, None), hyper, True)[0]
+            lambda hparams: iteration.iterate(
+                setup, iteration.init(setup, hparams, None), hparams, True
+            )[0]
         )
-        .lower(hyper)
+        .lower(hparams)
         .as_text()
     )
 
@@ -172,4 +174,4 @@ def test_every_traced_key_changes_the_weights(name):
 def test_a_fraction_for_a_whole_parameter_is_refused_anywhere_in_a_sweep():
     config = config_for("ppo", {"sweep": {"env.params.terminate_at": [2, 2.5]}})
     with pytest.raises(jaxrl.ConfigError, match="whole number"):
-        make_groups(members(config), Envs())
+        make_groups(members(config), EnvCache())

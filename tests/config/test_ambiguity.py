@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl import ConfigError
 from jaxrl.config.loading import load_config, resolved_yaml
-from jaxrl.config.validation import doubts
+from jaxrl.config.validation import config_warnings
 
 BASE = {
     "yaml": "extends: ppo_cartpole\n{}",
@@ -87,11 +87,11 @@ def test_an_override_is_not_taken_for_a_comment():
 )
 def test_an_argument_that_may_be_meant_otherwise_is_warned_of(read, line, value, advice):
     config = read(f"extends: ppo_cartpole\nenv:\n  kwargs:\n    {line}\n")
-    (warning,) = doubts(config)
+    (warning,) = config_warnings(config)
     assert "a.yaml:4: env.kwargs.x" in warning and advice in warning
     assert config.env.kwargs["x"] == value and type(config.env.kwargs["x"]) is type(value)
-    assert not doubts(load_config(config, {"env.kwargs.x": 1}))
-    assert not doubts(read(resolved_yaml(config)))
+    assert not config_warnings(load_config(config, {"env.kwargs.x": 1}))
+    assert not config_warnings(read(resolved_yaml(config)))
 
 
 @pytest.mark.parametrize(
@@ -104,13 +104,13 @@ def test_an_argument_that_may_be_meant_otherwise_is_warned_of(read, line, value,
     ],
 )
 def test_the_warning_holds_for_other_keys(override):
-    (warning,) = doubts(load_config("ppo_cartpole", [override]))
+    (warning,) = config_warnings(load_config("ppo_cartpole", [override]))
     assert warning.startswith(f"command line: {override.partition('=')[0]}")
 
 
 def test_the_null_of_toml_does_not_reach_an_env_in_silence(read):
     config = read(BASE["toml"].format('env.kwargs.x = "null"\nagent.target_kl = "null"'), "toml")
-    (warning,) = doubts(config)
+    (warning,) = config_warnings(config)
     assert "env.kwargs.x" in warning
 
 
@@ -137,4 +137,4 @@ def test_one_reading_needs_no_message(read, line, expected):
     found = config = read(BASE["yaml"].format(line))
     for name in line.partition(":")[0].split("."):
         found = dict(found)[name]
-    assert found == expected and not doubts(config)
+    assert found == expected and not config_warnings(config)

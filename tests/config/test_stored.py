@@ -18,7 +18,7 @@ from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.objects import usable
 from jaxrl.config.stored import changed_keys, usable_env
 from jaxrl.config.sweeps import members, resolved_data
-from jaxrl.config.validation import doubts
+from jaxrl.config.validation import config_warnings
 
 DAY = datetime.date(2020, 1, 31)
 ENV = """
@@ -81,7 +81,9 @@ def test_an_argument_survives(read, value):
     again = read(resolved_yaml(config))
     assert repr(usable_env(again.env).kwargs["x"]) == repr(value)
     assert resolved_yaml(again) == resolved_yaml(config)
-    assert not changed_keys(resolved_data(again), resolved_data(config)) and not doubts(again)
+    assert not changed_keys(resolved_data(again), resolved_data(config)) and not config_warnings(
+        again
+    )
 
 
 def test_an_enum_and_a_jax_array_survive(read):
@@ -197,7 +199,9 @@ def test_paths_follow_a_moved_project(project):
         f"{moved}/parts/net.py:Net",
         f"{moved}/runs/first",
     )
-    assert f"calendar_env.py is gone, so {moved}/calendar_env.py is used" in doubts(config)[0]
+    assert (
+        f"calendar_env.py is gone, so {moved}/calendar_env.py is used" in config_warnings(config)[0]
+    )
     assert not changed_keys(before, resolved_data(config))
 
 

@@ -12,7 +12,7 @@ from gymnax.environments import spaces
 
 import jaxrl
 from jaxrl.api.policy import exported
-from jaxrl.build.groups import Envs, make_groups
+from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.core.spaces import EnvSpec, cast_action, env_action
@@ -119,7 +119,7 @@ def test_a_policys_choices_have_the_spaces_dtype(space):
 def test_a_sweep_over_the_bounds_rescales_each_member_as_its_own_run_would():
     sweep = {"env.params.min_action": [-1, 0, 0.5]}
     config = load_config("ppo_mountaincar_continuous", {"sweep": sweep})
-    groups = make_groups(members(config), Envs())
+    groups = make_groups(members(config), EnvCache())
     assert [(len(g.members), g.env.spec.action.rescaled) for g in groups] == [(1, False), (2, True)]
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import jaxrl
-from jaxrl.build.groups import Envs, make_groups
+from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.envs.construct import own_copy
 from tests.envs import jax_envs, python_envs
@@ -97,7 +97,7 @@ def test_swept_objects_that_print_alike_get_an_env_each_and_one_object_shares_it
     def sizes(sweep):
         env = {"id": clock, "kwargs": {"table": tables[0]}}
         config = config_for("ppo", {"env": env, "sweep": sweep})
-        return [len(group.members) for group in make_groups(members(config), Envs())]
+        return [len(group.members) for group in make_groups(members(config), EnvCache())]
 
     tables = [np.zeros(5000), np.eye(1, 5000, 2500)[0]]
     assert repr(tables[0]) == repr(tables[1])

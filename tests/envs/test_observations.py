@@ -11,7 +11,7 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 
 import jaxrl
 from jaxrl.build.explanation import explain
-from jaxrl.build.groups import Envs, make_groups
+from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.build.interface import interface_warnings
 from jaxrl.build.plan import make_plan
 from jaxrl.build.programs import Builder
@@ -44,7 +44,7 @@ def config_of(changes=None, **kwargs):
 
 
 def warned(config):
-    return " ".join(interface_warnings(config, Envs().get(config.env)))
+    return " ".join(interface_warnings(config, EnvCache().get(config.env)))
 
 
 class IntegerStart(jax_envs.Walk):
@@ -195,7 +195,7 @@ def test_a_centred_box_far_from_unit_scale_warns():
 
 def test_too_many_python_envs_are_refused_before_any_is_built():
     with pytest.raises(ConfigError, match=r"^collect.num_envs: .*1,000,000"):
-        make_groups(members(config_of({"collect.num_envs": 10**7})), Envs())
+        make_groups(members(config_of({"collect.num_envs": 10**7})), EnvCache())
 
 
 def test_the_memory_of_one_python_env_is_measured():

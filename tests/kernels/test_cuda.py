@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxrl import kernels
-from jaxrl.build.groups import Envs, make_groups
-from jaxrl.build.trials import Trial
+from jaxrl.build.groups import EnvCache, make_groups
+from jaxrl.build.trials import KernelTrial
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.kernels import lanes
@@ -120,12 +120,12 @@ def random_case(seed):
 
 
 def trial_of(config, stages, target):
-    (group,) = make_groups(members(config), Envs())
+    (group,) = make_groups(members(config), EnvCache())
     platform, fuse = jax.default_backend(), dict.fromkeys(stages, "CUDA")
     if platform != "cpu":
         most = kernels.Target.of(jax.devices()[0]).shared_bytes
         target = dataclasses.replace(target, shared_bytes=min(target.shared_bytes, most))
-    return Trial(group, stages[0], platform, fuse, target)
+    return KernelTrial(group, stages[0], platform, fuse, target)
 
 
 def errors(trial):

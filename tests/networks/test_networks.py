@@ -7,7 +7,7 @@ import pytest
 from jaxrl import ConfigError
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.networks.cores import Core, Loops
+from jaxrl.networks.cores import Core, TimeLoops
 from jaxrl.networks.images import layouts
 from jaxrl.networks.products import product
 from jaxrl.networks.torsos import Convolution
@@ -35,7 +35,7 @@ def flax_step(kind, params, carry, x):
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_a_core_and_its_gradients_equal_a_plain_flax_cell(kind):
-    random, core = np.random.default_rng(0), Core(kind, 4, Loops())
+    random, core = np.random.default_rng(0), Core(kind, 4, TimeLoops())
     x, first = np.float32(random.normal(size=(6, 5, 3))), random.random((6, 5)) < 0.3
     carry = np.float32(random.normal(size=(5, 4 if kind == "gru" else 8)))
     params = jax.jit(core.init)(jax.random.key(0), x, first, carry)["params"]

@@ -14,7 +14,7 @@ import pytest
 from jaxrl import ConfigError, JaxrlError
 from jaxrl.storage import arrays, documents
 from jaxrl.storage.checkpoints import Checkpoints
-from jaxrl.storage.table import Table, check_log, read_metrics
+from jaxrl.storage.table import MetricsTable, check_log, read_metrics
 from tests.running.helpers import ROOT
 
 SAMPLE = ROOT / "tests/samples/format-1"
@@ -130,8 +130,8 @@ def test_an_axis_of_prime_length_does_not_fall_into_single_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind", "path"),
     [
-        ("run.json", documents.Layout, "groups"),
-        ("run.json", documents.Layout, "groups.1.parameters"),
+        ("run.json", documents.RunLayout, "groups"),
+        ("run.json", documents.RunLayout, "groups.1.parameters"),
         ("summary.json", documents.Summary, "members.0.stopped_by"),
         ("summary.json", documents.Summary, "format"),
         ("checkpoints/group-0/000001/manifest.json", documents.Manifest, "logged"),
@@ -164,7 +164,7 @@ LOG = "member,iteration,x\n0,1,0.5\n0,2,\n0,3,7\n"
 )
 def test_a_log_as_an_editor_saves_it_keeps_every_row(tmp_path, text):
     (path := tmp_path / "metrics.csv").write_bytes(text.encode())
-    table = Table(path, ["member", "iteration", "x"], {0: 3})
+    table = MetricsTable(path, ["member", "iteration", "x"], {0: 3})
     table.append({"member": np.array([0]), "iteration": np.array([4]), "x": np.array([9.0])})
     log = read_metrics(path).fillna(-1)
     assert (log.iteration.tolist(), log.x.tolist()) == ([1, 2, 3, 4], [0.5, -1, 7, 9])
@@ -184,7 +184,7 @@ def test_a_log_as_an_editor_saves_it_keeps_every_row(tmp_path, text):
 @pytest.mark.parametrize("logged", [{}, {0: 3}])
 def test_a_log_that_cannot_be_understood_is_never_overwritten(tmp_path, content, cause, logged):
     (path := tmp_path / "metrics.csv").write_bytes(content)
-    for attempt in (check_log, lambda path: Table(path, ["member", "iteration"], logged)):
+    for attempt in (check_log, lambda path: MetricsTable(path, ["member", "iteration"], logged)):
         with pytest.raises(ConfigError, match=cause):
             attempt(path)
     assert path.read_bytes() == content and list(tmp_path.iterdir()) == [path]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import jaxrl
-from jaxrl.running import cadence
+from jaxrl.running import chunks
 from jaxrl.storage.table import csv_lines
 from jaxrl.training.program import Program
 from tests.probes import config_for
@@ -16,25 +16,25 @@ from tests.running.helpers import assert_same_run
 
 
 def test_a_chunk_holds_the_log_points_of_every_interval():
-    found = cadence.marks(3, 11, np.array([4, 6, 4]), [None], 8)
+    found = chunks.marks(3, 11, np.array([4, 6, 4]), [None], 8)
     assert [(until, due.tolist()) for until, due in found] == [
         (4, [True, False, True]),
         (6, [False, True, False]),
         (8, [True, False, True]),
         (11, [False, False, False]),
     ]
-    assert [until for until, _ in cadence.marks(0, 100, np.array([4]), [None], 2)] == [4, 8]
+    assert [until for until, _ in chunks.marks(0, 100, np.array([4]), [None], 2)] == [4, 8]
 
 
 def test_many_log_points_share_a_call_and_give_the_rows_of_one_call_each(tmp_path, monkeypatch):
     sizes, run_chunk = [], Program.run_chunk
 
-    def counted(program, state, hyper, bounds):
-        sizes.append(len(bounds))
-        return run_chunk(program, state, hyper, bounds)
+    def counted(program, state, hparams, points):
+        sizes.append(len(points))
+        return run_chunk(program, state, hparams, points)
 
     monkeypatch.setattr(Program, "run_chunk", counted)
-    monkeypatch.setattr(cadence.Pace, "iterations", lambda *_: 1000)
+    monkeypatch.setattr(chunks.ChunkSizer, "iterations", lambda *_: 1000)
     # Two members stop between log points, in the middle of the chunk.
     changes = {"log.every_iterations": 3, "stop.iterations": 20}
     config = config_for("ppo", {**changes, "sweep": {"stop.episodes": [11, 30, 1000]}})

@@ -39,7 +39,7 @@ def test_too_much_memory_is_refused_or_split(small_machine):
     batches = Builder().batches(members(config_for("dqn", changes)))
     assert len(batches) == 2 and batches[0].program is batches[1].program
     assert [m.number for batch in batches for m in batch.group.members] == list(range(50))
-    assert 5e8 + 25 * 40e6 < batches[0].demand.stated < 1.7e9
+    assert 5e8 + 25 * 40e6 < batches[0].estimate.stated < 1.7e9
 
 
 def test_the_compilers_figure_decides_how_many_train_together(small_machine, monkeypatch):
@@ -49,7 +49,7 @@ def test_the_compilers_figure_decides_how_many_train_together(small_machine, mon
     changes = {"agent.batch_size": 10**6, "num_seeds": 6, "runtime.devices": 1}
     batches = Builder().batches(members(config_for("dqn", changes)))
     assert [len(batch.group.members) for batch in batches] == [2, 2, 2]
-    assert batches[0].demand.member.working == 460_000_000  # with 15% for libraries
+    assert batches[0].estimate.member.working == 460_000_000  # with 15% for libraries
 
 
 class Heavy(Numbered):

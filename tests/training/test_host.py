@@ -13,7 +13,7 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.ops.transcript import transcribe
 from jaxrl.training import host
-from jaxrl.training.program import Bound
+from jaxrl.training.program import StatusPoint
 from tests.probes import config_for, flat_weights
 
 CARTPOLE, PENDULUM, MASKED = "gymnasium:CartPole-v1", "gymnasium:Pendulum-v1", "tests.probes:Masked"
@@ -55,19 +55,21 @@ def test_a_run_is_the_same_on_plain_xla(name, env, changes, monkeypatch):
 def started(config):
     (batch,) = Builder().batches(members(config))
     program = batch.program
-    hyper = program.population.place(batch.group.hyper())
-    return program, hyper, program.init(hyper)
+    hparams = program.population.place(batch.group.hparams())
+    return program, hparams, program.init(hparams)
 
 
 @pytest.mark.parametrize(("name", "env"), [("ppo", PENDULUM), ("dqn", CARTPOLE)])
 def test_the_bits_do_not_depend_on_where_chunks_end(name, env):
     changes = {"network.core": "gru", "network.hidden": [20], "agent.sequence_length": 2}
-    program, hyper, _ = started(config_of(name, env, changes))
+    program, hparams, _ = started(config_of(name, env, changes))
     results = []
     for ends in ([4], [1, 2, 3, 4]):
-        state = program.init(hyper)
+        state = program.init(hparams)
         for end in ends:
-            state, _ = program.advance(state, hyper, Bound(np.int32([end]), np.array([False])))
+            state, _ = program.advance(
+                state, hparams, StatusPoint(np.int32([end]), np.array([False]))
+            )
         results.append(jax.tree.leaves(jax.device_get(state)))
     assert state.iteration.tolist() == [4]
     for pair in zip(*results, strict=True):
@@ -79,11 +81,11 @@ def test_the_bits_do_not_depend_on_where_chunks_end(name, env):
 def test_one_step_of_one_env_does_not_copy_replay(inlined, monkeypatch):
     monkeypatch.setattr(host, "_MOST_INLINED", 1e9 * inlined)
     changes = {"collect": {"num_envs": 1, "steps_per_env": 1}, "agent.replay_capacity": 10**5}
-    program, hyper, state = started(config_of("dqn", CARTPOLE, changes))
-    state, _ = program.warm_up(state, hyper)
-    loop, given, _ = program._begin(state, hyper, np.int32([0]))
-    walked = np.zeros(sum(each.size for each in program._formats), np.uint8)
-    compiled = program._compiled["iterate", True].lower(loop, given, walked).compile()
+    program, hparams, state = started(config_of("dqn", CARTPOLE, changes))
+    state, _ = program.warm_up(state, hparams)
+    loop, given, _ = program._begin(state, hparams, np.int32([0]))
+    rollout_bytes = np.zeros(sum(each.size for each in program._formats), np.uint8)
+    compiled = program._compiled["iterate", True].lower(loop, given, rollout_bytes).compile()
     assert compiled.memory_analysis().alias_size_in_bytes > 5e6
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
     entry = compiled.as_text().partition("\nENTRY")[2]

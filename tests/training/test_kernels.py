@@ -99,7 +99,7 @@ def test_a_non_finite_iteration_is_left_out_whole_and_the_others_go_on():
     sweep = {"env.params.bad_obs_at": [-1, 6], "env.params.reward": [1, 1e30]}
     changes = {"runtime.kernels": "on", "env.max_episode_steps": 9, "sweep": sweep}
     trainer = jaxrl.Trainer(config_for("ppo", changes))
-    assert trainer._batches[0].program.job.undoes_faults
+    assert trainer._batches[0].program.setup.undoes_faults
     states = [trainer.init()]
     for _ in range(2):
         states.append(trainer.step(states[-1])[0])
@@ -124,7 +124,7 @@ def test_a_run_on_the_kernels_repeats_and_resumes_bit_for_bit(tmp_path):
 def test_the_training_program_lowers_for_cuda(case):
     (batch,) = Builder().batches(members(config_of(case, "on")))
 
-    hyper, job = batch.group.hyper(), batch.program.job
-    state = jax.eval_shape(jax.vmap(lambda hyper: iteration.init(job, hyper, None)), hyper)
-    advance = jax.vmap(lambda state, hyper: iteration.advance(job, state, hyper, 1))
-    assert "triton" in kernels.lower_for_cuda(advance, state, hyper).as_text()
+    hparams, setup = batch.group.hparams(), batch.program.setup
+    state = jax.eval_shape(jax.vmap(lambda hparams: iteration.init(setup, hparams, None)), hparams)
+    advance = jax.vmap(lambda state, hparams: iteration.advance(setup, state, hparams, 1))
+    assert "triton" in kernels.lower_for_cuda(advance, state, hparams).as_text()

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import jaxrl
-from jaxrl.build.jobs import make_job
 from jaxrl.build.programs import Builder
+from jaxrl.build.setups import make_setup
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs import list_envs
@@ -30,9 +30,9 @@ def traced(config, platform=None):
     program = batch.program
     if platform:
         program = Program(
-            make_job(batch.group, platform), program.population, program.evaluation_env
+            make_setup(batch.group, platform), program.population, program.evaluation_env
         )
-    return program.trace_chunk(program.population.place(batch.group.hyper()))
+    return program.trace_chunk(program.population.place(batch.group.hparams()))
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
@@ -65,9 +65,9 @@ def test_ten_episodes_have_ten_starts():
 
 def test_replay_holds_true_successors():
     trainer = jaxrl.Trainer(config_for("dqn", {"collect.num_envs": 1, "agent.replay_capacity": 4}))
-    state, job = trainer.step(trainer.init())[0], trainer._batches[0].program.job
+    state, setup = trainer.step(trainer.init())[0], trainer._batches[0].program.setup
     ring = jax.tree.map(lambda x: x[0], state.memory.ring)
-    steps, _ = job.agent.replay(job.rollout_shapes).steps(ring, np.arange(4))
+    steps, _ = setup.agent.replay(setup.rollout_shapes).steps(ring, np.arange(4))
     assert list(zip(steps.obs[:, 0].tolist(), steps.next_obs[:, 0].tolist(), strict=True)) == [
         (0, 1),
         (1, 2),
@@ -153,9 +153,9 @@ def test_it_lowers_for_gpus_and_tpus(preset, changes):
 def test_an_iteration_on_any_gymnax_env_keeps_the_states_types(env):
     config = config_for("ppo", {"env.id": env, "agent.epochs": 1})
     (batch,) = Builder().batches(members(config))
-    job, hyper = batch.program.job, jax.tree.map(lambda x: x[0], batch.group.hyper())
-    state = jax.eval_shape(functools.partial(iteration.init, job), hyper, None)
-    after = jax.eval_shape(functools.partial(iteration.advance, job), state, hyper, 1)
+    setup, hparams = batch.program.setup, jax.tree.map(lambda x: x[0], batch.group.hparams())
+    state = jax.eval_shape(functools.partial(iteration.init, setup), hparams, None)
+    after = jax.eval_shape(functools.partial(iteration.advance, setup), state, hparams, 1)
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(after)] == [
         (x.shape, x.dtype) for x in jax.tree.leaves(state)
     ]

@@ -22,7 +22,7 @@ from jaxrl.envs import spaces
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.contract import Contract, Leaf
-from jaxrl.envs.host.group import Batch, Group, close
+from jaxrl.envs.host.group import EnvGroup, StepArrays, close
 from jaxrl.envs.host.layers import attribute
 from jaxrl.envs.host.limits import own_limits, shortest
 from jaxrl.envs.host.pool import Pool
@@ -67,7 +67,7 @@ class PythonEnv(HostEnv):
         randomness = _global_randomness()
         try:
             self._describe(env)
-            self._try_out(Group([env], limit, self.terms))
+            self._try_out(EnvGroup([env], limit, self.terms))
             draws_globally = _global_randomness() != randomness
             self.warnings = tuple(python_warnings(env, repeatable=not draws_globally))
         except FAILURES as error:
@@ -96,7 +96,7 @@ class PythonEnv(HostEnv):
                     tracemalloc.start()
                     stack.callback(tracemalloc.stop)
                 before = tracemalloc.get_traced_memory()[0]
-                group = Group.build(self.recipe, self.terms, 1)
+                group = EnvGroup.build(self.recipe, self.terms, 1)
                 pool = Pool(group, self.spec, self.terms.log_info)
                 stack.callback(pool.close)
                 pool.reset([0])
@@ -111,7 +111,7 @@ class PythonEnv(HostEnv):
         if workers:
             remote = RemoteGroups(self.recipe, self.terms, count, workers)
             return Pool(remote, self.spec, self.terms.log_info)
-        return Pool(Group.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
+        return Pool(EnvGroup.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
 
     def _describe(self, env: Any) -> None:
         revision = self.recipe.revision
@@ -142,7 +142,7 @@ class PythonEnv(HostEnv):
             starts,
         )
 
-    def _try_out(self, group: Group) -> None:
+    def _try_out(self, group: EnvGroup) -> None:
         rng = np.random.default_rng(0)
         first = group.reset([0])
         _check_finite(first, "reset returned an observation")
@@ -161,7 +161,7 @@ class PythonEnv(HostEnv):
             self.notes += (f"env.log_info: a trial episode's info never held {key}.",)
 
     def _search_info(
-        self, group: Group, batch: Batch, rng: np.random.Generator
+        self, group: EnvGroup, batch: StepArrays, rng: np.random.Generator
     ) -> tuple[list[str], set[str]]:
         """The `env.log_info` keys that a whole episode lacks, and the keys that it has."""
         seen: set[str] = set()

@@ -22,7 +22,7 @@ from jaxrl.errors import ConfigError
 _FLAGS = (bool, np.bool_)
 
 
-class Batch(NamedTuple):
+class StepArrays(NamedTuple):
     """One row per env. An observation is the list of its leaves."""
 
     obs: list[np.ndarray]
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     info: list[np.ndarray]
 
 
-class Group:
+class EnvGroup:
     def __init__(
         self, envs: Sequence[Any], limit: int | None, terms: Contract, recipe: Recipe | None = None
     ) -> None:
@@ -50,7 +50,7 @@ class Group:
         self.last_info: dict[str, Any] = {}
 
     @classmethod
-    def build(cls, recipe: Recipe, terms: Contract, count: int) -> Group:
+    def build(cls, recipe: Recipe, terms: Contract, count: int) -> EnvGroup:
         envs, limit = [], None
         with contextlib.ExitStack() as on_failure:
             for _ in range(count):
@@ -67,7 +67,7 @@ class Group:
             self._restart(index, int(seed))
         return self._snapshot()
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
+    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
         count, terms = len(self._envs), self._terms
         actions = cast_action(actions, terms.action_dtype)
         rewards = np.zeros(count, np.float32)
@@ -86,7 +86,7 @@ class Group:
         for index in ended:
             self._restart(index, None)
         obs = self._snapshot() if ended else next_obs
-        return Batch(obs, next_obs, rewards, terminated, truncated, logged)
+        return StepArrays(obs, next_obs, rewards, terminated, truncated, logged)
 
     def save(self) -> list[bytes] | None:
         saved = []

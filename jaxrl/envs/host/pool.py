@@ -12,15 +12,17 @@ import numpy as np
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host.contract import as_env_error
-from jaxrl.envs.host.group import Group
+from jaxrl.envs.host.group import EnvGroup
 from jaxrl.envs.host.remote import RemoteGroups
-from jaxrl.envs.protocol import EnvPool, Outcome
+from jaxrl.envs.protocol import EnvPool, StepOutcome
 
 
 class Pool(EnvPool):
     """A failure closes the pool before it is raised."""
 
-    def __init__(self, group: Group | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]) -> None:
+    def __init__(
+        self, group: EnvGroup | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]
+    ) -> None:
         self._group, self._log_info = group, log_info
         structure: Any = jax.tree.structure(spec.observation)
         plain = jax.tree_util.treedef_is_leaf(structure)
@@ -29,12 +31,12 @@ class Pool(EnvPool):
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, Outcome]:
+    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
         obs, after, reward, terminated, truncated, logged = self._guard(
             self._group.step, actions, active
         )
         info = dict(zip(self._log_info, logged, strict=True)) if logged else {}
-        return self._nest(obs), Outcome(self._nest(after), reward, terminated, truncated, info)
+        return self._nest(obs), StepOutcome(self._nest(after), reward, terminated, truncated, info)
 
     def save(self) -> list[bytes] | None:
         return self._guard(self._group.save)

@@ -1,4 +1,4 @@
-"""Groups of envs in worker processes, behind the methods of one `Group`."""
+"""Groups of envs in worker processes, behind the methods of one `EnvGroup`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host.contract import Contract
-from jaxrl.envs.host.group import Batch
+from jaxrl.envs.host.group import StepArrays
 from jaxrl.envs.host.recipe import Recipe
 from jaxrl.errors import EnvError, JaxrlError
 
@@ -94,7 +94,7 @@ class RemoteGroups:
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         return _join(self._call("reset", [(seeds[rows],) for rows in self._rows]))
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> Batch:
+    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
         return _join(self._call("step", [(actions[rows], active[rows]) for rows in self._rows]))
 
     def save(self) -> list[bytes] | None:

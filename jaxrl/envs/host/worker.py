@@ -32,7 +32,7 @@ def _answer(connection: Connection) -> None:
 
     from jaxrl.envs.construct import FAILURES
     from jaxrl.envs.host.contract import as_env_error
-    from jaxrl.envs.host.group import Group
+    from jaxrl.envs.host.group import EnvGroup
 
     group = None
     try:
@@ -42,7 +42,7 @@ def _answer(connection: Connection) -> None:
                 return
             try:
                 if group is None:
-                    group, reply = Group.build(*pickle.loads(arguments)), None
+                    group, reply = EnvGroup.build(*pickle.loads(arguments)), None
                 else:
                     reply = getattr(group, method)(*arguments)
             except FAILURES as error:

@@ -15,7 +15,7 @@ from jaxrl.envs.construct import call
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.simulator import Simulator, SimulatorStep
 from jaxrl.envs.suites import check_name, wrapped
 
 
@@ -46,13 +46,13 @@ class Brax(Simulator):
         state = self.env.reset(key)
         return state.obs, state
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> Step:
+    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> SimulatorStep:
         # Brax updates these dicts in place, and the caller's state must stay as it is.
         state = state.replace(metrics=dict(state.metrics), info=dict(state.info))
         state = self.env.step(state, action)
         info = {**state.info, **state.metrics}
         terminated = jnp.logical_and(state.done, jnp.logical_not(reported_cut(state.info)))
-        return Step(state.obs, state, state.reward, terminated, state.done, info)
+        return SimulatorStep(state.obs, state, state.reward, terminated, state.done, info)
 
     def action_space(self, params: None) -> Any:
         return self._actions

@@ -17,7 +17,7 @@ from jaxrl.core.spaces import ACTION_MASK, Box, SpaceTree
 from jaxrl.envs.construct import call
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, Step
+from jaxrl.envs.simulator import Simulator, SimulatorStep
 from jaxrl.envs.spaces import plain, stored_dtype
 from jaxrl.envs.suites import check_name, wrapped
 
@@ -46,7 +46,7 @@ class Jumanji(Simulator):
         state, timestep = self.env.reset(key)
         return timestep.observation, state
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> Step:
+    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> SimulatorStep:
         if self._joint:
             action = jnp.stack(jnp.unravel_index(action, self._joint))
         # Some envs assign to the fields of the state that they are given.
@@ -54,7 +54,9 @@ class Jumanji(Simulator):
         state, timestep = self.env.step(state, jnp.asarray(action, self._spec.dtype))
         last, reward = timestep.last(), jnp.sum(timestep.reward)
         terminated = last & jnp.all(timestep.discount == 0)
-        return Step(timestep.observation, state, reward, terminated, last, timestep.extras or {})
+        return SimulatorStep(
+            timestep.observation, state, reward, terminated, last, timestep.extras or {}
+        )
 
     def action_space(self, params: None) -> Any:
         return self._actions

@@ -16,7 +16,7 @@ from jaxrl.core.spaces import Box, SpaceTree
 from jaxrl.envs.construct import blame, call
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, Step, inner_steps
+from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.suites import check_name, wrapped
 from jaxrl.errors import ConfigError
 
@@ -46,10 +46,10 @@ class Navix(Simulator):
             timestep = timestep.replace(state=timestep.state.replace(cache=None))
         return timestep.observation, timestep
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> Step:
+    def step(self, key: jax.Array, state: Any, action: Any, params: None) -> SimulatorStep:
         new = self._step(state, action)
         ends = new.is_termination(), new.is_truncation()
-        return Step(new.observation, new, new.reward, *ends, new.info)
+        return SimulatorStep(new.observation, new, new.reward, *ends, new.info)
 
     def action_space(self, params: None) -> Any:
         return Discrete(len(self.env.action_set))

@@ -2,7 +2,7 @@
 
 A parser knows the spelling, and only the key that takes the value knows whether it matters: `no`
 is false for a flag of jaxrl's, but an env is given the text. So a parser returns such a value as a
-`Doubtful` subclass of its type, which passes through layers and sweeps like the plain value.
+subclass of its type and of `AmbiguousValue`, which passes through layers and sweeps unchanged.
 """
 
 from __future__ import annotations
@@ -23,23 +23,23 @@ _MEANT = {
 }
 
 
-class Doubtful:
-    """`doubt` is the warning. Unless `anywhere`, it holds only for values that no schema reads."""
+class AmbiguousValue:
+    """Unless `anywhere` is set, `warning` holds only for values that no schema reads."""
 
     plain: type
-    doubt: str
+    warning: str
     anywhere: bool
 
 
-class _Text(Doubtful, str):
+class _Text(AmbiguousValue, str):
     plain = str
 
 
-class _Whole(Doubtful, int):
+class _Whole(AmbiguousValue, int):
     plain = int
 
 
-class _Real(Doubtful, float):
+class _Real(AmbiguousValue, float):
     plain = float
 
 
@@ -49,10 +49,10 @@ class DottedNumber(_Real):
     spelling: str
 
 
-def doubtful(value: str | float, doubt: str, *, anywhere: bool = False) -> Any:
+def mark_ambiguous(value: str | float, warning: str, *, anywhere: bool = False) -> Any:
     kind = _Text if isinstance(value, str) else _Whole if isinstance(value, int) else _Real
     marked = kind(value)
-    marked.doubt, marked.anywhere = doubt, anywhere
+    marked.warning, marked.anywhere = warning, anywhere
     return marked
 
 
@@ -61,7 +61,7 @@ def unmarked(value: Any) -> Any:
         return {unmarked(key): unmarked(item) for key, item in value.items()}
     if isinstance(value, list):
         return [unmarked(item) for item in value]
-    return value.plain(value) if isinstance(value, Doubtful) else value
+    return value.plain(value) if isinstance(value, AmbiguousValue) else value
 
 
 def read_float(spelling: str) -> float:
@@ -69,7 +69,7 @@ def read_float(spelling: str) -> float:
         return float(spelling)
     number = DottedNumber(spelling)
     number.spelling, number.anywhere = spelling, False
-    number.doubt = (
+    number.warning = (
         f"{spelling} is read as {number:g}. Write {spelling.replace('.', '_')} if the point marks "
         f"thousands, or else {number:g}."
     )
@@ -89,7 +89,7 @@ def read_word(word: str) -> str:
     else:
         return word
     truth = ", which Python takes for true" if word.isalpha() else ""
-    return doubtful(
+    return mark_ambiguous(
         word, f'{word} is passed on as text{truth}. {meant}, or "{word}" in quotes for the text.'
     )
 
@@ -99,18 +99,18 @@ def is_free(path: Sequence[str]) -> bool:
     return "kwargs" in path or "params" in path
 
 
-def doubts_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Doubtful]]:
+def ambiguities_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, AmbiguousValue]]:
     """The values of a config's data that deserve their warning, each with its dotted key."""
     if isinstance(data, Mapping):
         for key, value in data.items():
-            yield from doubts_in(value, (*path, *str(key).split(".")))
+            yield from ambiguities_in(value, (*path, *str(key).split(".")))
     elif isinstance(data, list):
         for value in data:
-            yield from doubts_in(value, path)
+            yield from ambiguities_in(value, path)
     elif isinstance(data, DottedNumber):
         # Counts refuse these. Other keys do take fractions, so only a round number is suspect.
         round_end = "000" if is_free(path) else "00" if path[-1].endswith("seconds") else None
         if round_end and data.spelling.endswith(round_end):
             yield ".".join(path), data
-    elif isinstance(data, Doubtful) and (data.anywhere or is_free(path)):
+    elif isinstance(data, AmbiguousValue) and (data.anywhere or is_free(path)):
         yield ".".join(path), data

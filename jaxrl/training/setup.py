@@ -22,7 +22,7 @@ ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Job:
+class TrainingSetup:
     env: Env
     agent: Agent
     num_envs: int  # on one shard

@@ -15,7 +15,7 @@ from jaxrl.training.evaluation import Evaluation
 
 
 @dataclasses.dataclass
-class Ledger:
+class MemberHistory:
     """`[P]` each."""
 
     seconds: np.ndarray
@@ -27,7 +27,7 @@ class Ledger:
     best: Weights
 
     @classmethod
-    def blank(cls, members: int, like: Weights) -> Ledger:
+    def blank(cls, members: int, like: Weights) -> MemberHistory:
         def full(value: Any) -> np.ndarray:
             return np.full(members, value)
 
@@ -52,7 +52,9 @@ class Ledger:
         return trees.to_named("ledger", vars(self))
 
     @classmethod
-    def from_named(cls, arrays: Mapping[str, np.ndarray], members: int, like: Weights) -> Ledger:
+    def from_named(
+        cls, arrays: Mapping[str, np.ndarray], members: int, like: Weights
+    ) -> MemberHistory:
         plain = {
             f.name: np.array(arrays[f"ledger.{f.name}"])
             for f in dataclasses.fields(cls)

@@ -44,7 +44,7 @@ class ByteFormat:
         return jax.tree.unflatten(self.tree, arrays)
 
 
-class _Layout:
+class _PackedLayout:
     """Compared by identity, so that a call does not compare shapes leaf by leaf."""
 
     def __init__(self, tree: Any) -> None:
@@ -53,20 +53,22 @@ class _Layout:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Bundle:
+class PackedTree:
     """A population's tree that stays on the device between calls, with its small leaves joined."""
 
     tables: dict[str, Array]  # flat: XLA copies an array whose shape changes on the way in and out
-    layout: _Layout = dataclasses.field(metadata={"static": True})
+    layout: _PackedLayout = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: Any) -> Bundle:
-        return cls({}, _Layout(tree)).holding(tree)
+    def of(cls, tree: Any) -> PackedTree:
+        return cls({}, _PackedLayout(tree)).repack(tree)
 
-    def holding(self, tree: Any) -> Bundle:
-        return Bundle({k: x.ravel() for k, x in self.layout.rows.pack(tree).items()}, self.layout)
+    def repack(self, tree: Any) -> PackedTree:
+        return PackedTree(
+            {k: x.ravel() for k, x in self.layout.rows.pack(tree).items()}, self.layout
+        )
 
-    def open(self) -> Any:
+    def unpack(self) -> Any:
         return self.layout.rows.unpack(
             {k: x.reshape(self.layout.members, -1) for k, x in self.tables.items()}
         )

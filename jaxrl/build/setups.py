@@ -1,4 +1,4 @@
-"""A group's job, with each stage on XLA or on a fused kernel."""
+"""A group's training setup, with each stage on XLA or on a fused kernel."""
 
 from __future__ import annotations
 
@@ -14,25 +14,30 @@ from jaxrl.agents.descent import autodiff
 from jaxrl.agents.epochs import Epochs
 from jaxrl.agents.values import Valuation
 from jaxrl.build.agents import make_actor, make_agent
-from jaxrl.build.groups import Group
+from jaxrl.build.groups import CompileGroup
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config
 from jaxrl.core.reductions import Shards
-from jaxrl.networks.cores import Loops
-from jaxrl.training.job import Job
+from jaxrl.networks.cores import TimeLoops
+from jaxrl.training.setup import TrainingSetup
 
 CUDA, TRITON = "CUDA", "Triton"
 Fused = Mapping[str, str]  # the stages that take a kernel, each with the kernel's language
 _ROLLOUTS: dict[str | None, Any] = {CUDA: fused_loops.rollout, TRITON: fused.rollout}
 
 
-def make_job(
-    group: Group, platform: str, fuse: Fused | None = None, target: kernels.Target | None = None
-) -> Job:
+def make_setup(
+    group: CompileGroup,
+    platform: str,
+    fuse: Fused | None = None,
+    target: kernels.Target | None = None,
+) -> TrainingSetup:
     """`target` is the device that the CUDA kernels among `fuse` are laid out for."""
     config, structure = group.config, group.structure
     fuse, target = fuse or {}, target or kernels.Target()
-    loops = Loops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
+    loops = (
+        TimeLoops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
+    )
     actor, rollout = make_actor(config, group.env.spec, loops), _ROLLOUTS.get(fuse.get("rollout"))
     num_envs = config.collect.num_envs // config.runtime.env_shards
     epochs = functools.partial(
@@ -47,7 +52,7 @@ def make_job(
         epochs if "update" in fuse else Epochs,
         fused_loops.valuation(target) if "values" in fuse else Valuation(),
     )
-    return Job(
+    return TrainingSetup(
         env=group.env,
         agent=agent,
         num_envs=num_envs,

@@ -50,7 +50,7 @@ def _next_log_points(iteration: int, intervals: np.ndarray) -> np.ndarray:
     return (iteration // every + 1) * every
 
 
-class Pace:
+class ChunkSizer:
     """Sizes chunks by the measured time of an iteration."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ Callbacks = Sequence[Callable[[Progress], Any]]
 
 
 @dataclasses.dataclass
-class Surroundings:
+class RunContext:
     recorder: Recorder
     display: Display
     interruption: Interruption
