@@ -35,6 +35,8 @@ def make_setup(
     """`target` is the device that the CUDA kernels among `fuse` are laid out for."""
     config, structure = group.config, group.structure
     fuse, target = fuse or {}, target or kernels.Target()
+    if "core" in fuse and config.network.has_custom_core:
+        raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
     loops = (
         TimeLoops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
     )
@@ -72,6 +74,7 @@ def make_setup(
 
 def _gradient_work(config: Config, actor: NetworkActor, fuse: Fused) -> float:
     # Only DQN's iterations are short enough to gain, and a kernel cannot hold every user's layer.
-    if not isinstance(config.agent, DQNConfig) or config.network.torso != "mlp" or fuse:
+    plain = config.network.torso == "mlp" and not config.network.has_custom_core
+    if not isinstance(config.agent, DQNConfig) or not plain or fuse:
         return math.inf
     return (config.agent.batch_size + config.collect.num_envs) * actor.weight_shapes.flat.size

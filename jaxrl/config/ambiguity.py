@@ -96,7 +96,7 @@ def read_word(word: str) -> str:
 
 def is_free(path: Sequence[str]) -> bool:
     """Whether a value under these keys goes to the user's own code."""
-    return "kwargs" in path or "params" in path
+    return any(name in path for name in ("kwargs", "core_kwargs", "params"))
 
 
 def ambiguities_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, AmbiguousValue]]:

@@ -17,7 +17,13 @@ from jaxrl.errors import ConfigError
 
 # Mappings whose own keys are dotted config keys.
 DOTTED = (("sweep",), ("tune", "space"), ("pbt", "space"))
-_FREE = (("env", "kwargs"), ("env", "params"), ("network", "kwargs"), *DOTTED)
+_FREE = (
+    ("env", "kwargs"),
+    ("env", "params"),
+    ("network", "kwargs"),
+    ("network", "core_kwargs"),
+    *DOTTED,
+)
 _SECTIONS = (
     "env",
     "agent",
@@ -29,7 +35,7 @@ _SECTIONS = (
     "checkpoint",
     "runtime",
 )
-_NAMES = ("env.id", "network.torso", "env.wrappers", "env.wrappers.id")
+_NAMES = ("env.id", "network.torso", "network.core", "env.wrappers", "env.wrappers.id")
 _BITS_PER_DIGIT = 3.33
 _PAIRS = [
     ("collect", "steps_per_env", "episodes_per_env"),
@@ -161,7 +167,7 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
         base = {"run": base}
     if not isinstance(base, dict) or not isinstance(top, dict):
         return top
-    is_schedule = "unit" in top and "kwargs" not in path
+    is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)
     if is_schedule or (not top and path in _FREE) or path[:-1] in DOTTED:
         return top
     rivals = {_RIVAL.get((*path, key)) for key, value in top.items() if not is_null(value)}

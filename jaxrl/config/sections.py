@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from jaxrl.config.ambiguity import unmarked
 from jaxrl.config.section import (
@@ -38,6 +38,7 @@ from jaxrl.config.values import (
     to_schedule,
 )
 
+TORSOS, CORES = ("mlp", "cnn"), ("none", "gru", "lstm")
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
 Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL, AfterValidator(unmarked)]
 OptionalCount = Annotated[int | None, count(optional=True)]
@@ -61,16 +62,23 @@ def _to_param(value: Any) -> Any:
     return to_number(value) if isinstance(value, float) else value
 
 
-def _to_torso(value: Any) -> Any:
-    name = to_name(value)
-    if not isinstance(name, str) or ":" in name or name.startswith("<"):
-        return name
-    if name.lower() not in ("mlp", "cnn"):
-        raise ValueError(
-            f"expected mlp, cnn, package.module:Name or path/file.py:Name; got {name!r}."
-            + suggestion(name, ("mlp", "cnn"))
-        )
-    return name.lower()
+def _built_in_or_name(*options: str) -> PlainValidator:
+    """One of `options`, or else the user's own module, named like an env."""
+
+    def read(value: Any) -> Any:
+        word = value.strip() if isinstance(value, str) else value
+        is_name = isinstance(word, str) and (":" in word or word.startswith("<"))
+        if is_name or not isinstance(word, str | int | float | list | dict | None):
+            return to_name(value)
+        try:
+            return to_choice(word, options)
+        except ValueError:
+            raise ValueError(
+                f"expected {', '.join(options)}, package.module:Name or path/file.py:Name; got "
+                f"{shown(word)}.{suggestion(str(word), options)}"
+            ) from None
+
+    return reads(read)
 
 
 def _to_flag_or_auto(value: Any) -> bool | str:
@@ -131,10 +139,10 @@ class EnvConfig(Section):
 
 
 class NetworkConfig(Section):
-    torso: Annotated[Any, reads(_to_torso)] = "mlp"
-    """`mlp`, `cnn`, or your Flax module, named like an env."""
+    torso: Annotated[Any, _built_in_or_name(*TORSOS)] = "mlp"
+    """`mlp`, `cnn`, or your Flax module (linen or NNX), named like an env."""
     kwargs: Kwargs = Field(default_factory=dict)
-    """Passed to your module."""
+    """Passed to your torso."""
     hidden: Widths = (64, 64)
     """Dense layers before the core. DQN and PQN default to [120, 84], a CNN to [128], and your
     own module to none."""
@@ -154,19 +162,32 @@ class NetworkConfig(Section):
     height, width, channels). `auto` goes by the shape, and `jaxrl explain` prints its choice."""
     scale_images: Annotated[bool | Literal["auto"], reads(_to_flag_or_auto)] = "auto"
     """`auto`, true or false: whether `uint8` observations are divided by 255."""
-    core: Annotated[str, choice("none", "gru", "lstm")] = "none"
-    """`none`, `gru` or `lstm`."""
+    core: Annotated[Any, _built_in_or_name(*CORES)] = "none"
+    """`none`, `gru`, `lstm`, or any Flax recurrent cell (linen or NNX), named like an env."""
     core_size: Annotated[int, count(1, 2**16)] = 128
-    """The core's units."""
+    """The core's units. Your own cell gets this as its argument `features`."""
+    core_kwargs: Kwargs = Field(default_factory=dict)
+    """Passed to your own cell."""
     head_hidden: Widths = ()
     """Dense layers after the core, in each head."""
     shared: OptionalFlag = None
     """One torso and core for PPO's actor and critic. null: only with a core or a CNN."""
 
+    @property
+    def has_custom_torso(self) -> bool:
+        return self.torso not in TORSOS
+
+    @property
+    def has_custom_core(self) -> bool:
+        return self.core not in CORES
+
     @model_validator(mode="after")
     def _consistent(self) -> NetworkConfig:
-        if self.kwargs and self.torso in ("mlp", "cnn"):
-            raise Conflict("kwargs", "these go to your own module. Name it in network.torso")
+        if self.kwargs and not self.has_custom_torso:
+            cell = ", or move them to network.core_kwargs" * self.has_custom_core
+            raise Conflict("kwargs", f"these go to your own module. Name it in network.torso{cell}")
+        if self.core_kwargs and not self.has_custom_core:
+            raise Conflict("core_kwargs", "these go to your own cell. Name it in network.core")
         for key in ("kernel_sizes", "strides"):
             if getattr(self, key) and len(getattr(self, key)) != len(self.channels or ()):
                 raise Conflict(key, "give one for each entry of network.channels")

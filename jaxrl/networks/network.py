@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
-from jaxrl.errors import ConfigError
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
+from jaxrl.networks.custom import CustomCore, CustomModules
 from jaxrl.networks.products import product
 
 _GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
@@ -37,20 +37,15 @@ class Tower(nn.Module):
     config: NetworkConfig
     heads: Mapping[str, int]
     orthogonal: bool
-    make_torso: Callable[..., nn.Module] | None
+    custom: CustomModules
     loops: TimeLoops
 
     @nn.compact
     def __call__(self, features: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
         config, steps = self.config, first.size
         x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), features)
-        if self.make_torso is not None:
-            x = self.make_torso(self)(x)
-            if any(part.shape[:1] != (steps,) for part in jax.tree.leaves(x)):
-                raise ConfigError(
-                    f"network.torso: the module returned {jax.tree.map(jnp.shape, x)} for a batch "
-                    f"of {steps}. Keep the batch as the first axis."
-                )
+        if self.custom.torso is not None:
+            x = self.custom.torso_in(self)(x)
         elif config.torso == "cnn":
             init = _initializers(self.orthogonal, math.sqrt(2), 1)["kernel_init"]
             x = torsos.CNN(config, init, name="torso")(x)
@@ -58,7 +53,11 @@ class Tower(nn.Module):
         if config.core == "none":
             carries = jnp.zeros((*first.shape, 0))
         else:
-            core = Core(config.core, config.core_size, self.loops, name="core")
+            core = (
+                Core(config.core, config.core_size, self.loops, name="core")
+                if self.custom.cell is None
+                else CustomCore(self.custom, name="core")
+            )
             x, carries = core(x.reshape(*first.shape, -1), first, carry)
             x = x.reshape(steps, -1)
         outputs = {
@@ -91,8 +90,8 @@ class Network(nn.Module):
     heads: Mapping[str, int]
     orthogonal: bool
     initial_log_std: float | None = None  # for a Gaussian policy
-    make_torso: Callable[..., nn.Module] | None = None  # the user's module
     loops: TimeLoops = TimeLoops()
+    custom: CustomModules = CustomModules()  # see `build.modules.with_custom_modules`
 
     @property
     def towers(self) -> dict[str, Mapping[str, int]]:
@@ -105,6 +104,8 @@ class Network(nn.Module):
 
     @property
     def carry_size(self) -> int:
+        if self.custom.cell is not None:
+            return len(self.towers) * self.custom.carry_size
         states = KINDS[self.config.core].states if self.config.core in KINDS else 0
         return len(self.towers) * states * self.config.core_size
 
@@ -118,9 +119,7 @@ class Network(nn.Module):
         carries = []
         parts = jnp.split(carry, len(self.towers), -1)
         for (name, heads), part in zip(self.towers.items(), parts, strict=True):
-            tower = Tower(
-                self.config, heads, self.orthogonal, self.make_torso, self.loops, name=name
-            )
+            tower = Tower(self.config, heads, self.orthogonal, self.custom, self.loops, name=name)
             more, after = tower(features, first, part)
             outputs |= more
             carries.append(after)

@@ -65,7 +65,7 @@ class SearchSpace:
             # A storage holds only plain choices, so lists and schedules go in as their JSON.
             return distributions.CategoricalDistribution([json.dumps(value) for value in read])
         if all(isinstance(value, int) for value in read) and not key.startswith(
-            ("env.", "network.kwargs")
+            ("env.", "network.kwargs", "network.core_kwargs")
         ):
             return distributions.IntDistribution(read[0], read[1], log=domain.log)
         return distributions.FloatDistribution(domain.low, domain.high, log=domain.log)

@@ -1,0 +1,237 @@
+"""Building the user's own torso and recurrent cell, and trying them before training."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import flax.errors
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config.names import resolve
+from jaxrl.config.objects import usable
+from jaxrl.config.sections import NetworkConfig
+from jaxrl.config.values import suggestion
+from jaxrl.envs.construct import blame, label, own_copy
+from jaxrl.errors import ConfigError
+from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, refuse_state
+from jaxrl.networks.network import Network
+
+_STEPS, _BATCH = 2, 7  # of the trial, in which no other axis is likely to have the batch's size
+_SIZE_NAMES = ("features", "hidden_features", "hidden_size", "size", "units")
+_INPUT_NAMES = ("in_features", "input_shape")  # what an NNX module may ask about its input
+_DEFAULT_SIZE = NetworkConfig().core_size
+
+
+def with_custom_modules(network: Network, features: Any) -> Network:
+    """Give a network the torso and the cell that its config names, if they are the user's own.
+
+    Args:
+        network: A network that has neither yet.
+        features: The shapes and dtypes of one observation as the network sees it.
+
+    Raises:
+        ConfigError: A module cannot be built, or fails on a batch of such observations.
+    """
+    config, modules = network.config, CustomModules()
+    if config.has_custom_torso:
+        torso = _build(config.torso, config.kwargs, "network.torso", "network.kwargs")
+        _try_torso(torso, features)
+        modules = CustomModules(torso)
+    if config.has_custom_core:
+        cell = _build(
+            config.core, config.core_kwargs, "network.core", "network.core_kwargs", config.core_size
+        )
+        modules = dataclasses.replace(modules, cell=cell)
+        size = _try_cell(network.clone(custom=modules), features)
+        modules = dataclasses.replace(modules, carry_size=size)
+    return network.clone(custom=modules)
+
+
+def _build(name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None = None) -> nn.Module:
+    """A linen module from a linen or NNX class, factory or instance. `size` is a cell's."""
+    target = resolve(name, key)
+    kwargs = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in usable(kwargs, kwargs_key).items()
+    }
+    if isinstance(target, nn.Module):
+        _check_arguments(type(target), kwargs, kwargs_key, complete=False)
+        return target.clone(**own_copy(kwargs))
+    if _is_nnx(type(target)):
+        if kwargs:
+            raise ConfigError(
+                f"{kwargs_key}: {key} is a module that is built already. Name its class, or remove "
+                "these."
+            )
+        return _from_nnx(lambda: target, {}, key, label(target))
+    if not callable(target):
+        raise _not_a_module(target, key)
+    if size is not None and (argument := _size_argument(target, kwargs)):
+        if argument in kwargs:
+            raise ConfigError(f"{kwargs_key}.{argument}: set the size with network.core_size.")
+        kwargs[argument] = size
+    if _is_nnx(_unwrapped(target)) or "rngs" in _parameters(target):
+        _check_arguments(target, kwargs, kwargs_key, supplied=(*_INPUT_NAMES, "rngs"))
+        return _from_nnx(target, kwargs, key, label(_unwrapped(target)))
+    _check_arguments(target, kwargs, kwargs_key)
+    with blame(key, f"building {label(_unwrapped(target))}"):
+        module = target(**own_copy(kwargs))
+    if not (isinstance(module, nn.Module) or _is_nnx(type(module))):
+        raise _not_a_module(module, key)
+    return _build(module, {}, key, kwargs_key)
+
+
+def _not_a_module(found: Any, key: str) -> ConfigError:
+    return ConfigError(
+        f"{key}: expected a flax.linen.Module or a flax.nnx.Module, got {type(found).__name__}."
+    )
+
+
+def _is_nnx(kind: Any) -> bool:
+    """By name, since importing NNX takes time that only its users should pay."""
+    bases = [f"{base.__module__}.{base.__name__}" for base in getattr(kind, "__mro__", ())]
+    return "flax.nnx.module.Module" in bases
+
+
+def _from_nnx(target: Any, kwargs: dict[str, Any], key: str, name: str) -> nn.Module:
+    from jaxrl.networks.from_nnx import FromNNX, NNXSource
+
+    def build(shape: Any, rngs: Any) -> Any:
+        asked = _parameters(target).keys() - kwargs.keys()
+        known = {"input_shape": shape, "rngs": rngs}
+        if "in_features" in asked:
+            if not (isinstance(shape, tuple) and shape and isinstance(shape[-1], int)):
+                raise ConfigError(
+                    f"{key}: {name} takes in_features, but its input has the shape {shape}, with "
+                    "no one last axis. Take input_shape instead."
+                )
+            known["in_features"] = shape[-1]
+        with blame(key, f"building {name}"):
+            module = target(**own_copy(kwargs), **{k: known[k] for k in asked & known.keys()})
+        if not _is_nnx(type(module)):
+            raise ConfigError(
+                f"{key}: {name} takes rngs, so it must give a flax.nnx.Module; got "
+                f"{type(module).__name__}."
+            )
+        return module
+
+    return FromNNX(NNXSource(key, name, build))
+
+
+def _unwrapped(target: Any) -> Any:
+    return target.func if isinstance(target, functools.partial) else target
+
+
+def _parameters(target: Any) -> dict[str, inspect.Parameter]:
+    """The arguments of a class or a factory, but for Flax's own and those that a partial sets."""
+    inner, args = _unwrapped(target), getattr(target, "args", ())
+    # An NNX class hides its signature behind that of its metaclass.
+    function = functools.partial(inner.__init__, None) if inspect.isclass(inner) else inner
+    hidden = {"parent", *getattr(target, "keywords", ())}
+    parameters = inspect.signature(functools.partial(function, *args)).parameters
+    return {name: each for name, each in parameters.items() if name not in hidden}
+
+
+def _missing(target: Any, given: Any) -> list[str]:
+    return [
+        name
+        for name, each in _parameters(target).items()
+        if each.default is each.empty
+        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        and name not in given
+    ]
+
+
+def _size_argument(target: Any, kwargs: dict[str, Any]) -> str | None:
+    """The argument that `core_size` goes to: one of the usual names, or the first without value."""
+    usual = [name for name in _SIZE_NAMES if name in _parameters(target)]
+    return next(iter(usual or _missing(target, (*kwargs, *_INPUT_NAMES, "rngs"))), None)
+
+
+def _check_arguments(
+    target: Any,
+    kwargs: dict[str, Any],
+    key: str,
+    supplied: tuple[str, ...] = (),
+    complete: bool = True,
+) -> None:
+    parameters, name = _parameters(target), label(_unwrapped(target))
+    names = [*parameters, *getattr(target, "keywords", ())]
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for unknown in kwargs.keys() - names:
+            hint = suggestion(unknown, names) or f" It takes {', '.join(names) or 'none'}."
+            raise ConfigError(f"{key}.{unknown}: {name} has no such argument.{hint}")
+    if complete and (missing := _missing(target, (*kwargs, *supplied))):
+        offer = f" jaxrl itself gives {', '.join(supplied)} to a module that takes them."
+        raise ConfigError(
+            f"{key}: {name} needs {', '.join(missing)}. Add that here.{offer * bool(supplied)}"
+        )
+
+
+@contextlib.contextmanager
+def _trying(key: str, module: nn.Module, call: str) -> Iterator[None]:
+    name = name_of_module(module)
+    with blame(key, f"calling {name} {call}"):
+        try:
+            yield
+        except flax.errors.InvalidRngError:
+            raise ConfigError(f"{key}: {name} draws random numbers. Remove its dropout.") from None
+
+
+def _zeros(features: Any, *leading: int) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), features)
+
+
+def _try_torso(torso: nn.Module, features: Any) -> None:
+    def run() -> Any:
+        variables = torso.init(jax.random.key(0), _zeros(features, 1))
+        refuse_state(variables, "network.torso", torso)
+        return torso.apply({"params": variables.get("params", {})}, _zeros(features, _BATCH))
+
+    with _trying("network.torso", torso, "on a batch of observations [B, ...]"):
+        output = jax.eval_shape(run)
+    if {part.shape[:1] for part in jax.tree.leaves(output)} != {(_BATCH,)}:
+        raise ConfigError(
+            f"network.torso: {name_of_module(torso)} returned {jax.tree.map(jnp.shape, output)} "
+            f"for a batch of {_BATCH}. Keep the batch as the first axis."
+        )
+
+
+def _try_cell(network: Network, features: Any) -> int:
+    """Run the network on sequences, and return the size of one tower's carry."""
+    cell, size = network.custom.cell, network.config.core_size
+    assert cell is not None
+
+    def run() -> Any:
+        inputs = _zeros(features, _STEPS, _BATCH), jnp.ones((_STEPS, _BATCH), bool)
+        _, variables = network.init_with_output(
+            jax.random.key(0),
+            *inputs,
+            jnp.zeros((_BATCH, 0)),
+            mutable=True,
+            capture_intermediates=lambda module, _: isinstance(module, CustomCore),
+        )
+        return next(iter(variables["intermediates"].values()))["core"]["__call__"][0]
+
+    call = "as a recurrent cell, with initialize_carry and then with (carry, inputs [B, I]),"
+    with _trying("network.core", cell, call):
+        output, carry = jax.eval_shape(run)
+    if size not in (_DEFAULT_SIZE, output.shape[-1]) and not _takes_size(network.config):
+        raise ConfigError(
+            f"network.core_size: {name_of_module(cell)} has {output.shape[-1]} units of its own, "
+            f"not {size}. Remove this key, or name a class that has the argument features."
+        )
+    return carry.shape[-1]
+
+
+def _takes_size(config: NetworkConfig) -> bool:
+    target = resolve(config.core, "network.core")
+    built = isinstance(target, nn.Module) or _is_nnx(type(target))
+    return not built and _size_argument(target, config.core_kwargs) is not None
