@@ -19,13 +19,8 @@ import psutil
 
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
-from jaxrl.ops import inlining
+from jaxrl.speedups import CPU_FLAGS
 
-_CPU_FLAGS = (
-    f"--xla_backend_extra_options={inlining.BACKEND_OPTIONS} "
-    "--xla_cpu_copy_insertion_use_region_analysis=true "
-    "--xla_cpu_prefer_vector_width=512"
-)
 _NEVER = 10**6  # seconds
 _cache_suspended = False  # by a run with `compile_cache: false`, until the next run
 
@@ -58,7 +53,7 @@ def set_cpu_flags() -> None:
     """
     flags = _own_flags()
     if flags is not None and "xla_backend_extra_options" not in flags:
-        os.environ["XLA_FLAGS"] = f"{_CPU_FLAGS} {flags}".strip()  # of two, the later holds
+        os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {flags}".strip()  # of two, the later holds
 
 
 def _own_flags() -> str | None:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl.networks.products import product
+from jaxrl.speedups import product
 
 Arrays = tuple[Array, ...]
 Cell = Callable[[Arrays, Arrays, Arrays], Arrays]

@@ -16,7 +16,7 @@ from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.custom import CustomCore, CustomModules
-from jaxrl.networks.products import product
+from jaxrl.speedups import product
 
 _GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
 

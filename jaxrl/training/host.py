@@ -1,48 +1,36 @@
-"""The program on Python envs: a Python loop steps them, between the same compiled pieces."""
+"""Training on Python envs: a Python loop steps them, and calls compiled code to learn."""
 
 from __future__ import annotations
 
 import functools
-import io
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxrl import speedups
 from jaxrl.core.types import Minibatch, Weights
-from jaxrl.envs.protocol import Env, EnvPool, StepOutcome
+from jaxrl.envs.protocol import Env, EnvPool
 from jaxrl.errors import ConfigError
-from jaxrl.networks.products import plain_products
-from jaxrl.ops import inlining
-from jaxrl.ops.transcript import Transcript, transcribe
-from jaxrl.training import host_collect, iteration
-from jaxrl.training.collect import IterationInputs
+from jaxrl.training import host_collect, host_iteration
 from jaxrl.training.evaluation import Evaluation, Scores
-from jaxrl.training.host_collect import Act, Decision, HostCollector, HostStep, Timestep, by_member
+from jaxrl.training.host_collect import (
+    Act,
+    Decision,
+    HostCollector,
+    RolloutFormat,
+    Timestep,
+    by_member,
+)
+from jaxrl.training.host_iteration import FirstStep, LoopState
 from jaxrl.training.host_pools import Pools
-from jaxrl.training.packing import ByteFormat, PackedTree
-from jaxrl.training.population import BY_ENV, BY_MEMBER, Population, for_each
+from jaxrl.training.packing import PackedTree
+from jaxrl.training.population import BY_ENV, BY_MEMBER, Population
 from jaxrl.training.program import Program, Status, StatusPoint, beyond_arguments
 from jaxrl.training.setup import TrainingSetup
-from jaxrl.training.state import KEYS, HParams, KeyPurpose, State, keys_for
-
-_MOST_INLINED = 3e6  # multiply-adds; above this the libraries' products and other cores gain more
-
-
-class LoopState(NamedTuple):
-    """What passes from one iteration's call to the next."""
-
-    packed: Any  # the state without its memory, the next turn, and the noise of all its actions
-    memory: Any
-
-
-class FirstStep(NamedTuple):
-    """What the host needs to start an iteration. One of a single step needs nothing more."""
-
-    quota: Array
-    decision: Decision
+from jaxrl.training.state import HParams, KeyPurpose, State, keys_for
 
 
 class ChunkInterrupted(Exception):
@@ -53,13 +41,14 @@ class ChunkInterrupted(Exception):
 
 
 class HostProgram(Program):
-    """All members live on one device, and all their envs in one pool."""
+    """The `Program` for Python envs. All members are on one device, and their envs in one pool."""
 
     def __init__(self, setup: TrainingSetup, population: Population, evaluation_env: Env) -> None:
         super().__init__(setup, population, evaluation_env)
         self._pools = Pools(setup.env, evaluation_env, population.padded, setup.num_envs)
-        self._formats: Any = None  # the ByteFormat of a step, and that of a place
-        self._transcripts: dict[Any, Transcript | None] = {}
+        self._format = RolloutFormat(setup, population.padded)
+        self._act = functools.partial(host_iteration.act, setup)
+        self._transcripts: dict[Any, speedups.Transcript | None] = {}
         self._members = population.padded
         self._loop_shardings = population.shardings((LoopState(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
@@ -67,127 +56,70 @@ class HostProgram(Program):
 
     @property
     def max_points(self) -> int:
-        return 1  # the host takes part in every step anyway
+        """A chunk has one status point, since the host takes part in every step anyway."""
+        return 1
 
     @property
     def pool(self) -> EnvPool:
+        """The envs to train on, which are opened on first use."""
         return self._pools.training()
 
     def init(self, hparams: HParams, weights: Weights | None = None) -> State:
-        obs = self.pool.reset(
-            _env_seeds(hparams.seed, 0, KeyPurpose.FIRST_RESET, self.setup.num_envs)
-        )
+        """Reset the envs, and make the members' first state."""
+        seeds = _env_seeds(hparams.seed, 0, KeyPurpose.FIRST_RESET, self.setup.num_envs)
+        obs = self.pool.reset(seeds)
         return self._jitted_init()(hparams, weights, by_member(obs, self._members))
 
     def shapes(self, hparams: HParams) -> State:
+        """The state's shapes and dtypes, found without opening any env."""
         obs = self.setup.env.spec.zeros(self._members, self.setup.num_envs)
         return jax.eval_shape(self.init_function, hparams, None, obs)
 
     def _acting(
-        self, name: Any, function: Callable[..., Decision], given: Any, collector: HostCollector
+        self, name: Any, function: Callable[..., Decision], fixed: Any, example: Timestep
     ) -> Act:
-        """`function(given, obs, time, memory)`: in NumPy if that is faster, else compiled."""
+        """`function(fixed, obs, time, memory)`, run by NumPy if that is faster, else by XLA."""
         if name not in self._transcripts:
-            obs, memory = (
-                collector.timestep.obs,
-                collector.timestep.memory(collector.timestep.first),
-            )
-            with plain_products():
-                self._transcripts[name] = transcribe(function, given, obs, np.int32(0), memory)
+            varying = example.obs, np.int32(0), example.memory(example.first)
+            self._transcripts[name] = speedups.transcribe(function, fixed, *varying)
         if transcript := self._transcripts[name]:
-            return transcript.bind(given)
+            return transcript.bind(fixed)
         compiled = self._jit(name, function)
-        return lambda obs, time, memory: compiled(given, obs, self._time(time), memory)
+        return lambda obs, time, memory: compiled(fixed, obs, self._time(time), memory)
 
-    def _choose(self, held: tuple[State, IterationInputs, Array], *seen: Any) -> Decision:
-        state, inputs, noise = held
-        return host_collect.act(self.setup, state.learner.weights, inputs.values, noise, *seen)
-
-    def _training(self, packed: PackedTree, *seen: Any) -> Decision:
-        return self._choose(packed.unpack(), *seen)
-
-    def _evaluating(self, given: tuple[Weights, Array, Any], *seen: Any) -> Decision:
-        return host_collect.act(self.setup, *given, *seen)
-
-    def _next(
-        self, state: State, hparams: HParams, until: Array
-    ) -> tuple[State, IterationInputs, Array]:
-        """What a loop's bundle holds."""
-        setup, state = self.setup, state._replace(memory=None)
-
-        def member(state: State, hparams: HParams, until: Array) -> tuple[IterationInputs, Array]:
-            inputs = iteration.begin(
-                setup, state, hparams, iteration.is_active(setup, state, hparams, until)
-            )
-            noise = setup.agent.actor.noise(inputs.keys[0], (setup.steps, setup.num_envs))
-            return inputs._replace(keys=jax.random.key_data(inputs.keys)), noise
-
-        inputs, noise = for_each(member, state, hparams, until)
-        return state, inputs, noise
-
-    def _first_step(self, held: tuple[State, IterationInputs, Array]) -> FirstStep:
-        def choose(held: tuple[State, IterationInputs, Array], active: Array) -> Decision:
-            timestep = Timestep.of(held[0].envs)
-            return self._choose(held, timestep.obs, 0, timestep.memory(active))
-
-        quota = held[1].quota.ravel()
-        # Apart, so that it rounds alike at a chunk's start and after learning.
-        return FirstStep(quota, inlining.apart(choose, held, quota > 0))
-
-    def _jit_step(self, name: Any, function: Callable[..., Any], **options: Any) -> Any:
-        if self.setup.gradient_work * self._members <= _MOST_INLINED and inlining.available():
-            function = inlining.inlined(plain_products()(function))
-            options["compiler_options"] = inlining.OPTIONS
-        return self._jit(name, function, **options)
+    def _jit_small(self, name: Any, function: Callable[..., Any], args: Any, **options: Any) -> Any:
+        if name not in self._compiled:
+            work = self.setup.gradient_work * self._members
+            self._compiled[name] = speedups.jit_small(function, args, work, **options)
+        return self._compiled[name]
 
     def _begin(
         self, state: State, hparams: HParams, until: Any
     ) -> tuple[LoopState, PackedTree, FirstStep]:
-        """The loop, what its iterations only read, and the first one's opening."""
+        begin = functools.partial(host_iteration.begin, self.setup)
+        args, shardings = (state._replace(memory=None), hparams, until), self.population.shardings
+        jitted = self._jit_small("begin", begin, args, out_shardings=shardings(BY_MEMBER))
+        packed, constants, first_step = jitted(*args)
+        return LoopState(packed, state.memory), constants, first_step
 
-        def begin(state: State, *given: Any) -> tuple[PackedTree, PackedTree, FirstStep]:
-            held = self._next(state, *given)
-            return PackedTree.of(held), PackedTree.of(given), self._first_step(held)
-
-        jitted = self._jit_step("begin", begin, out_shardings=self.population.shardings(BY_MEMBER))
-        packed, given, first_step = jitted(state._replace(memory=None), hparams, until)
-        return LoopState(packed, state.memory), given, first_step
+    def _jitted_iterate(self, loop: LoopState, constants: PackedTree, donate: bool) -> Any:
+        return self._jit_small(
+            ("iterate", donate),
+            functools.partial(host_iteration.iterate, self.setup, self._format),
+            (loop, constants, self._format.shape),
+            out_shardings=self._loop_shardings,
+            donate_argnums=(0,) * donate,
+        )
 
     def _collect(
         self, collector: HostCollector, loop: LoopState, first_step: FirstStep, quota: np.ndarray
     ) -> np.ndarray:
-        """The rollout's steps and where they end, as bytes."""
-        several = self.setup.steps > 1
-        act = self._acting("choose", self._training, loop.packed, collector) if several else None
+        """Step the envs for one iteration, and return the rollout as bytes."""
+        act = None
+        if self.setup.steps > 1:
+            act = self._acting("choose", self._act, loop.packed, collector.timestep)
         steps = collector.collect(first_step.decision, act, quota)
-        self._formats = self._formats or (
-            ByteFormat.of(steps[0]),
-            ByteFormat.of(collector.timestep),
-        )
-        (step, timestep), data = self._formats, io.BytesIO()
-        step.write(data, steps, self.setup.steps)
-        timestep.write(data, [collector.timestep], 1)
-        return np.frombuffer(data.getvalue(), np.uint8)
-
-    def _finish(
-        self, record: int, loop: LoopState, rollout_bytes: Array, formats: Any = None
-    ) -> tuple[State, Any]:
-        (step, timestep), (state, inputs, _) = formats or self._formats, loop.packed.unpack()
-        end = jax.tree.map(lambda x: x[0], timestep.read(rollout_bytes[-timestep.size :]))
-        collected = host_collect.as_collected(
-            state.envs, step.read(rollout_bytes[: -timestep.size]), end
-        )
-        inputs = inputs._replace(keys=jax.random.wrap_key_data(inputs.keys, impl=KEYS))
-        finish = functools.partial(iteration.finish, self.setup, record=record)
-        return for_each(finish, state._replace(memory=loop.memory), inputs, collected)
-
-    def _iterate(
-        self, loop: LoopState, given: PackedTree, rollout_bytes: Array, formats: Any = None
-    ) -> tuple[LoopState, FirstStep]:
-        """Learn and begin again in one call, since DQN makes one for every few steps."""
-        state, _ = self._finish(0, loop, rollout_bytes, formats)
-        held = self._next(state, *given.unpack())
-        return LoopState(loop.packed.repack(held), state.memory), self._first_step(held)
+        return self._format.write(steps, collector.timestep)
 
     def _close(
         self, packed: PackedTree, hparams: HParams, point: StatusPoint
@@ -197,6 +129,7 @@ class HostProgram(Program):
     def advance(
         self, state: State, hparams: HParams, point: StatusPoint, donate: bool = True
     ) -> tuple[State, Status]:
+        """Train up to `point`, and raise whatever an env raises."""
         state, status, error = self._advance(state, hparams, point, donate)
         if error is not None:
             raise error
@@ -205,35 +138,28 @@ class HostProgram(Program):
     def _advance(
         self, state: State, hparams: HParams, point: StatusPoint, donate: bool
     ) -> tuple[State, Status, BaseException | None]:
-        """To the bound, or to the start of the iteration in which an env fails, with its error."""
-        iterate = self._jit_step(
-            ("iterate", donate),
-            self._iterate,
-            out_shardings=self._loop_shardings,
-            donate_argnums=(0,) * donate,
-        )
-        collector, compile_only = (
-            HostCollector.at(self.setup, self.pool, state.envs),
-            not point.until.any(),
-        )
-        loop, given, first_step = self._begin(state, hparams, point.until)
-        error = None
+        """Train up to `point`, or up to the iteration in which an env fails and gives an error."""
+        collector = HostCollector.at(self.setup, self.pool, state.envs)
+        loop, constants, first_step = self._begin(state, hparams, point.until)
+        iterate = self._jitted_iterate(loop, constants, donate)
+        error, compile_only = None, not point.until.any()
         while np.count_nonzero(quota := np.asarray(first_step.quota)) or compile_only:
             try:
-                rollout_bytes = self._collect(collector, loop, first_step, quota)
+                rollout = self._collect(collector, loop, first_step, quota)
             except BaseException as failure:
                 error, point = failure, StatusPoint(point.until, np.zeros_like(point.flush))
                 self._pools.close()  # the envs are ahead of the state
                 break
-            loop, first_step = iterate(loop, given, rollout_bytes)
+            loop, first_step = iterate(loop, constants, rollout)
             compile_only = False
-            del rollout_bytes  # before the next rollout is made
+            del rollout  # before the next one is made
         state, status = self._jit_update("close", self._close, False)(loop.packed, hparams, point)
         return state._replace(memory=loop.memory), status, error
 
     def run_chunk(
         self, state: State, hparams: HParams, points: Sequence[StatusPoint]
     ) -> tuple[State, Status]:
+        """Train up to the one point. If an env fails, `ChunkInterrupted` holds what was done."""
         (point,) = points
         state, status, error = self._advance(state, hparams, point, True)
         status = jax.tree.map(lambda x: np.asarray(x)[:, None], status)
@@ -242,27 +168,11 @@ class HostProgram(Program):
         return state, status
 
     def temporary_bytes(self, hparams: HParams) -> int:
-        """Those of an iteration's call, with the device's copy of the rollout."""
-        state, rows = self.shapes(hparams), self._members * self.setup.num_envs
-        one = jax.tree.map(
-            lambda x: np.broadcast_to(np.zeros((), x.dtype), (rows, *x.shape[2:])),
-            self.setup.rollout_shapes,
-        )
-        timestep = Timestep(one.obs, one.first, one.carry if one.carry.size else None)
-        info = dict.fromkeys(self.setup.info_keys, one.reward)
-        outcome = StepOutcome(one.next_obs, one.reward, one.terminated, one.truncated, info)
-        formats = (
-            ByteFormat.of(HostStep(timestep, one.action, one.valid, outcome)),
-            ByteFormat.of(timestep),
-        )
-        size = self.setup.steps * formats[0].size + formats[1].size
-        loop, given, _ = jax.eval_shape(self._begin, state, hparams, state.iteration)
-        iterate = self._jit_step(
-            "weigh", functools.partial(self._iterate, formats=formats), donate_argnums=0
-        )
-        return size + beyond_arguments(
-            iterate.trace(loop, given, jax.ShapeDtypeStruct((size,), np.uint8))
-        )
+        """What an iteration's call allocates, and the device's copy of the rollout."""
+        state, rollout = self.shapes(hparams), self._format.shape
+        loop, constants, _ = jax.eval_shape(self._begin, state, hparams, state.iteration)
+        traced = self._jitted_iterate(loop, constants, True).trace(loop, constants, rollout)
+        return rollout.size + beyond_arguments(traced)
 
     def evaluate(
         self,
@@ -273,22 +183,27 @@ class HostProgram(Program):
         episodes: int,
         greedy: bool = True,
     ) -> Evaluation:
+        """As `Program.evaluate`, on envs apart from those that train."""
         pool, quota = self._pools.evaluation(episodes)
         rows = self._members * len(quota)
         obs = pool.reset(_env_seeds(seeds, iterations, KeyPurpose.EVALUATION, len(quota)))
         carry = np.zeros((rows, self.setup.agent.actor.carry_size), np.float32)
-        collector = HostCollector(
-            self.setup, pool, Timestep(obs, np.ones(rows, bool), carry if carry.size else None)
-        )
+        start = Timestep(obs, np.ones(rows, bool), carry if carry.size else None)
+        collector = HostCollector(self.setup, pool, start)
         keys = jax.vmap(lambda *both: keys_for(*both, KeyPurpose.EVALUATION)[0])
-        given = (weights, values, None if greedy else keys(seeds, iterations))
-        act = self._acting(("act", rows, greedy), self._evaluating, given, collector)
+        fixed = (weights, values, None if greedy else keys(seeds, iterations))
+
+        def choose(fixed: tuple[Weights, Array, Any], *varying: Any) -> Decision:
+            return host_collect.act(self.setup, *fixed, *varying)
+
+        act = self._acting(("act", rows, greedy), choose, fixed, start)
         scores = Scores.blank((rows,))
         for step in collector.episodes(None, act, np.tile(quota, self._members)):
             scores = scores.step(step.outcome.reward, collector.timestep.first, step.valid, np)
         return Evaluation.of(by_member(scores, self._members))
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
+        """As `Program.inspect`. The envs are saved first, and put back afterwards."""
         saved = self.pool.save()
         if saved is None or not self.pool.restore(saved):
             raise ConfigError(
@@ -297,18 +212,19 @@ class HostProgram(Program):
             )
         loop, _, first_step = self._begin(state, hparams, np.asarray(state.iteration) + 1)
         collector = HostCollector.at(self.setup, self.pool, state.envs)
-        rollout_bytes = self._collect(collector, loop, first_step, np.asarray(first_step.quota))
+        rollout = self._collect(collector, loop, first_step, np.asarray(first_step.quota))
         self.pool.restore(saved)
-        finish = self._jit(("inspect", epochs), functools.partial(self._finish, epochs))
-        return finish(loop, rollout_bytes)[1]
+        finish = functools.partial(host_iteration.finish, self.setup, self._format, epochs)
+        return self._jit(("inspect", epochs), finish)(loop, rollout)[1]
 
     def save_envs(self) -> list[bytes] | None:
+        """Each env as a pickle, or None if they cannot be saved or have failed."""
         return self._pools.save()
 
     def restore_envs(
         self, state: State, hparams: HParams, saved: list[bytes] | None, warn: Callable[[str], None]
     ) -> State:
-        """Without saved envs that can be read back, every episode starts again."""
+        """Put the saved envs back. If they cannot be read, every episode starts again."""
         if saved is not None and self.pool.restore(saved):
             return state
         warn(
@@ -323,11 +239,12 @@ class HostProgram(Program):
         return state._replace(envs=self.population.place(envs, BY_ENV))
 
     def close(self) -> None:
+        """Close the envs and end their workers."""
         self._pools.close()
 
 
 def _env_seeds(seeds: Any, iterations: Any, purpose: KeyPurpose, count: int) -> list[int]:
-    """`count` for each member."""
+    """Seeds for the resets of `count` envs of each member, member after member."""
     entropy = np.stack(np.broadcast_arrays(seeds, iterations, int(purpose)), 1).tolist()
     states = [np.random.SeedSequence(each).generate_state(count) for each in entropy]
     return (np.concatenate(states) >> 1).tolist()

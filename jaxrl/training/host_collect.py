@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +18,14 @@ from jaxrl.core.types import Rollout, Weights
 from jaxrl.envs.protocol import EnvPool, StepOutcome
 from jaxrl.ops.rows import merge_axes
 from jaxrl.training.collect import Info
+from jaxrl.training.packing import ByteFormat
 from jaxrl.training.population import for_each
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import EnvStates
 
 
 class Timestep(NamedTuple):
-    """Where the envs stand. Without a core the carry is None, and no transfer is spent on it."""
+    """What the actor is given for each env. Without a core, `carry` is None and costs nothing."""
 
     obs: Any
     first: Any
@@ -31,13 +33,17 @@ class Timestep(NamedTuple):
 
     @classmethod
     def of(cls, envs: EnvStates) -> Timestep:
+        """From the members' `[P, N, ...]` arrays to the pool's `[P * N, ...]`."""
         return merge_axes(cls(envs.obs, envs.first, envs.carry if envs.carry.size else None))
 
     def memory(self, active: Any) -> Any:
+        """The `memory` argument of `act`."""
         return None if self.carry is None else (self.first, active, self.carry)
 
 
 class HostStep(NamedTuple):
+    """One step of all envs, `[P * N, ...]`."""
+
     timestep: Timestep  # before the step
     action: Any
     valid: Any
@@ -45,10 +51,11 @@ class HostStep(NamedTuple):
 
 
 Decision = tuple[Any, Any]  # every env's action, and with a core its next carry
-Act = Callable[[Any, int, Any], Decision]  # `act` from `obs` on
+Act = Callable[[Any, int, Any], Decision]  # `act` as a function of `(obs, time, memory)`
 
 
 def by_member(tree: Any, members: int) -> Any:
+    """From the pool's `[P * N, ...]` arrays to the members' `[P, N, ...]`."""
     return jax.tree.map(lambda x: x.reshape(members, len(x) // members, *x.shape[1:]), tree)
 
 
@@ -61,9 +68,17 @@ def act(
     time: Array,
     memory: Any,
 ) -> Decision:
-    """With a core, `memory` is `(first, active, carry)`.
+    """Choose the actions of all members' envs for one step.
 
-    `noise` is drawn ahead `[P, T, N, ...]`, or a key for each member, or None for greedy actions.
+    Args:
+        setup: what is being trained.
+        weights: the members' weights, `[P, ...]`.
+        values: their settings, `[P, S]`.
+        noise: the noise of a whole rollout `[P, T, N, ...]`, or a key for each member, or None for
+            greedy actions.
+        obs: the observations, `[P * N, ...]`.
+        time: the number of this step within the rollout.
+        memory: `(first, active, carry)`, each `[P * N, ...]`, or None for a network with no core.
     """
     actor = setup.agent.actor
     if noise is not None and noise.ndim > 1:
@@ -83,7 +98,7 @@ def act(
 
 
 class HostCollector:
-    """A pool of envs and where they stand."""
+    """Steps a pool of envs, and keeps their current `timestep`."""
 
     def __init__(self, setup: TrainingSetup, pool: EnvPool, timestep: Timestep) -> None:
         self.setup, self.pool, self.timestep = setup, pool, timestep
@@ -91,10 +106,11 @@ class HostCollector:
 
     @classmethod
     def at(cls, setup: TrainingSetup, pool: EnvPool, envs: EnvStates) -> HostCollector:
+        """A collector that goes on from the envs' states."""
         return cls(setup, pool, Timestep.of(jax.tree.map(np.array, envs)))
 
     def step(self, decision: Decision | None, act: Any, time: int, active: np.ndarray) -> HostStep:
-        """With `decision` if it has been made already, and otherwise with that of `act`."""
+        """Step the `active` envs. `act` chooses the actions, unless `decision` holds them."""
         before = self.timestep
         chosen, carry = decision or act(before.obs, time, before.memory(active))
         action = np.asarray(chosen)
@@ -108,7 +124,7 @@ class HostCollector:
     def episodes(
         self, first_decision: Decision | None, act: Act | None, quota: np.ndarray
     ) -> Iterator[HostStep]:
-        """Until every env has ended its quota of episodes."""
+        """Step until every env has ended its `quota` of episodes."""
         time = 0
         while np.count_nonzero(active := quota > 0):
             yield self.step(None if time else first_decision, act, time, active)
@@ -118,7 +134,7 @@ class HostCollector:
     def collect(
         self, first_decision: Decision, act: Act | None, quota: np.ndarray
     ) -> list[HostStep]:
-        """`first_decision` is the first step's choice, and `act` makes any later one's."""
+        """Make each env's `quota` of steps or episodes. `act` chooses from the second step on."""
         if self.setup.episodes_per_env is None:
             schedule = _active_by_step(tuple(quota.tolist()))
             steps = [
@@ -127,20 +143,50 @@ class HostCollector:
             ]
         else:
             steps = list(self.episodes(first_decision, act, quota))
-        # With no quota no env moves, but all gets compiled.
+        # With no quota, one step in which no env moves still gets everything compiled.
         return steps or [self.step(None if act else first_decision, act, 0, quota > 0)]
 
 
 @functools.lru_cache(1)
 def _active_by_step(quota: tuple[int, ...]) -> list[tuple[int, np.ndarray]]:
-    """Each time, and the envs that step then. It changes only when a member stops."""
+    """Each step's number and its active envs. These change only when a member stops."""
     return list(enumerate(np.arange(max(quota))[:, None] < quota))
+
+
+class RolloutFormat:
+    """A rollout of all members as one array of bytes, which reaches the device in one transfer."""
+
+    def __init__(self, setup: TrainingSetup, members: int) -> None:
+        rows = members * setup.num_envs
+        one = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype), setup.rollout_shapes
+        )
+        timestep = Timestep(one.obs, one.first, one.carry if one.carry.size else None)
+        info = dict.fromkeys(setup.info_keys, one.reward)
+        outcome = StepOutcome(one.next_obs, one.reward, one.terminated, one.truncated, info)
+        self._step = ByteFormat.of(HostStep(timestep, one.action, one.valid, outcome))
+        self._end, self._count = ByteFormat.of(timestep), setup.steps
+        self.shape = jax.ShapeDtypeStruct(
+            (self._count * self._step.size + self._end.size,), np.uint8
+        )
+
+    def write(self, steps: Sequence[HostStep], end: Timestep) -> np.ndarray:
+        """The steps, padded to the rollout's full length, and then the timestep after them."""
+        data = io.BytesIO()
+        self._step.write(data, steps, self._count)
+        self._end.write(data, [end], 1)
+        return np.frombuffer(data.getvalue(), np.uint8)
+
+    def read(self, data: Array) -> tuple[HostStep, Timestep]:
+        """The steps `[T, P * N, ...]` and the timestep after them, on the device."""
+        end = jax.tree.map(lambda x: x[0], self._end.read(data[-self._end.size :]))
+        return self._step.read(data[: -self._end.size]), end
 
 
 def as_collected(
     envs: EnvStates, steps: HostStep, end: Timestep
 ) -> tuple[EnvStates, Rollout, Info]:
-    """What the device's collector would have returned for each member."""
+    """What `collect.collect` would have returned for each member, given these steps `[T, ...]`."""
     members = len(envs.first)
     steps = jax.vmap(lambda step: by_member(step, members), out_axes=1)(steps)
     (obs, first, carry), (next_obs, *flags, info) = steps.timestep, steps.outcome

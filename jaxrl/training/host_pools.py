@@ -12,7 +12,7 @@ _EVALUATION_ENVS = 8  # per member, unless training has more
 
 
 class Pools:
-    """Each is opened when it is first used, and holds the envs of all members."""
+    """The pools of one program. Each is opened on first use, and holds the envs of all members."""
 
     def __init__(self, env: Env, evaluation_env: Env, members: int, num_envs: int) -> None:
         assert isinstance(env, HostEnv) and isinstance(evaluation_env, HostEnv)
@@ -23,12 +23,13 @@ class Pools:
         self._evaluation: dict[int, EnvPool] = {}
 
     def training(self) -> EnvPool:
+        """The envs to train on."""
         if self._training is None:
             self._training = self._env.open(self._members * self._num_envs)
         return self._training
 
     def evaluation(self, episodes: int) -> tuple[EnvPool, np.ndarray]:
-        """The envs, and the episodes that each of a member's is to play."""
+        """The envs to evaluate on, and how many of a member's `episodes` each is to play."""
         quota = quotas(episodes, self._most_evaluated)
         try:
             if len(quota) not in self._evaluation:
@@ -55,6 +56,7 @@ class Pools:
             raise
 
     def close(self) -> None:
+        """Close every pool. Each opens again if it is used."""
         pools = [self._training, *self._evaluation.values()]
         self._training, self._evaluation = None, {}
         for pool in filter(None, pools):

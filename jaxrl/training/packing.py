@@ -1,4 +1,4 @@
-"""Many arrays as few. Each array in a call to the device costs more than a small env's step."""
+"""Packing many arrays into few. Each array passed to XLA costs more than a small env's step."""
 
 from __future__ import annotations
 
@@ -25,17 +25,19 @@ class ByteFormat:
 
     @classmethod
     def of(cls, item: Any) -> ByteFormat:
+        """The format of items that have the shapes and dtypes of this one."""
         leaves, tree = jax.tree.flatten(item)
-        return cls(tree, tuple((x.shape, x.dtype) for x in leaves), sum(x.nbytes for x in leaves))
+        size = sum(x.size * x.dtype.itemsize for x in leaves)
+        return cls(tree, tuple((x.shape, x.dtype) for x in leaves), size)
 
     def write(self, file: io.BytesIO, items: Sequence[Any], count: int) -> None:
-        """`count` items: these, then zeros."""
+        """Write `items`, and then zeros until there are `count` items."""
         file.writelines(map(np.ndarray.tobytes, jax.tree_util.tree_leaves(items)))
         if count > len(items):
             file.write(bytes((count - len(items)) * self.size))
 
     def read(self, data: Array) -> Any:
-        """The items along a new first axis."""
+        """Read the items back, stacked along a new first axis."""
         rows, arrays, start = data.reshape(-1, self.size), [], 0
         for shape, dtype in self.leaves:
             end = start + math.prod(shape) * dtype.itemsize
@@ -61,14 +63,17 @@ class PackedTree:
 
     @classmethod
     def of(cls, tree: Any) -> PackedTree:
+        """Pack a tree whose leaves are `[P, ...]`."""
         return cls({}, _PackedLayout(tree)).repack(tree)
 
     def repack(self, tree: Any) -> PackedTree:
+        """Pack another tree of the same shapes, so that `jit` sees the same layout."""
         return PackedTree(
             {k: x.ravel() for k, x in self.layout.rows.pack(tree).items()}, self.layout
         )
 
     def unpack(self) -> Any:
+        """The tree that was packed."""
         return self.layout.rows.unpack(
             {k: x.reshape(self.layout.members, -1) for k, x in self.tables.items()}
         )

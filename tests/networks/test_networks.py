@@ -9,8 +9,8 @@ from jaxrl.build.plan import parameter_shapes
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.networks.cores import Core, TimeLoops
 from jaxrl.networks.images import layouts
-from jaxrl.networks.products import product
 from jaxrl.networks.torsos import Convolution
+from jaxrl.speedups import product
 from tests.probes import Torso, agent_for
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 import jaxrl
+from jaxrl import speedups
 from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
-from jaxrl.ops.transcript import transcribe
-from jaxrl.training import host
+from jaxrl.speedups import inlining, transcribe
 from jaxrl.training.program import StatusPoint
 from tests.probes import config_for, flat_weights
 
@@ -37,15 +37,21 @@ def config_of(name, env, changes):
 def test_a_run_is_the_same_on_plain_xla(name, env, changes, monkeypatch):
     config, made = config_of(name, env, {**changes, "evaluate.episodes": 2}), []
 
+    refused, supported = set(), inlining._is_supported
+    monkeypatch.setattr(
+        inlining, "_is_supported", lambda e: supported(e) or refused.add(e.primitive.name) or True
+    )
+
     def whatever_it_costs(*args):
         made.append(transcribe(*args, budget=np.inf))
         return made[-1]
 
-    monkeypatch.setattr(host, "transcribe", whatever_it_costs)
+    monkeypatch.setattr(speedups, "transcribe", whatever_it_costs)
     fast = jaxrl.train(config, progress=False)
+    assert refused == set()
     assert [each is not None for each in made] == [True, True]  # training and evaluation
-    monkeypatch.setattr(host, "transcribe", functools.partial(transcribe, budget=0))
-    monkeypatch.setattr(host, "_MOST_INLINED", 0)
+    monkeypatch.setattr(speedups, "transcribe", functools.partial(transcribe, budget=0))
+    monkeypatch.setattr(inlining, "MOST_WORK", 0)
     plain = jaxrl.train(config, progress=False)
     np.testing.assert_allclose(flat_weights(fast), flat_weights(plain), atol=1e-4)
     tables = (run.metrics.drop(columns="seconds") for run in (fast, plain))
@@ -79,13 +85,12 @@ def test_the_bits_do_not_depend_on_where_chunks_end(name, env):
 @on_a_cpu
 @pytest.mark.parametrize("inlined", [True, False])
 def test_one_step_of_one_env_does_not_copy_replay(inlined, monkeypatch):
-    monkeypatch.setattr(host, "_MOST_INLINED", 1e9 * inlined)
+    monkeypatch.setattr(inlining, "MOST_WORK", 1e9 * inlined)
     changes = {"collect": {"num_envs": 1, "steps_per_env": 1}, "agent.replay_capacity": 10**5}
     program, hparams, state = started(config_of("dqn", CARTPOLE, changes))
-    state, _ = program.warm_up(state, hparams)
-    loop, given, _ = program._begin(state, hparams, np.int32([0]))
-    rollout_bytes = np.zeros(sum(each.size for each in program._formats), np.uint8)
-    compiled = program._compiled["iterate", True].lower(loop, given, rollout_bytes).compile()
+    loop, constants, _ = program._begin(state, hparams, np.int32([0]))
+    iterate = program._jitted_iterate(loop, constants, True)
+    compiled = iterate.lower(loop, constants, program._format.shape).compile()
     assert compiled.memory_analysis().alias_size_in_bytes > 5e6
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
     entry = compiled.as_text().partition("\nENTRY")[2]

@@ -1,4 +1,7 @@
-"""From a jaxpr to lists of NumPy calls, leaving out what no result needs."""
+"""Transcribing a small JAX function into NumPy calls on arrays that are allocated once.
+
+A call into XLA costs as much as several steps of a cheap Python env, and more than a small network.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +14,23 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from jaxrl.ops.transcript import rules
-from jaxrl.ops.transcript.rules import Call, Unsuitable
+from jaxrl.speedups import numpy_rules
+from jaxrl.speedups.jaxprs import CALLS, OperandAxes, Scope, bodies
+from jaxrl.speedups.numpy_rules import NotTranscribable, Thunk
+from jaxrl.speedups.products import plain_products
 
 # Costs are in NumPy calls on tiny arrays, of about a microsecond. Above the budget, XLA is faster.
 BUDGET = 80
 _ELEMENTS_PER_CALL, _PRODUCTS_PER_CALL = 2_000, 10_000
 _ALIGNMENT = 64  # bytes; so that no library's rounding can depend on where an array lies
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _DTYPES = {"bool", "float32", "int32", "uint8", "uint32"}
 
 
 class _Changes(enum.IntEnum):
+    """When an array gets a new value."""
+
     NEVER = 0
     ON_BIND = 1
     ON_CALL = 2
@@ -43,7 +49,7 @@ class _Stage:
 
     def __init__(self) -> None:
         self.inputs: list[tuple[int, np.ndarray]] = []
-        self.calls: list[Call] = []
+        self.calls: list[Thunk] = []
 
     def run(self, leaves: Sequence[Any]) -> None:
         for index, array in self.inputs:
@@ -66,7 +72,7 @@ class Transcript:
         self._quietly(constant.run, ())
 
     def bind(self, fixed: Any) -> Transcript:
-        """This replaces the earlier binding."""
+        """Use `fixed` in the calls that follow, in place of any earlier one. Returns `self`."""
         self._quietly(self._on_bind.run, self._fixed(fixed))
         return self
 
@@ -78,10 +84,22 @@ class Transcript:
 def transcribe(
     function: Callable[..., Any], fixed: Any, *varying: Any, budget: float = BUDGET
 ) -> Transcript | None:
-    """For arguments of these shapes. None if a primitive has no rule, or a call costs too much."""
-    closed, shapes = jax.make_jaxpr(lambda *all_: function(*all_), return_shape=True)(
-        fixed, *varying
-    )
+    """`function(fixed, *varying)` as NumPy calls, for arguments of these shapes and dtypes.
+
+    Args:
+        function: a JAX function of trees of arrays.
+        fixed: the argument that stays the same over many calls, such as the weights.
+        *varying: the arguments that change with each call.
+        budget: the most that one call may cost, counted in NumPy calls on tiny arrays.
+
+    Returns:
+        None if the function is better left to XLA: its result needs a primitive or a dtype that
+        has no rule, it has a side effect, or a call would cost more than `budget`.
+    """
+    with plain_products():
+        # A new lambda, so that JAX does not reuse a trace in which the products were not plain.
+        trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
+        closed, shapes = trace(fixed, *varying)
     writer, avals, count = _Writer(budget), closed.in_avals, len(jax.tree.leaves(fixed))
     arguments = [
         functools.cache(functools.partial(writer.input, changes, index, aval))
@@ -90,12 +108,14 @@ def transcribe(
     ]
     try:
         results = [result().array for result in writer.walk(closed, arguments)]
-    except (Unsuitable, RecursionError):
+    except (NotTranscribable, RecursionError):
         return None
     return Transcript(writer.stages, results, map(jax.tree.structure, (fixed, varying, shapes)))
 
 
 class _Writer:
+    """Interprets a jaxpr lazily, so that what no result needs is left out."""
+
     def __init__(self, budget: float) -> None:
         self.stages, self._left = [_Stage() for _ in _Changes], budget
 
@@ -105,27 +125,14 @@ class _Writer:
         return slot
 
     def walk(self, closed: Any, arguments: Sequence[_Lazy]) -> list[_Lazy]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, value in zip(jaxpr.constvars, consts, strict=True):
-            values[variable] = functools.partial(_constant, value, variable.aval)
-
-        def read(atom: Any) -> _Lazy:
-            if isinstance(atom, Literal):
-                return functools.partial(_constant, atom.val, atom.aval)
-            return values[atom]
-
-        for equation in jaxpr.eqns:
-            results = self._equation(equation, [read(atom) for atom in equation.invars])
-            values.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        scope = Scope(closed, arguments, lambda *both: functools.partial(_constant, *both))
+        return scope.run(scope.jaxpr.eqns, self._equation).read(scope.jaxpr.outvars)
 
     def _equation(self, equation: JaxprEqn, operands: list[_Lazy]) -> list[_Lazy]:
-        params = equation.params
         if equation.effects:
-            raise Unsuitable
-        if equation.primitive.name in _CALLS:
-            return self.walk(params.get("jaxpr") or params["call_jaxpr"], operands)
+            raise NotTranscribable
+        if equation.primitive.name in CALLS:
+            return self.walk(bodies(equation)[0], operands)
         slots = functools.cache(lambda: self._primitive(equation, [each() for each in operands]))
         return [functools.partial(lambda i: slots()[i], i) for i in range(len(equation.outvars))]
 
@@ -133,19 +140,19 @@ class _Writer:
         name, params, arrays = equation.primitive.name, equation.params, [x for x, _ in operands]
         aval: Any = equation.outvars[0].aval
         changes = max((slot.changes for slot in operands), default=_Changes.NEVER)
-        if name in rules.VIEWS:
-            return [_Slot(view, changes) for view in rules.VIEWS[name](params, *arrays)]
+        if name in numpy_rules.VIEWS:
+            return [_Slot(view, changes) for view in numpy_rules.VIEWS[name](params, *arrays)]
         if name == "reshape":
             return [self._reshaped(operands[0], params["dimensions"], aval.shape)]
         if name == "bitcast_convert_type" and aval.shape == arrays[0].shape:
             return [_Slot(arrays[0].view(_dtype(aval.dtype)), changes)]
         result = self._new(aval.shape, aval.dtype, changes)
         if name == "dot_general":
-            calls = [self._product(params["dimension_numbers"], result, *operands)]
-        elif name in rules.COMPUTED:
-            calls = rules.COMPUTED[name](params, result.array, *arrays)
+            calls = [self._product(equation, result, *operands)]
+        elif name in numpy_rules.COMPUTED:
+            calls = numpy_rules.COMPUTED[name](params, result.array, *arrays)
         else:
-            raise Unsuitable
+            raise NotTranscribable
         self.stages[changes].calls += calls
         return [result]
 
@@ -158,7 +165,7 @@ class _Writer:
     def _spend(self, changes: _Changes, cost: float) -> None:
         self._left -= cost * (changes == _Changes.ON_CALL)
         if self._left < 0:
-            raise Unsuitable
+            raise NotTranscribable
 
     def _reshaped(self, slot: _Slot, order: Sequence[int] | None, shape: Sequence[int]) -> _Slot:
         source = slot.array if order is None else slot.array.transpose(order)
@@ -169,29 +176,24 @@ class _Writer:
         self.stages[slot.changes].calls.append(call)
         return copy
 
-    def _product(self, axes: Any, result: _Slot, a: _Slot, b: _Slot) -> Call:
-        (summed_a, summed_b), (shared_a, shared_b) = axes
-        free_a = [i for i in range(a.array.ndim) if i not in (*summed_a, *shared_a)]
-        free_b = [i for i in range(b.array.ndim) if i not in (*summed_b, *shared_b)]
-        batch = [a.array.shape[i] for i in shared_a]
-
-        def matrices(slot: _Slot, shared: Any, rows: Any, columns: Any) -> np.ndarray:
-            sizes = [math.prod(slot.array.shape[i] for i in part) for part in (rows, columns)]
-            return self._reshaped(slot, (*shared, *rows, *columns), (*batch, *sizes)).array
-
-        x, y = matrices(a, shared_a, free_a, summed_a), matrices(b, shared_b, summed_b, free_b)
+    def _product(self, equation: JaxprEqn, result: _Slot, a: _Slot, b: _Slot) -> Thunk:
+        left, right = OperandAxes.of(equation)
+        x = self._reshaped(a, *left.as_matrices(a.array.shape, left=True)).array
+        y = self._reshaped(b, *right.as_matrices(b.array.shape, left=False)).array
         if not x.dtype == y.dtype == result.array.dtype:
-            raise Unsuitable
+            raise NotTranscribable
         self._spend(result.changes, x.size * y.shape[-1] / _PRODUCTS_PER_CALL)
         out = result.array.reshape(*x.shape[:-1], y.shape[-1])
         return (
-            functools.partial(np.matmul, x, y, out) if batch else functools.partial(x.dot, y, out)
+            functools.partial(np.matmul, x, y, out)
+            if x.ndim > 2
+            else functools.partial(x.dot, y, out)
         )
 
 
 def _dtype(dtype: Any) -> np.dtype:
     if str(dtype) not in _DTYPES:
-        raise Unsuitable
+        raise NotTranscribable
     return np.dtype(dtype)
 
 

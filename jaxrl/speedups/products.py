@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from jaxrl.ops.inlining import apart
+from jax.experimental.xla_metadata import set_xla_metadata
 
 _FEW_ROWS, _FEW_INPUTS = 4, 8
 _PLAIN = contextvars.ContextVar("plain", default=False)
 
 
+def unfused(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` in a call that XLA keeps, and across which it fuses nothing."""
+    if jax.default_backend() != "cpu":
+        return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
+    return set_xla_metadata(jax.jit(function)(*args), inlineable="false")
+
+
 @contextlib.contextmanager
 def plain_products() -> Iterator[None]:
-    """For tracing a function whose products are transcribed or tiled afterwards."""
+    """Trace `product` as a plain `@`, for those who rewrite the products afterwards."""
     token = _PLAIN.set(True)
     try:
         yield
@@ -28,7 +34,7 @@ def plain_products() -> Iterator[None]:
 
 
 def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
-    """`x @ weights`. The signature is that of a Flax layer's `dot_general`."""
+    """`x @ weights`, for `[..., K]` and `[K, N]`. It can be a Flax layer's `dot_general`."""
     if jax.default_backend() != "cpu" or x.ndim != 2 or _PLAIN.get():
         return x @ weights
     return _row_by_row(x, weights) if len(x) <= _FEW_ROWS else _batched(x, weights)
@@ -46,7 +52,7 @@ def _row_by_row(x: Array, weights: Array) -> Array:
 def _batched(x: Array, weights: Array) -> Array:
     """Each product is a call of its own. XLA then cannot fold a transposition into it, which would
     take a slower library, and does not wake another thread for what else is ready to run."""
-    return apart(jnp.matmul, x, weights)
+    return unfused(jnp.matmul, x, weights)
 
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -54,7 +60,7 @@ def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Arra
     if weights.shape[1] <= _FEW_ROWS:  # a head's plain gradient costs as much as a hidden layer's
         return _row_by_row(cotangent, weights.T), _row_by_row(cotangent.T, x).T
     across = lax.optimization_barrier(x).T  # a plain copy, not fused with what makes x
-    return apart(jnp.inner, cotangent, weights), apart(jnp.matmul, across, cotangent)
+    return unfused(jnp.inner, cotangent, weights), unfused(jnp.matmul, across, cotangent)
 
 
 _batched.defvjp(lambda x, weights: (_batched(x, weights), (x, weights)), _backward)

@@ -1,0 +1,18 @@
+"""Ways around the overheads of XLA's CPU back end. They change results only by rounding.
+
+The rest of jaxrl imports only the names below, and each could be replaced by plain JAX:
+
+- `product` is a matrix product, in the form that a CPU runs fastest.
+- `jit_small` is `jax.jit` for a cheap function that is called very often.
+- `transcribe` turns a cheap function into NumPy calls, or declines.
+- `unfused` calls a function so that XLA fuses nothing into or out of it.
+- `CPU_FLAGS` belong in `XLA_FLAGS` before JAX starts.
+
+`python bench/speedups.py` measures what `jit_small` and `transcribe` gain.
+"""
+
+from jaxrl.speedups.inlining import CPU_FLAGS, jit_small
+from jaxrl.speedups.products import product, unfused
+from jaxrl.speedups.transcript import Transcript, transcribe
+
+__all__ = ["CPU_FLAGS", "Transcript", "jit_small", "product", "transcribe", "unfused"]
