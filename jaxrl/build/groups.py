@@ -36,6 +36,7 @@ class Structure:
 
     static: str
     knots: int
+    cosine: bool  # some schedule is one
     steps: int  # the rollout's length
     fixed_epochs: int | None
     watch_return: bool
@@ -66,7 +67,8 @@ class CompileGroup:
 
     def _numbers(self, config: Config) -> tuple[schedules.ScheduleTable, StopConditions]:
         settings, stop = list(settings_of(config, self.env).values()), config.stop
-        table = schedules.make_table(settings, self.structure.knots, config.fraction_budget())
+        knots, cosine = self.structure.knots, self.structure.cosine
+        table = schedules.make_table(settings, knots, config.fraction_budget(), cosine)
         return table, StopConditions(
             np.int32(stop.iterations or 2**31 - 1),
             counters.from_int(stop.env_steps or MAX_COUNT),
@@ -188,6 +190,7 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
 def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     settings = [settings_of(config, env) for config in configs]
     knots = max(schedules.knots_needed(value) for each in settings for value in each.values())
+    cosine = any(schedules.is_cosine(value) for each in settings for value in each.values())
     epochs = {each.get("epochs") for each in settings}
     searched = configs[0].pbt.space if configs[0].pbt else {}
     varies = any(each.get("target_kl") for each in settings) or {
@@ -197,7 +200,8 @@ def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     only = epochs.pop() if len(epochs) == 1 and not varies else None
     watch_return = any(config.stop.mean_return is not None for config in configs)
     steps = max(rollout_length(config, env) for config in configs)
-    return Structure(static, knots, steps, only if isinstance(only, int) else None, watch_return)
+    fixed_epochs = only if isinstance(only, int) else None
+    return Structure(static, knots, cosine, steps, fixed_epochs, watch_return)
 
 
 def time_limit(config: Config, env: Env) -> int | None:

@@ -11,7 +11,7 @@ from jaxrl.build.agents import make_split
 from jaxrl.config.agents import DQNConfig
 from jaxrl.config.schema import Config, window
 from jaxrl.config.values import Schedule
-from jaxrl.core.schedules import rounded
+from jaxrl.core.schedules import course, rounded
 
 _MOST_SCHEDULED_ITERATIONS = 10**7
 
@@ -79,10 +79,7 @@ def _epochs(config: Config, iterations: int) -> tuple[int, int] | None:
         return None
     unit, scale = config.fraction_budget() if setting.unit == "fraction" else (setting.unit, 1)
     done = np.arange(iterations) * ((config.steps_per_iteration or 0) if unit == "env_steps" else 1)
-    at, values = np.array(setting.knots, float).T
-    at = np.round(at * scale, 6)
-    passed = (np.searchsorted(at, done, "right") - 1).clip(0)
-    epochs = rounded(np.interp(done, at, values) if setting.linear else values[passed])
+    epochs = rounded(course(setting, scale, done))
     return int(epochs[:-1].sum()), int(epochs[-1])
 
 

@@ -13,12 +13,12 @@ Weight = Annotated[float | Schedule, Traced(NumberLimits(0))]
 Ceiling = Annotated[float | Schedule | None, Traced(NumberLimits(0, above=True), optional=True)]
 Positive = Annotated[float, reads(NumberLimits(0, above=True))]
 
-DECAYING_RATE = Schedule("fraction", True, ((0, 2.5e-4), (1, 0.0)))
-EXPLORATION = Schedule("fraction", True, ((0, 1.0), (0.5, 0.05)))
+DECAYING_RATE = Schedule("fraction", "linear", ((0, 2.5e-4), (1, 0.0)))
+EXPLORATION = Schedule("fraction", "linear", ((0, 1.0), (0.5, 0.05)))
 # What the two become in a run that has no step or iteration budget to take a fraction of.
 WITHOUT_BUDGET = {
     "learning_rate": 2.5e-4,
-    "epsilon": Schedule("env_steps", True, ((0, 1.0), (250_000, 0.05))),
+    "epsilon": Schedule("env_steps", "linear", ((0, 1.0), (250_000, 0.05))),
 }
 
 
@@ -49,7 +49,7 @@ class OnPolicyConfig(AgentConfig):
     either_or = ("num_minibatches", "minibatch_size")
 
     epochs: Annotated[float | Schedule, Traced(NumberLimits(1, 100_000, whole=True))] = 4
-    """Passes over each collected batch. A linear schedule is rounded to the nearest."""
+    """Passes over each collected batch. A schedule's value is rounded to the nearest."""
     num_minibatches: Annotated[int | None, count(optional=True)] = 4
     """Split each epoch into this many minibatches of nearly equal size."""
     minibatch_size: Annotated[int | None, count(optional=True)] = None

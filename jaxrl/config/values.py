@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, PlainValidator
 from jaxrl.config.ambiguity import DOTTED_THOUSANDS, DottedNumber
 
 UNITS = ("iterations", "env_steps", "fraction")
+SCHEDULE_KINDS = ("step", "linear", "cosine")
 MAX_COUNT = 2**53
 MAX_KNOTS = 256
 MAX_FLOAT = 3e38  # training computes in float32
@@ -113,18 +114,22 @@ class NumberLimits:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A value that changes with the work done. It is flat outside its knots."""
+    """A value that changes with the work done. It is flat before and after its knots."""
 
     unit: str
-    linear: bool
+    kind: str  # from knot to knot it jumps (step), follows a line (linear) or half a cosine
     knots: tuple[tuple[float, float], ...]  # (position, value), by position
 
+    @property
+    def linear(self) -> bool:
+        return self.kind == "linear"
+
     def to_data(self) -> dict[str, Any]:
-        return {"unit": self.unit, "linear" if self.linear else "step": dict(self.knots)}
+        return {"unit": self.unit, self.kind: dict(self.knots)}
 
     def __str__(self) -> str:
         points = ", ".join(f"{value:g} at {at:,}" for at, value in self.knots)
-        return f"{'linear' if self.linear else 'step'} in {self.unit} ({points})"
+        return f"{self.kind} in {self.unit} ({points})"
 
 
 def values_of(setting: float | Schedule) -> list[float]:
@@ -135,13 +140,14 @@ def values_of(setting: float | Schedule) -> list[float]:
 def to_schedule(data: Mapping[Any, Any], limits: NumberLimits) -> Schedule:
     example = "{unit: iterations, step: {0: 5, 100: 20}}"
     data = {str(key).lower(): value for key, value in data.items()}
-    if set(data) not in ({"unit", "step"}, {"unit", "linear"}):
+    kind = next((kind for kind in SCHEDULE_KINDS if set(data) == {"unit", kind}), None)
+    if kind is None:
         raise ValueError(
-            f"a schedule has the key unit and one of step and linear, like {example}; "
+            f"a schedule has the key unit and one of step, linear and cosine, like {example}; "
             f"got {', '.join(data) or 'no keys'}"
         )
     unit = to_choice(data["unit"], UNITS)
-    points = data.get("step", data.get("linear"))
+    points = data[kind]
     if not isinstance(points, Mapping) or not 0 < len(points) <= MAX_KNOTS:
         raise ValueError(f"a schedule maps 1 to {MAX_KNOTS} positions to values, like {example}")
     position = NumberLimits(0, 1) if unit == "fraction" else NumberLimits(0, MAX_COUNT, whole=True)
@@ -152,7 +158,7 @@ def to_schedule(data: Mapping[Any, Any], limits: NumberLimits) -> Schedule:
     if len(set(positions)) < len(positions):
         raise ValueError("the schedule gives one position twice. Remove one")
     knots = sorted(zip(positions, map(limits, points.values()), strict=True))
-    return Schedule(unit, "linear" in data, tuple(knots))
+    return Schedule(unit, kind, tuple(knots))
 
 
 def to_choice(value: Any, options: tuple[str, ...]) -> str:

@@ -81,7 +81,7 @@ class SearchSpace:
                 peak = max(knot for _, knot in now.knots) or 1.0
                 value = Schedule(
                     now.unit,
-                    now.linear,
+                    now.kind,
                     tuple((at, value * (knot / peak)) for at, knot in now.knots),
                 ).to_data()
             result[key] = value

@@ -27,14 +27,14 @@ def read(schedule, iteration=0, env_steps=0, budget=("iterations", 4)):
 
 
 def test_a_fraction_is_of_the_budget():
-    decay = Schedule("fraction", True, ((0, 1), (1, 0)))
+    decay = Schedule("fraction", "linear", ((0, 1), (1, 0)))
     assert [read(decay, i) for i in range(6)] == [1, 0.75, 0.5, 0.25, 0, 0]
     assert read(decay, env_steps=2**33, budget=("env_steps", 2**35)) == 0.75
 
 
 @pytest.mark.parametrize("knot", [100, 2**24, 2**31, 2**40 + 1])
 def test_a_step_is_exact_at_any_count(knot):
-    step = Schedule("env_steps", False, ((5, 5), (knot, 20)))
+    step = Schedule("env_steps", "step", ((5, 5), (knot, 20)))
     assert [read(step, env_steps=n) for n in (0, knot - 1, knot, knot + 1)] == [5, 5, 20, 20]
 
 

@@ -129,6 +129,7 @@ def test_schedules_of_epochs_and_rate_in_one_population():
     )
     changes = {
         "agent.learning_rate": {"unit": "fraction", "linear": {0: 1, 1: 0}},
+        "agent.entropy_coef": {"unit": "iterations", "cosine": {0: 0, 3: 0.04}},
         "agent.num_minibatches": 2,
     }
     run = train(
@@ -141,6 +142,7 @@ def test_schedules_of_epochs_and_rate_in_one_population():
     assert logged(run, "epochs_run", 3)[0] == 1
     assert column(run, "gradient_steps")[:3] == [16, 16, 28]
     assert all(logged(run, "learning_rate", m) == [1, 0.75, 0.5, 0.25] for m in range(6))
+    assert logged(run, "entropy_coef") == pytest.approx([0, 0.01, 0.03, 0.04])
 
 
 def test_returns_are_raw_and_logged_when_episodes_end():
