@@ -60,7 +60,7 @@ def tables():
                 "",
                 "## agent",
                 "",
-                "† marks a traced key: it takes a schedule, and sweeping it costs no compile.",
+                "† marks a traced setting. It takes a schedule, and a sweep of it compiles once.",
                 "",
             ]
             lines += [
