@@ -24,8 +24,9 @@ test-suites: $(VENV)-suites/installed
 bench: $(VENV)/installed-bench
 	$(VENV)/bin/python bench/speed.py $(ARGS)
 
-docs: $(VENV)/installed
+docs: $(VENV)/installed-dev
 	$(VENV)/bin/python docs/reference.py
+	$(VENV)/bin/python docs/api.py
 
 %/bin/python:
 	$(PYTHON) -m venv $*

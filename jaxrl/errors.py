@@ -5,12 +5,14 @@ class JaxrlError(Exception):
     """A failure that the command line reports as a message, without a traceback of its own."""
 
     exit_status = 1
+    """The status with which the command line exits."""
 
 
 class ConfigError(JaxrlError, ValueError):
     """Bad input: a config, an argument, a folder, or an env that breaks its contract."""
 
     exit_status = 2
+    """The status with which the command line exits."""
 
 
 class EnvError(JaxrlError):

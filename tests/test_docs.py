@@ -1,37 +1,54 @@
-"""The manual's configs and snippets, and the examples, run as written but with small budgets."""
+"""The manual agrees with the product, and its examples run. `tests/pages.py` says how."""
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import jaxrl
-from jaxrl.build.plan import make_plan
-from jaxrl.build.programs import Builder
-from jaxrl.config.loading import load_config, load_layer, presets
-from jaxrl.config.sweeps import members
+from jaxrl.config.loading import load_config, presets
+from tests import pages
+from tests.pages import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
-def blocks(language, pages=PAGES):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    found = [(page, text) for page in pages for text in pattern.findall(page.read_text("utf-8"))]
-    return [pytest.param(text, id=f"{page.stem}-{i}") for i, (page, text) in enumerate(found)]
+@pytest.fixture(scope="module")
+def api():
+    return runpy.run_path(str(ROOT / "docs/api.py"))
 
 
 def test_the_config_reference_is_current():
-    assert runpy.run_path(ROOT / "docs/reference.py")["page"]() == (
-        ROOT / "docs/config.md"
-    ).read_text("utf-8"), "run make docs"
+    written = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert written == (ROOT / "docs/config.md").read_text("utf-8"), "run make docs"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_api_reference_is_current(api):
+    assert api["page"]() == (ROOT / "docs/api.md").read_text("utf-8"), "run make docs"
+
+
+def test_the_api_reference_has_every_public_name(api):
+    listed = {name for group in api["interface"]().values() for name in group}
+    assert listed >= {f"jaxrl.{name}" for name in jaxrl.__all__} | {
+        "Trace",
+        "Minibatch",
+        "Progress",
+    }
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(pages.links(PAGES[0]))
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def exists(link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in pages.anchors(target))
+
+    assert [link for link in pages.links(page) if "://" not in link and not exists(link)] == []
 
 
 def test_every_logged_figure_is_defined():
@@ -45,46 +62,45 @@ def test_every_logged_figure_is_defined():
     assert [name for name in names if f"`{re.sub(r'_[0-9]+$', '_A', name)}`" not in page] == []
 
 
-def train_briefly(source, missing=()):
-    """Two iterations of every member, with one seed where the seeds do not matter."""
-    config = load_config(source, dict(missing))
-    stop = {"env_steps": None, "iterations": 2}
-    small = {"stop": stop, "evaluate.episodes": 0, "num_seeds": 4 if config.pbt else 1}
-    run = jaxrl.train(config, small, progress=False)
-    assert {(m["iterations"], m["stopped_by"]) for m in run.summary} == {(2, "iterations")}
+@each_page
+def test_the_examples_of_a_page_work(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    pages.follow(page, in_full=page.stem == "tutorial")
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
-def test_a_config_in_the_manual_trains(tmp_path, monkeypatch, text):
-    monkeypatch.chdir(ROOT)
-    (tmp_path / "a.yaml").write_text(text)
-    (tmp_path / "my_wrappers.py").write_text("def ClipReward(env):\n    return env\n")
-    given = load_layer(tmp_path / "a.yaml").data
-    missing = {"agent": {"name": "ppo"}, "stop": {"env_steps": 1000}}
-    train_briefly(tmp_path / "a.yaml", {k: v for k, v in missing.items() if k not in given})
+@pytest.mark.parametrize(
+    ("language", "text", "error"),
+    [
+        ("yaml", "agent: {epocs: 3}", jaxrl.ConfigError),
+        ("yaml", "env: {id: CartPole-v1, params: {gravty: 3}}", jaxrl.ConfigError),
+        ("sh", "jaxrl train ppo_cartpole \\\n  agent.epocs=3", jaxrl.ConfigError),
+        ("python", "import jaxrl\njaxrl.fit()", AttributeError),
+        ("python", "# From examples/trading.py\nclass Absent:", AssertionError),
+    ],
+    ids=["key", "env", "command", "code", "excerpt"],
+)
+def test_a_wrong_example_is_noticed(tmp_path, monkeypatch, language, text, error):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.md").write_text(f"```{language}\n{text}\n```\n")
+    with pytest.raises(error):
+        pages.follow(tmp_path / "page.md")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
-def test_an_example_trains(path):
-    train_briefly(path)
+def test_an_example_config_builds(path):
+    config = load_config(path)
+    assert pages.plan_of(config)["members"] >= config.num_seeds
+
+
+def test_the_trading_example_trains():
+    small = {"stop": {"env_steps": None, "iterations": 2}, "evaluate.episodes": 0, "num_seeds": 1}
+    run = jaxrl.train(ROOT / "examples/trading.yaml", small, progress=False)
+    assert {(m["iterations"], m["stopped_by"]) for m in run.summary} == {(2, "iterations")}
 
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_builds_with_no_warning(name):
-    assert make_plan(Builder().batches(members(load_config(name))))["warnings"] == []
-
-
-@pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/environments.md"]))
-def test_an_excerpt_is_the_examples_own_code(text):
-    source = (ROOT / "examples/trading.py").read_text("utf-8").splitlines()
-    assert [line for line in text.splitlines() if line not in source and "# " not in line] == []
-
-
-@pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/python.md"]))
-def test_a_snippet_runs(tmp_path, monkeypatch, text):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "snippet.py").write_text(text.replace("20_000", "600"))
-    runpy.run_path("snippet.py")
+    assert pages.plan_of(load_config(name))["warnings"] == []
 
 
 def test_the_example_of_sequences_prints_them_in_order(capsys):

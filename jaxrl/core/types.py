@@ -60,12 +60,18 @@ class Rollout(NamedTuple):
 class Minibatch(NamedTuple):
     """What reaches the network in one gradient step, `[L, B, ...]`."""
 
-    obs: Any  # raw
+    obs: Any
+    """The raw observations."""
     first: Array
-    carry: Array  # [B, C] at the start of each window
-    valid: Array  # false for padding
+    """True at the first step of an episode."""
+    carry: Array
+    """The recurrent state at the start of each window, `[B, C]`."""
+    valid: Array
+    """False for padding."""
     env_index: Array
-    time_index: Array  # the step within this iteration's rollout; negative in an earlier one
+    """Which of the member's envs took the step."""
+    time_index: Array
+    """The step within this iteration's rollout. It is negative in an earlier iteration."""
 
 
 class Report(NamedTuple):
