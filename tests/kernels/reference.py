@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxrl import kernels
 from jaxrl.kernels import Layer, Tower
+from jaxrl.kernels.cuda import assembly, files
+from jaxrl.kernels.verdicts import kernel_calls
 
 
 def normal(rng, *shape, scale=1.0):
@@ -67,3 +69,13 @@ def stack(members):
 
 def assert_lowers(function, *args):
     assert "triton" in kernels.lower_for_cuda(function, *args).as_text()
+
+
+def launches(traced):
+    return {call.params["launch"] for call in kernel_calls(traced.jaxpr)}
+
+
+def own_source(monkeypatch, text):
+    read = files.read
+    monkeypatch.setattr(files, "read", lambda name: text if name == "own.cu" else read(name))
+    return assembly.Kernel("own", "own.cu")

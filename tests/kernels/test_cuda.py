@@ -12,57 +12,11 @@ from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.build.trials import KernelTrial
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.kernels import lanes
-from jaxrl.kernels.cuda import assembly, files, nvrtc
-from jaxrl.kernels.verdicts import kernel_calls
-from tests.kernels import test_lanes
-from tests.kernels.reference import plain
+from jaxrl.kernels.cuda import nvrtc
+from tests.kernels.reference import launches, own_source, plain
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.obstacle()), reason="NVRTC is only for Linux")
 CAPABILITIES = {227: "90", 163: "80", 99: "89"}  # by KiB of shared memory
-MAP = """
-INLINE void run(const Buffers& b) {
-  Word given[F::ARGUMENT_0] = {}, result[F::RESULTS];
-  if (threadIdx.x >= COUNT) return;
-  b.given.read(threadIdx.x, given);
-  F(b.constants)(given, result);
-  b.results.write(threadIdx.x, result);
-}
-"""
-
-
-def launches(traced):
-    return {call.params["launch"] for call in kernel_calls(traced.jaxpr)}
-
-
-def own_source(monkeypatch, text):
-    read = files.read
-    monkeypatch.setattr(files, "read", lambda name: text if name == "own.cu" else read(name))
-    return assembly.Kernel("own", "own.cu")
-
-
-def test_every_operation_is_translated_with_the_meaning_that_xla_gives_it(monkeypatch):
-    names = ("maths", "edges", "layout", "indexing", "control", "draws")
-
-    def everything(*arguments):
-        return {name: getattr(test_lanes, name)(*arguments) for name in names}
-
-    def mapped(*arrays):
-        kernel, rows = own_source(monkeypatch, MAP), (test_lanes.SAMPLES,)
-        kernel.define(COUNT=rows[0])
-        function = kernel.function("F", "it", lambda x: everything(*x), lanes.one_of(arrays, 1))
-        kernel.table("given", function.arguments[0], rows, arrays)
-        results = kernel.table("results", function.results, rows, written=True)
-        kernel.launch(1, 32)
-        return results()
-
-    arrays = test_lanes.arrays()
-    traced = jax.jit(mapped).trace(*arrays)
-    with jax.default_matmul_precision("highest"):
-        expected = jax.jit(jax.vmap(everything))(*arrays)
-    test_lanes.assert_same(traced.lower().compile()(*arrays), expected)
-    if not nvrtc.obstacle():
-        assert nvrtc.usage(launches(traced).pop().code).registers > 0
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU might hang")

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl.kernels import lanes
-from jaxrl.kernels.acting import STEP, check_state
 from jaxrl.kernels.cuda.assembly import Kernel
 from jaxrl.kernels.cuda.network import MLP, blocks
+from jaxrl.kernels.errors import Unsupported
+from jaxrl.kernels.translation import one_of, word_count
 
 _ENVS_IN_A_WARP = 16
+_MOST_WORDS = 256
+STEP = "the environment's step"
 
 
 def rollout(
@@ -30,7 +32,7 @@ def rollout(
     """
     policy = dataclasses.replace(network, towers=network.towers[:1])
     steps, envs = jax.tree.leaves(draws)[0].shape[:2]
-    kernel, one_env = Kernel("rollout", "mlp.cuh", "rollout.cu"), lanes.one_of(state, 1)
+    kernel, one_env = Kernel("rollout", "mlp.cuh", "rollout.cu"), one_of(state, 1)
     policy.add_to(kernel, 1)
     kernel.define(STEPS=steps, ENVS=envs)
     kernel.function(
@@ -42,14 +44,20 @@ def rollout(
         lambda state, raw, draw: step(state, policy.named(raw), draw),
         one_env,
         policy.raw_outputs,
-        lanes.one_of(draws, 2),
+        one_of(draws, 2),
     )
-    (before, _, draw), (after, record) = translated.arguments, translated.results
-    check_state(before, after)
+    after, record = translated.results
+    if (words := word_count(one_env)) > _MOST_WORDS:
+        raise Unsupported(
+            f"the rollout kernel takes states of up to {_MOST_WORDS} numbers, not {words}"
+        )
+    before, after = (jax.tree.map(lambda x: f"{x.dtype}{x.shape}", s) for s in (one_env, after))
+    if jax.tree.flatten(before) != jax.tree.flatten(after):
+        raise Unsupported(f"{STEP} changes the type of its state from {before} to {after}")
     kernel.inputs(weights=weights)
-    kernel.packed("draws", draw, (steps, envs), draws, translated.reads)
-    last = kernel.table("envs", before, (envs,), state, written=True)
-    records = kernel.table("records", record, (steps, envs), written=True)
+    kernel.packed("draws", draws, 2, translated.reads[2])
+    last = kernel.table("envs", state, 1, written=True)
+    records = kernel.new_table("records", record, steps, envs)
     shared_bytes = policy.tower_bytes + policy.workspace_bytes(_ENVS_IN_A_WARP)
     kernel.launch(blocks(envs, _ENVS_IN_A_WARP), 32, shared_bytes)
     return last(), records()

@@ -2,34 +2,26 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.kernels import lanes
-from jaxrl.kernels.cuda import files, translation
+from jaxrl.kernels import translation
+from jaxrl.kernels.cuda import files
 from jaxrl.kernels.cuda.launch import Launch
-from jaxrl.kernels.cuda.translation import C_TYPES
 from jaxrl.kernels.errors import Unsupported
+from jaxrl.kernels.translation import C_TYPES, Translation, word_count
 from jaxrl.ops.rows import as_words
 
 _MOST_BLOCKS = 2**16 - 1  # along a grid's second axis
+_POINTED_AT = C_TYPES | {"float16": "Half"}
 
 Later = Callable[[], Any]
 """Gives a result, once the kernel has been launched."""
-
-
-class Function(NamedTuple):
-    """A translated function. Its pytrees have `lanes.Words` for leaves."""
-
-    arguments: tuple[Any, ...]
-    results: Any
-    reads: frozenset[lanes.Lane]
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,27 +34,24 @@ class _Buffer:
     @property
     def pointer(self) -> str:
         if self.result is None:
-            return f"const {C_TYPES[self.operand.dtype.name]}*"
-        return f"{C_TYPES[self.result.dtype.name]}*"
+            return f"const {_POINTED_AT[self.operand.dtype.name]}*"
+        return f"{_POINTED_AT[self.result.dtype.name]}*"
 
 
 def words_of(tree: Any, leading: tuple[int, ...] = (), multiple: int = 1) -> Array:
     """The leaves side by side as `[*leading, words]`, padded to a `multiple` of words."""
-
-    def words(x: Array) -> Array:
-        x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-        return as_words(x).reshape(*leading, -1)
-
-    parts = [words(x) for x in jax.tree.leaves(tree) if x.size]
+    leaves = (jnp.asarray(x) for x in jax.tree.leaves(tree))
+    parts = [as_words(translation.raw(x)).reshape(*leading, -1) for x in leaves if x.size]
     if spare := -sum(part.shape[-1] for part in parts) % multiple:
         parts.append(jnp.zeros((*leading, spare), jnp.uint32))
     return jnp.concatenate(parts, -1)
 
 
 class Kernel:
-    """The fixed source defines `run(const Buffers& b)`. Each buffer added here is a field of `b`.
+    """A kernel that is being put together from the files `parts` of `src`.
 
-    All arrays are those of one member. What a translated function closes over reaches it through
+    They define `run(const Buffers& b)`, and each buffer added here is a field of `b`. All arrays
+    are those of one member. What a translated function closes over reaches it through
     `b.constants`, which has CONSTANTS words for each member.
     """
 
@@ -85,103 +74,106 @@ class Kernel:
         return duplicate
 
     def define(self, **sizes: int) -> None:
+        """Put these constant integers in front of the source."""
         self._sizes |= sizes
+
+    def declare(self, source: str) -> None:
+        """Put some C++ in front of the fixed source."""
+        self._structs.append(source)
 
     def function(
         self, name: str, subject: str, function: Callable, *examples: Any, **options: Any
-    ) -> Function:
-        """Translate `function` as the struct `name`, or raise `Unsupported` about `subject`."""
+    ) -> Translation:
+        """Translate `function` as the struct `name`, or raise `Unsupported` about `subject`.
+
+        `examples` and `options` are those of `translation.translate`.
+        """
+        start = sum(x.size for x in self._constants)
         try:
-            program = lanes.trace(function, *examples)
+            translated = translation.translate(name, function, examples, start, **options)
         except Unsupported as reason:
             raise Unsupported(f"{subject} cannot run in a kernel: {reason}") from None
-        schedule, places = lanes.Schedule(program.results, subject), dict[lanes.Lane, int]()
-        for value, words in zip(program.captured, program.captured_words, strict=True):
-            if not schedule.reads.isdisjoint(words.lanes):
-                start = sum(x.size for x in self._constants)
-                places |= {lane: start + i for i, lane in enumerate(words.lanes)}
-                self._constants.append(words_of(value))
-        arguments, results = list(map(lanes.lanes_of, program.arguments)), program.results
-        self._structs.append(
-            translation.struct(
-                name, schedule.order, arguments, lanes.lanes_of(results), places, **options
-            )
-        )
-        return Function(program.arguments, results, schedule.reads)
+        self._constants += map(words_of, translated.constants)
+        self.declare(translated.source)
+        return translated
 
     @property
     def constant_words(self) -> int:
+        """The length of `b.constants` for one member."""
         return max(1, sum(x.size for x in self._constants))
 
     def common(self, name: str, array: np.ndarray) -> None:
-        """An input that all members share."""
+        """Add an input that all members share."""
         self._field(name, _Buffer(array, common=True))
 
     def inputs(self, **arrays: Array) -> None:
+        """Add inputs, each as a pointer."""
         for name, array in arrays.items():
             self._field(name, _Buffer(jnp.asarray(array)))
 
     def output(self, name: str, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Later:
+        """Add a result, as a pointer to memory that has not been written."""
         self._field(name, buffer := _Buffer(None, jax.ShapeDtypeStruct(shape, dtype)))
         return lambda: buffer.value
 
     def in_place(self, name: str, arrays: Sequence[Array]) -> Later:
-        """Arrays of one type that the kernel changes, as an array of pointers."""
+        """Add arrays of one type that the kernel changes, as an array of pointers."""
         buffers = [_Buffer(x, jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in arrays]
         self._fields.append((f"{buffers[0].pointer} {name}[{len(buffers)}]", buffers))
         return lambda: [buffer.value for buffer in buffers]
 
-    def packed(
-        self,
-        name: str,
-        words: Any,
-        leading: tuple[int, ...],
-        arrays: Any,
-        reads: Collection[lanes.Lane],
-    ) -> None:
-        """An input `table` in one buffer, which XLA can make in one launch. Arrays with no lane
-        among `reads` stay out."""
-        port = lanes.source(arrays, words, reads, leading)
-        buffer = _Buffer(words_of(port.buffers or jnp.zeros(leading), leading))
-        ends = itertools.accumulate(len(leaf.lanes) for leaf in port.words)
-        cells = {
-            leaf: f"p0[row * {buffer.operand.shape[-1]} + {end - len(leaf.lanes)} + i]"
-            for leaf, end in zip(port.words, ends, strict=True)
-        }
-        self._fields.append((f"{_table(words, cells, [buffer])} {name}", [buffer]))
+    def packed(self, name: str, arrays: Any, axes: int, reads: Sequence[bool]) -> None:
+        """Add an input like a `table`, but in one buffer, which XLA can make in one launch.
 
-    def table(
-        self,
-        name: str,
-        words: Any,
-        leading: tuple[int, ...],
-        arrays: Any = None,
-        *,
-        written: bool = False,
-    ) -> Later:
-        """A pytree `[*leading, ...]`, with `read(row, words)` and `write(row, words)` for one row.
-
-        It starts as `arrays`, if there are any.
+        It has only `read`, and only the leaves that are marked in `reads`.
         """
-        if arrays is None:
-            port = lanes.sink(words, leading)
-        else:
-            port = lanes.source(arrays, words, frozenset(lanes.lanes_of(words)), leading)
-        buffers = [
-            _Buffer(
-                None if arrays is None else x,
-                jax.ShapeDtypeStruct(x.shape, x.dtype) if written else None,
+        leaves, start, width = jax.tree.leaves(arrays), 0, 0
+        leading, kept, places = leaves[0].shape[:axes], [], []
+        for x, read in zip(leaves, reads, strict=True):
+            size = word_count(translation.one_of(x, axes))
+            if read:
+                kept.append(x)
+                places.append(f", Leaf<Word, {width}, {start}, {size}>")
+                width += size
+            start += size
+        buffer = _Buffer(words_of(kept or jnp.zeros(leading), leading))
+        self._fields.append((f"Packed<{max(width, 1)}{''.join(places)}> {name}", [buffer]))
+
+    def table(self, name: str, arrays: Any, axes: int, *, written: bool = False) -> Later:
+        """Add a pytree as a `Table`, whose rows are its first `axes` axes.
+
+        The kernel may change it if it is `written`. A leaf that is only a `ShapeDtypeStruct` starts
+        unwritten.
+        """
+        leaves, tree = jax.tree.flatten(arrays)
+        buffers = {}
+        for i, x in enumerate(leaves):
+            new = isinstance(x, jax.ShapeDtypeStruct)
+            if (shape := jax.eval_shape(translation.raw, x)).size:
+                result = jax.ShapeDtypeStruct(shape.shape, shape.dtype) if written else None
+                buffers[i] = _Buffer(None if new else translation.raw(jnp.asarray(x)), result)
+        rows = translation.one_of(leaves, axes)
+        types = [text for text, _ in translation.leaf_types(rows)]
+        kind = f"Table<{', '.join(types[i] for i in buffers)}>"
+        self._fields.append((f"{kind} {name}", list(buffers.values())))
+
+        def leaf(i: int, x: jax.ShapeDtypeStruct) -> Array:
+            if i not in buffers:
+                return jnp.zeros(x.shape, x.dtype)
+            return (
+                buffers[i].value
+                if x.dtype == buffers[i].value.dtype
+                else translation.keys(buffers[i].value)
             )
-            for x in port.buffers
-        ]
-        cells = {leaf: f"p{i}[row * {len(leaf.lanes)} + i]" for i, leaf in enumerate(port.words)}
-        self._fields.append((f"{_table(words, cells, buffers)} {name}", buffers))
 
-        def result() -> Any:
-            filled = lanes.Port(tuple(buffer.value for buffer in buffers), port.words)
-            return lanes.assemble(words, leading, filled)
+        return lambda: jax.tree.unflatten(
+            tree, [leaf(*pair) for pair in enumerate(translation.one_of(leaves))]
+        )
 
-        return result
+    def new_table(self, name: str, row: Any, *leading: int) -> Later:
+        """Add a result as a `table` `[*leading, ...]`, whose rows have the shapes of `row`."""
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), row)
+        return self.table(name, shapes, len(leading), written=True)
 
     def _field(self, name: str, buffer: _Buffer) -> None:
         self._fields.append((f"{buffer.pointer} {name}", [buffer]))
@@ -231,26 +223,3 @@ class Kernel:
                 f"KERNEL {files.ENTRY}({pointers}) {{ run({{{values}}}); }}\n",
             ]
         )
-
-
-def _table(words: Any, cells: dict[lanes.Words, str], buffers: list[_Buffer]) -> str:
-    """The C++ type of a table. `cells` say where word `i` of a leaf lies among the buffers."""
-    fields = [f"    {buffer.pointer} p{i};\n" for i, buffer in enumerate(buffers)]
-    read, write, start = [], [], 0
-    for leaf in jax.tree.leaves(words):
-        if cell := cells.get(leaf):
-            loop = f"      UNROLL for (int i = 0; i < {len(leaf.lanes)}; i++)"
-            read.append(f"{loop} words[{start} + i] = to_word({cell});\n")
-            write.append(f"{loop} assign({cell}, words[{start} + i]);\n")
-        start += len(leaf.lanes)
-    return "".join(
-        [
-            "struct {\n",
-            *fields,
-            "    INLINE void read(Index row, Word* words) const {\n",
-            *read,
-            "    }\n    INLINE void write(Index row, const Word* words) const {\n",
-            *(write if any(buffer.result is not None for buffer in buffers) else []),
-            "    }\n  }",
-        ]
-    )

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.kernels import lanes
 from jaxrl.kernels.cuda import layout
 from jaxrl.kernels.cuda.assembly import Kernel, words_of
 from jaxrl.kernels.cuda.network import MLP, blocks
 from jaxrl.kernels.devices import Target
+from jaxrl.kernels.translation import one_of, word_count
 
 _PASSES_PER_LAUNCH = 3  # what the launches around a spread gradient cost, in passes of one block
 _FLOAT, _INT = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
@@ -68,7 +68,7 @@ def _add_gradient(
         return jax.grad(share, has_aux=True)(raw)
 
     step = (data.counts, data.statistics)
-    examples = network.raw_outputs, lanes.one_of(data.samples, 1), lanes.one_of(step, 1)
+    examples = network.raw_outputs, one_of(data.samples, 1), one_of(step, 1)
     terms = len(kernel.function("Loss", "the loss", differentiated, *examples).results[1])
     samples = words_of((data.features, data.samples), data.features.shape[:1], 4)
     steps = words_of(step, data.counts.shape, 4)
@@ -122,19 +122,15 @@ def update(
 
     kernel = Kernel("update", "mlp.cuh", "gradient.cuh", "update.cu")
     sizes, arrays = _add_gradient(kernel, network, data, loss, per_epoch), [weights, *moments]
-    examples = lanes.one_of(clock), _FLOAT, lanes.one_of(arrays, 1), _FLOAT
-    clock_words = kernel.function(
-        "Descend", "the optimiser", one_weight, *examples, fixed=2, approximate=True
-    ).arguments[0]
+    examples = one_of(clock), _FLOAT, one_of(arrays, 1), _FLOAT
+    kernel.function("Descend", "the optimiser", one_weight, *examples, fixed=2, approximate=True)
     sums = jax.ShapeDtypeStruct((sizes.terms,), jnp.float32)
     kernel.function("Enough", "the test for the last epoch", enough, sums, _INT)
-    kernel.define(ARRAYS=len(arrays), CLOCK=len(lanes.lanes_of(clock_words)))
+    kernel.define(ARRAYS=len(arrays), CLOCK=word_count(examples[0]))
     kernel.inputs(epochs=epochs)
     new_arrays = kernel.in_place("arrays", arrays)
-    new_clock = kernel.table("clock", clock_words, (), clock, written=True)
-    counts = kernel.table(
-        "counts", lanes.trace(lambda *x: x, *[_INT] * 4).results, (), written=True
-    )
+    new_clock = kernel.table("clock", clock, 0, written=True)
+    counts = kernel.new_table("counts", [_INT] * 4)
     totals = kernel.output("sums", (sizes.terms + 1,))
     batch, sizes = data.indices.shape[1], sizes._replace(constants=kernel.constant_words)
     _launch(kernel, network, layout.choose(network, target, sizes, batch, len(arrays)), batch, 1)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxrl.kernels import lanes
 from jaxrl.kernels.cuda.assembly import Kernel
 from jaxrl.kernels.cuda.network import MLP, blocks
 from jaxrl.kernels.devices import Target
+from jaxrl.kernels.translation import one_of
 
 _WARPS = 4
 _THREADS = 32 * _WARPS
@@ -31,7 +31,7 @@ def values(
 
     All have the leading axes of `wanted`. A successor that is not wanted has the value 0.
     """
-    count, one = wanted.size, lanes.one_of(obs, wanted.ndim)
+    count, one = wanted.size, one_of(obs, wanted.ndim)
     kernel = Kernel("values", "mlp.cuh", "values.cu")
     network.add_to(kernel, 2)
     rounds = np.clip(count // (_THREADS * target.blocks_each), 1, _MOST_ROUNDS)
@@ -45,9 +45,9 @@ def values(
     )
     assessing = kernel.function("Assess", "the value", assess, one, network.raw_outputs)
     kernel.inputs(weights=weights, wanted=wanted)
-    kernel.table("obs", assessing.arguments[0], wanted.shape, obs)
-    kernel.table("next_obs", assessing.arguments[0], wanted.shape, next_obs)
-    results = kernel.table("results", assessing.results, wanted.shape, written=True)
+    kernel.table("obs", obs, wanted.ndim)
+    kernel.table("next_obs", next_obs, wanted.ndim)
+    results = kernel.new_table("results", assessing.results, *wanted.shape)
     next_values = kernel.output("next_values", wanted.shape)
     towers = len(network.towers) * network.tower_bytes
     shared_bytes = target.fitting(towers + _WARPS * network.workspace_bytes(32))

@@ -2,6 +2,7 @@
 // emulator.h defines the same names for a CPU.
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_A_LITTLE _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
 

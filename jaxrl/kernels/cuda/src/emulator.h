@@ -14,6 +14,7 @@
 
 #define INLINE inline
 #define UNROLL
+#define UNROLL_A_LITTLE
 #define NO_UNROLL
 #define KERNEL static void
 

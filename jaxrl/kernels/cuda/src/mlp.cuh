@@ -6,10 +6,8 @@
 //
 // Needs M, IN, H (a multiple of 16), DEPTH, OUT (a tower's outputs, at most H), RELU, LAYER_NORM,
 // WIDTH_0 to WIDTH_2 (the true widths) and WEIGHTS (the length of the flat vector).
-#define LANE int(threadIdx.x % 32u)
 #define ROW (LANE / 4)
 #define COLUMN (LANE % 4 * 2)
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
 constexpr int IN_BLOCKS = (IN + 7) / 8, H_BLOCKS = H / 8, OUT_BLOCKS = (OUT + 7) / 8;
 // A row of an odd number of blocks keeps ldmatrix free of bank conflicts.

@@ -16,7 +16,7 @@ INLINE void run(const Buffers& b) {
   const Features features(b.constants + member * CONSTANTS);
   const Step step(b.constants + member * CONSTANTS);
   Word state[Step::ARGUMENT_0] = {}, draw[Step::ARGUMENT_2] = {}, next_draw[Step::ARGUMENT_2] = {};
-  b.envs.read(member * ENVS + env, state);
+  b.envs[member * ENVS + env].read(state);
   b.draws.read(member * STEPS * ENVS + env, next_draw);
   load_towers(&s.policy, 1, b.places, b.weights + member * WEIGHTS);
   __syncwarp();
@@ -30,8 +30,8 @@ INLINE void run(const Buffers& b) {
     if (real) {
       step(state, outputs, draw, result);
       EACH(i, Step::ARGUMENT_0) state[i] = result[i];
-      b.records.write((member * STEPS + t) * ENVS + env, result + Step::ARGUMENT_0);
+      b.records[(member * STEPS + t) * ENVS + env].write(result + Step::ARGUMENT_0);
     }
   }
-  if (real) b.envs.write(member * ENVS + env, state);
+  if (real) b.envs[member * ENVS + env].write(state);
 }

@@ -90,7 +90,7 @@ INLINE void run(const Buffers& b) {
   if (epochs <= 0) {
     if (threadIdx.x == 0) {
       const Word idle[COUNTS] = {0, 0, 0, true};
-      b.counts.write(member, idle);
+      b.counts[member].write(idle);
       EACH(i, TERMS + 1) b.sums[member * (TERMS + 1) + i] = 0;
     }
     return;
@@ -99,7 +99,7 @@ INLINE void run(const Buffers& b) {
   if (threadIdx.x == 0) {
     EACH(i, COUNTS) s.counts[i] = 0;
     EACH(i, TERMS + 1) s.sums[i] = 0;
-    b.clock.read(member, s.clock[0]);
+    b.clock[member].read(s.clock[0]);
   }
   Owned owned;
   owned.parked = s.parked + threadIdx.x;
@@ -135,9 +135,9 @@ INLINE void run(const Buffers& b) {
   EACH(slot, SLOTS) zero += owned.at(0, slot) - owned.at(0, slot);
   zero = block_sum(s, zero);
   if (threadIdx.x == 0) {
-    s.counts[STEPS_MADE] = steps, b.counts.write(member, s.counts);
+    s.counts[STEPS_MADE] = steps, b.counts[member].write(s.counts);
     EACH(i, TERMS + 1) b.sums[member * (TERMS + 1) + i] = s.sums[i] + zero;
-    if (zero == 0) b.clock.write(member, s.clock[steps % 2]);
+    if (zero == 0) b.clock[member].write(s.clock[steps % 2]);
   }
   if (zero != 0) return;
   int at[SLOTS];  // read anew, or they would take registers throughout

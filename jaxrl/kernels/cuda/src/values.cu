@@ -25,12 +25,12 @@ INLINE void run(const Buffers& b) {
     const int rounds = 1 + warp_max(b.wanted[row]);  // few warps have a successor to value
     Word obs[Features::ARGUMENT_0] = {}, seen[IN], outputs[TOWERS * OUT], result[Assess::RESULTS];
     NO_UNROLL for (int successors = 0; successors < rounds; successors++) {
-      if (successors) b.next_obs.read(row, obs);
-      else b.obs.read(row, obs);
+      if (successors) b.next_obs[row].read(obs);
+      else b.obs[row].read(obs);
       features(obs, seen);
       evaluate<TOWERS, 2>(s.towers, s.spaces[warp], seen, outputs);
       assess(obs, outputs, result);
-      if (real && !successors) b.results.write(row, result);
+      if (real && !successors) b.results[row].write(result);
     }
     if (real) b.next_values[row] = b.wanted[row] ? from_word<float>(result[0]) : 0.f;
   }
