@@ -8,7 +8,6 @@ import griffe
 PAGE = Path(__file__).with_name("api.md")
 MARK = "<!-- `make docs` writes the rest of this page from the docstrings. -->\n"
 MODULES = ("jaxrl",)
-GIVEN_TO_CALLBACKS = "jaxrl.running.context.Progress"
 LISTED_ELSEWHERE = "jaxrl.config.schema.Config"  # its fields are the tables of config.md
 Kind = griffe.DocstringSectionKind
 
@@ -68,7 +67,7 @@ def interface():
         exported = {f"{module}.{name}": find(f"{module}.{name}") for name in find(module).exports}
         groups[module] = dict(sorted(exported.items(), key=lambda item: not item[1].is_function))
     named = [thing for group in groups.values() for thing in group.values()]
-    reached = [*groups["jaxrl"].values(), find(GIVEN_TO_CALLBACKS)]
+    reached = [*groups["jaxrl"].values()]
     for thing in reached:
         reached.extend(found for found in returned_classes(thing) if found not in reached)
     groups["Objects that jaxrl gives you"] = {t.name: t for t in reached if t not in named}

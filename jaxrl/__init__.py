@@ -9,18 +9,30 @@ from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.version import VERSION
 
 if TYPE_CHECKING:
-    from jaxrl.api.policy import Policy
     from jaxrl.api.run import Run, load, train
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
+    from jaxrl.running.callbacks import Progress
+    from jaxrl.running.policy import Policy
 
 __version__ = VERSION
-__all__ = ["Config", "ConfigError", "JaxrlError", "Policy", "Run", "Trainer", "load", "train"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "JaxrlError",
+    "Policy",
+    "Progress",
+    "Run",
+    "Trainer",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that `jaxrl --help` and config errors do not wait for JAX.
 _HOMES = {
     "Config": "config.schema",
-    "Policy": "api.policy",
+    "Policy": "running.policy",
+    "Progress": "running.callbacks",
     "Run": "api.run",
     "Trainer": "api.trainer",
     "load": "api.run",

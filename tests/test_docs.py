@@ -30,11 +30,7 @@ def test_the_api_reference_is_current(api):
 
 def test_the_api_reference_has_every_public_name(api):
     listed = {name for group in api["interface"]().values() for name in group}
-    assert listed >= {f"jaxrl.{name}" for name in jaxrl.__all__} | {
-        "Trace",
-        "Minibatch",
-        "Progress",
-    }
+    assert listed >= {f"jaxrl.{name}" for name in jaxrl.__all__} | {"Trace", "Minibatch"}
 
 
 def test_the_readme_lists_every_page():

@@ -6,17 +6,18 @@ import functools
 import io
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl.api.policy import Policy
 from jaxrl.build.agents import make_actor
 from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.schema import Config
 from jaxrl.errors import ConfigError
 from jaxrl.running import training
-from jaxrl.running.context import Callbacks
+from jaxrl.running.callbacks import Callback
 from jaxrl.running.display import Display
+from jaxrl.running.policy import Policy
 from jaxrl.running.resuming import open_policies
 from jaxrl.running.saved import Policies
 from jaxrl.storage import documents
@@ -28,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """The results of a run. `train` and `load` make one."""
+    """The results of a run: its config, its metrics and its policies.
+
+    `train` and `load` return one.
+    """
 
     def __init__(
         self, summary: dict[str, Any], policies: Policies, metrics: Path | io.BytesIO
@@ -37,25 +41,38 @@ class Run:
 
     @property
     def path(self) -> Path | None:
-        """The run folder, if there is one."""
+        """The run folder, or None if the run was trained without `out`."""
         return self._metrics.parent if isinstance(self._metrics, Path) else None
 
     @property
     def config(self) -> Config:
+        """The run's config, with every default filled in."""
         return self._policies.config
 
     @property
     def summary(self) -> list[dict[str, Any]]:
-        """The members of `summary.json`."""
+        """A dict for each member, as in `summary.json`.
+
+        It holds the member's seed, its swept settings, its counts, why it stopped, and its returns.
+        """
         return self._summary["members"]
 
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
-        """`metrics.csv`."""
+        """The table of `metrics.csv`, with a row for each member at each log point."""
         return read_metrics(self._metrics)
 
     def policy(self, member: int = 0, *, best: bool = False) -> Policy:
-        """A member's final policy, or its best evaluated one."""
+        """Return a member's trained policy. This needs no env.
+
+        Args:
+            member: The member's number, as in `summary`.
+            best: Take the policy with the best evaluation in place of the final one.
+
+        Raises:
+            ConfigError: There is no such member, it has no checkpoint yet, or `best` is set and
+                it was never evaluated.
+        """
         saved = self._policies.get(member, best)
         actor = make_actor(self._policies.members[member].config, saved.spec)
         return Policy(actor, saved.weights(actor), saved.settings, saved.bounds)
@@ -70,14 +87,32 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    callbacks: Callbacks = (),
+    callbacks: Sequence[Callback | str] = (),
     progress: bool = True,
 ) -> Run:
-    """Train a preset, a config file, a dict or a `Config`. Without `out`, nothing is written.
+    """Train every member of a config, as `jaxrl train` does.
 
-    Each callback is called at each log point, and stops the run by returning True. On Ctrl-C or
-    SIGTERM the run is saved, and then KeyboardInterrupt or SystemExit is raised. If an env, an
-    evaluation or a callback fails, the run is saved too, and the error has it as `error.run`.
+    On Ctrl-C or SIGTERM the run is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
+    If an env, an evaluation or a callback fails, the run is saved too, and the error carries the
+    `Run` as `error.run`.
+
+    Args:
+        config: The name of a preset, the path of a config file or a run folder, a dict, or a
+            `Config`.
+        overrides: Keys to change, as a dict like `{"agent.gamma": 0.9}` or as words like
+            `["agent.gamma=0.9"]`.
+        out: The run folder to write. Without one, the results stay in memory.
+        resume: Continue from the newest checkpoint in `out`, or start if there is none.
+        callbacks: Functions that are called with a `Progress` at each log point, after those that
+            the config names. One that returns True stops the run.
+        progress: Print the plan, and show a progress bar.
+
+    Returns:
+        The run, finished or stopped by a callback.
+
+    Raises:
+        ConfigError: The config or a callback cannot work, or `out` holds a run already and
+            `resume` is not set. This is found out before training.
     """
     if resume and out is None:
         raise ConfigError("resume needs the run's folder. Pass it as out=.")
@@ -99,7 +134,19 @@ def train(
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder, also while it is written. This imports no env and unpickles nothing."""
+    """Open a run folder, even one that is still being written.
+
+    This imports none of the code that the run's config names, and unpickles nothing.
+
+    Args:
+        path: The run folder.
+
+    Returns:
+        The run, with the policies of its newest checkpoint.
+
+    Raises:
+        ConfigError: The folder holds no run, or its files are damaged.
+    """
     folder = RunFolder.existing(path)
     return Run(
         documents.read(folder.summary, documents.Summary),

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.api.policy import Policy
 from jaxrl.build import runtime
 from jaxrl.build.groups import make_groups
 from jaxrl.build.programs import Builder, MemberBatch, devices_for
@@ -22,6 +21,7 @@ from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
+from jaxrl.running.policy import Policy
 from jaxrl.running.resuming import first_weights
 from jaxrl.training.population import Population
 from jaxrl.training.program import MemberStats, StatusPoint
@@ -31,16 +31,25 @@ from jaxrl.training.state import State
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """What one member's next iteration learns from."""
+    """The data that one member's next iteration learns from. `Trainer.inspect` returns one."""
 
     _batches: Minibatch  # [epochs, minibatches, L, B, ...]
 
     @property
     def epochs(self) -> int:
+        """The number of passes that the iteration makes over its data."""
         return int(self._batches.valid.any((1, 2, 3)).sum())
 
     def minibatches(self, epoch: int = 0) -> Iterator[Minibatch]:
-        """One per gradient step, in order. DQN's are all in epoch 0."""
+        """Yield the minibatch of each gradient step, in order.
+
+        Args:
+            epoch: The epoch, counted from 0. An agent with replay has all its steps in epoch 0.
+
+        Yields:
+            NumPy arrays `[L, B, ...]` that hold `B` sequences of `L` steps. Without a recurrent
+            core, `L` is 1.
+        """
         if not 0 <= epoch < max(self.epochs, 1):
             raise ConfigError(
                 f"This iteration has {self.epochs} epochs. Choose one from 0 to {self.epochs - 1}."
@@ -50,10 +59,19 @@ class Trace:
 
 
 class Trainer:
-    """A config's population as pure functions, except that Python envs keep their own state.
+    """Trains all the members of a config one iteration at a time, in a loop that you write.
 
-    A state is a pytree whose leaves have a row per member; with several compile groups, a list of
-    those.
+    `init` and `step` are pure functions, except that Python envs keep their own state. A state is
+    a pytree whose leaves have a row for each member; with several compile groups it is a list of
+    such trees. A trainer writes no files, evaluates nothing and calls no callbacks.
+
+    Args:
+        config: The name of a preset, the path of a config file, a dict, or a `Config`.
+        overrides: Keys to change, as a dict like `{"agent.gamma": 0.9}` or as words like
+            `["agent.gamma=0.9"]`.
+
+    Attributes:
+        config: The config, with every default filled in.
     """
 
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
@@ -77,13 +95,22 @@ class Trainer:
         self._order = np.argsort([m.number for batch in self._batches for m in batch.group.members])
 
     def init(self) -> Any:
+        """Return the state before training, which follows from the config's seeds."""
         pairs = zip(self._batches, self._hparams, strict=True)
         return self._joined(
             [b.program.init(hparams, first_weights(b, Display().warn)) for b, hparams in pairs]
         )
 
     def step(self, state: Any) -> tuple[Any, dict[str, Any]]:
-        """One iteration of every member that has not stopped, and its metrics `[P]` by name."""
+        """Run one iteration of every member that has not stopped.
+
+        Args:
+            state: What `init` or the last `step` returned. It stays usable.
+
+        Returns:
+            The next state, and the metrics by name, each `[P]` for `P` members. Beside the columns
+            of `metrics.csv` they hold `stopped`, which says whether a stop condition is met.
+        """
         results = [
             self._step(*each)
             for each in zip(self._batches, self._hparams, self._split(state), strict=True)
@@ -123,7 +150,15 @@ class Trainer:
         }
 
     def inspect(self, state: Any, member: int = 0) -> Trace:
-        """What the next iteration collects and learns from, recorded by the code that trains."""
+        """Record what the next iteration would collect and learn from, without taking it.
+
+        Args:
+            state: What `init` or `step` returned.
+            member: The member's number.
+
+        Returns:
+            The minibatches, as the code that trains has recorded them.
+        """
         batch, hparams, own, row = self._find(state, member)
         settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
         epochs = int(rounded(settings.get("epochs", 1)))
@@ -132,6 +167,12 @@ class Trainer:
         )
 
     def policy(self, state: Any, member: int = 0) -> Policy:
+        """Return a member's current policy.
+
+        Args:
+            state: What `init` or `step` returned.
+            member: The member's number.
+        """
         batch, hparams, own, row = self._find(state, member)
         settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
         weights = jax.tree.map(lambda x: np.asarray(x[row]), own.learner.weights)
@@ -140,7 +181,7 @@ class Trainer:
         )
 
     def close(self) -> None:
-        """Close Python envs and end their workers."""
+        """Close the Python envs and end their worker processes."""
         for batch in self._batches:
             batch.program.close()
 

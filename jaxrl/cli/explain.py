@@ -14,10 +14,12 @@ def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson
     from jaxrl.build.programs import Builder
     from jaxrl.config.sweeps import members
     from jaxrl.config.validation import located
+    from jaxrl.running.callbacks import callbacks_of
     from jaxrl.storage.files import json_text
 
     runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
     with located(loaded):
+        callbacks_of(loaded)
         plan = make_plan(Builder().batches(members(loaded)))
     print(json_text(plan).rstrip() if as_json else explanation.explain(plan))
     if loaded.tune and not as_json:

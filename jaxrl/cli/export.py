@@ -40,9 +40,9 @@ def export(
     RunFolder.existing(folder).prepare_output(out)
     _refuse_other_format(out)
 
-    from jaxrl.api.policy import exported
     from jaxrl.api.run import load
     from jaxrl.config.values import label
+    from jaxrl.running.policy import exported
 
     run = load(folder)
     files.replace(out, exported(run.policy(member, best=best)))

@@ -35,7 +35,7 @@ _SECTIONS = (
     "checkpoint",
     "runtime",
 )
-_NAMES = ("env.id", "network.torso", "network.core", "env.wrappers", "env.wrappers.id")
+_NAMES = ("env.id", "network.torso", "network.core", "env.wrappers", "env.wrappers.id", "callbacks")
 _BITS_PER_DIGIT = 3.33
 _PAIRS = [
     ("collect", "steps_per_env", "episodes_per_env"),

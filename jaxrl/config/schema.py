@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator, PrivateAttr, model_validator
 
 from jaxrl.config.agents import AGENTS, WITHOUT_BUDGET, AgentConfig, DQNConfig, OnPolicyConfig
-from jaxrl.config.section import Conflict, Section
+from jaxrl.config.section import ONE_OR_MORE, Conflict, Name, Section
 from jaxrl.config.sections import (
     Budget,
     CheckpointConfig,
@@ -69,6 +69,9 @@ class Config(Section):
     """Dotted key to a list of values. The run trains the grid of all of them, times the seeds."""
     evaluate: EvaluateConfig = EvaluateConfig()
     log: LogConfig = LogConfig()
+    callbacks: Annotated[tuple[Name, ...], ONE_OR_MORE] = ()
+    """Functions, each named like an env, that are called with a `Progress` at every log point. One
+    that returns true stops the run. `jaxrl tune` calls them only in the winner's last run."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tune: Annotated[TuneConfig | None, NONE_IF_NULL] = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from jaxrl.config.values import Traced, reads, shown, to_flag
+from jaxrl.config.values import Traced, is_null, reads, shown, to_flag
 
 
 class Conflict(ValueError):
@@ -62,3 +62,7 @@ Flag = Annotated[bool, reads(to_flag)]
 OptionalFlag = Annotated[bool | None, reads(to_flag, optional=True)]
 OptionalText = Annotated[str | None, reads(to_text, optional=True)]
 Name = Annotated[Any, reads(to_name)]
+# A list of which a lone item is the short form. Commas do not split it, since paths can hold them.
+ONE_OR_MORE = BeforeValidator(
+    lambda v: v if isinstance(v, list | tuple) else [] if is_null(v) else [v]
+)

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from jaxrl.config.ambiguity import unmarked
 from jaxrl.config.section import (
+    ONE_OR_MORE,
     Conflict,
     Flag,
     Name,
@@ -125,10 +126,7 @@ class EnvConfig(Section):
     """A time limit, where the env has none or another is wanted. It bounds evaluation too."""
     time_limit_is_terminal: Flag = False
     """Treat the time limit as the task's true end: do not bootstrap through it."""
-    wrappers: Annotated[
-        tuple[Annotated[WrapperConfig, _short_form("id")], ...],
-        BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [] if is_null(v) else [v]),
-    ] = ()
+    wrappers: Annotated[tuple[Annotated[WrapperConfig, _short_form("id")], ...], ONE_OR_MORE] = ()
     """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
     log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
     """Keys of the env's `info` to log."""

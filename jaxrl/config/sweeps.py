@@ -28,6 +28,7 @@ WHOLE_RUN = (
     "sweep",
     "num_seeds",
     "tune",
+    "callbacks",
     "runtime.distributed",
     "runtime.compile_cache",
     "log.tensorboard",

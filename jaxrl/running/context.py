@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
-from jaxrl.errors import JaxrlError
+from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.running.callbacks import Callback, Progress, offering
 from jaxrl.running.display import Display
+from jaxrl.running.policy import Policy
 from jaxrl.running.recorder import Recorder
+from jaxrl.running.saved import Arrays, Policies
 from jaxrl.running.signals import Interruption
 from jaxrl.storage.table import Rows
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """What a callback is given at each log point."""
-
-    iteration: int
-    seconds: float
-    metrics: dict[str, np.ndarray]  # the new rows of metrics.csv, by column
-
-
-Callbacks = Sequence[Callable[[Progress], Any]]
 
 
 @dataclasses.dataclass
@@ -32,14 +24,26 @@ class RunContext:
     recorder: Recorder
     display: Display
     interruption: Interruption
-    callbacks: Callbacks
+    callbacks: Sequence[Callback]
+    policies: Policies  # of the batches that are not training
 
-    def call_back(self, new: Rows, seconds: float) -> None:
-        """If a callback fails in one process, this raises in all, so that they save together."""
+    def call_back(self, new: Rows, seconds: float, index: int, fetch: Callable[[], Arrays]) -> None:
+        """Call the callbacks. If one fails in any process, all raise, so that they save together.
+
+        Args:
+            new: The rows of this log point.
+            seconds: The time spent training.
+            index: Of the batch that is training.
+            fetch: Copies that batch's policies from the devices.
+        """
         interruption, metrics = self.interruption, {name: x.copy() for name, x in new.items()}
         progress = Progress(int(new["iteration"].max()), seconds, metrics)
+        fetch = functools.cache(fetch)
+        if jax.process_count() > 1:
+            fetch()  # all processes must take part, and a callback may ask in only one
         try:
-            answers = [callback(progress) for callback in self.callbacks]
+            with offering(progress, functools.partial(self._policy, index, fetch)):
+                answers = [callback(progress) for callback in self.callbacks]
             interruption.by_callback = any(isinstance(a, bool | np.bool_) and a for a in answers)
         except BaseException:
             interruption.callback_failed = True
@@ -48,3 +52,16 @@ class RunContext:
             interruption.agree(0)
         if interruption.callback_failed:
             raise JaxrlError("A callback failed in another process of this run. See its output.")
+
+    def _policy(self, training: int, fetch: Callable[[], Arrays], member: int) -> Policy:
+        index = self.policies.batch_of(member)
+        if index > training and not self.recorder.records[index]["logged"]:
+            raise ConfigError(
+                f"Member {member} has not started, since this run trains its members in groups, "
+                'one after another. Choose one of progress.metrics["member"].'
+            )
+        source = self.policies
+        if index == training:
+            source = dataclasses.replace(source, read=lambda _: fetch())
+        saved, actor = source.get(member), self.recorder.batches[index].actor
+        return Policy(actor, saved.weights(actor), saved.settings, saved.bounds)

@@ -181,7 +181,7 @@ class Driver:
             return
         new = make(*logged[0])
         self.context.recorder.log([new])
-        self.context.call_back(new, self.record["train_seconds"])
+        self.context.call_back(new, self.record["train_seconds"], self.index, self.policies)
 
     def _rows(
         self,
@@ -274,7 +274,7 @@ class Driver:
         return True
 
     def policies(self) -> dict[str, np.ndarray]:
-        """The arrays that a run without a folder keeps."""
+        """The members' policies, for callbacks and for a run without a folder."""
         weights = trees.to_named(saved.FINAL, fetch(self.state.learner.weights, len(self.numbers)))
         return weights | self._host_arrays()
 

@@ -37,6 +37,7 @@ _MAY_CHANGE = (
     "checkpoint.",
     "evaluate.",
     "tune",
+    "callbacks",
     "env.workers",
     *(f"runtime.{key}" for key in RuntimeConfig.model_fields if key != "env_shards"),
 )

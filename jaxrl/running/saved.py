@@ -163,12 +163,15 @@ class Policies:
             for row, n in enumerate(group["members"])
         }
 
-    def get(self, member: int, best: bool = False) -> SavedPolicy:
+    def batch_of(self, member: int) -> int:
         if member not in self._places:
             raise ConfigError(
                 f"There is no member {member}. Choose one from 0 to {len(self._places) - 1}."
             )
-        index, row = self._places[member]
+        return self._places[member][0]
+
+    def get(self, member: int, best: bool = False) -> SavedPolicy:
+        index, row = self.batch_of(member), self._places[member][1]
         arrays = self.read(index)
         if arrays is None:
             raise ConfigError(

@@ -23,7 +23,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.config.validation import located
 from jaxrl.errors import ConfigError, JaxrlError, StorageError
 from jaxrl.running import resuming, saved
-from jaxrl.running.context import Callbacks, RunContext
+from jaxrl.running.callbacks import Callback, callbacks_of
+from jaxrl.running.context import RunContext
 from jaxrl.running.display import Display
 from jaxrl.running.driver import Driver, stop_rules
 from jaxrl.running.recorder import Recorder, blank_record
@@ -48,7 +49,7 @@ def run(
     folder: RunFolder | None,
     *,
     resume: bool = False,
-    callbacks: Callbacks = (),
+    callbacks: Sequence[Callback | str] = (),
     progress: bool = True,
     interruption: Interruption | None = None,
 ) -> RunOutcome:
@@ -64,6 +65,7 @@ def run(
     primary = jax.process_index() == 0
     display = Display(progress=progress and primary, warnings=primary)
     with located(config), contextlib.ExitStack() as stack:
+        checked = callbacks_of(config, callbacks)
         layout = documents.read(resumed.layout, documents.RunLayout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
@@ -91,7 +93,7 @@ def run(
         interruption = Interruption() if interruption is None else interruption
         with interruption.listening():
             return train_batches(
-                config, batches, folder, display, interruption, callbacks, checkpoints, weights
+                config, batches, folder, display, interruption, checked, checkpoints, weights
             )
 
 
@@ -152,7 +154,7 @@ def train_batches(
     folder: RunFolder | None,
     display: Display,
     interruption: Interruption,
-    callbacks: Callbacks = (),
+    callbacks: Sequence[Callback] = (),
     checkpoints: Sequence[Checkpoint | None] | None = None,
     weights: Sequence[Any] | None = None,
 ) -> RunOutcome:
@@ -162,10 +164,20 @@ def train_batches(
         c.manifest if c else blank_record(b) for b, c in zip(batches, checkpoints, strict=True)
     ]
     in_memory: dict[int, saved.Arrays] = {}
+
+    def policies() -> saved.Policies:
+        layout = saved.layout_of(batches)
+        on_disk = folder and saved.Policies.in_folder(folder, config, layout, display.warn)
+        return saved.Policies(
+            config,
+            layout,
+            lambda i: on_disk.read(i) if on_disk and i not in in_memory else in_memory.get(i),
+        )
+
     recorder, error = Recorder(config, batches, folder, records, display.warn), None
     with contextlib.closing(recorder):
         interruption.agree(0)
-        context = RunContext(recorder, display, interruption, callbacks)
+        context = RunContext(recorder, display, interruption, callbacks, policies())
         for index, batch in enumerate(batches):
             if records[index]["finished"] == stop_rules(batch):
                 continue
@@ -187,14 +199,8 @@ def train_batches(
         with contextlib.suppress(*[StorageError] if error else []):
             recorder.write_summary()
         interruption.agree(0)
-    layout = saved.layout_of(batches)
-    on_disk = folder and saved.Policies.in_folder(folder, config, layout, display.warn)
-    found = saved.Policies(
-        config,
-        layout,
-        lambda i: on_disk.read(i) if on_disk and i not in in_memory else in_memory.get(i),
-    )
-    return RunOutcome(recorder.summary(), found, recorder.table.memory, interruption.signal, error)
+    summary, memory = recorder.summary(), recorder.table.memory
+    return RunOutcome(summary, policies(), memory, interruption.signal, error)
 
 
 def _train(driver: Driver) -> BaseException | None:

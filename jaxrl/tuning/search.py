@@ -20,6 +20,7 @@ from jaxrl.config.validation import config_warnings, located
 from jaxrl.config.values import values_of
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 from jaxrl.running import resuming, training
+from jaxrl.running.callbacks import callbacks_of
 from jaxrl.running.display import Display
 from jaxrl.running.signals import Interruption
 from jaxrl.storage import files
@@ -139,6 +140,7 @@ def tune(config: Config, folder: RunFolder) -> Result:
         for text in config_warnings(config):
             Display().warn(text)
         runtime.start(config.runtime)
+        callbacks_of(config)  # the winner's run is too late to find a mistake
         if (
             not os.path.exists(folder.path / "tune.json")
             and os.path.exists(folder.path)

@@ -100,6 +100,7 @@ class SearchSpace:
         free = (
             "runtime.",
             "log.",
+            "callbacks",
             "checkpoint.",
             "env.workers",
             "tune.trials",

@@ -11,12 +11,12 @@ from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 from gymnax.environments import spaces
 
 import jaxrl
-from jaxrl.api.policy import exported
 from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.core.spaces import EnvSpec, cast_action, env_action
 from jaxrl.running import scoring
+from jaxrl.running.policy import exported
 from tests.envs import jax_envs
 from tests.envs.driving import make, play
 from tests.probes import config_for

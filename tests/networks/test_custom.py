@@ -11,11 +11,11 @@ import pytest
 from flax import nnx
 
 import jaxrl
-from jaxrl.api.policy import exported
 from jaxrl.build.agents import make_actor
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.running.policy import exported
 from tests.probes import config_for, numbered
 from tests.running.helpers import assert_same_run, stop_at
 

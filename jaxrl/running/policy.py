@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +17,62 @@ from jaxrl.errors import ConfigError
 
 
 class Policy:
-    """Takes raw observations, one or a batch, and gives actions as the env takes them."""
+    """One member's policy: a function from raw observations to actions as the env takes them.
+
+    `Run.policy`, `Trainer.policy` and `Progress.policy` return one. It does its own scaling and
+    normalisation, takes one observation or a batch, and works under `jit` and `vmap`. In the
+    shapes below, `B` stands for any number of batch axes, including none.
+    """
 
     def __init__(self, actor: NetworkActor, weights: Weights, settings: Any, bounds: Any) -> None:
-        self._actor, self._bounds = actor, bounds
-        self._weights = jax.tree.map(jnp.asarray, weights)
-        self._settings: Settings = settings
+        self._actor = actor
+        self._weights, self._settings, self._bounds = jax.tree.map(
+            jnp.asarray, (weights, settings, bounds)
+        )
 
     @property
     def params(self) -> Any:
-        """The network's Flax parameters."""
+        """The network's Flax parameters, as nested dicts of arrays."""
         return self._actor.params(self._weights.flat)
+
+    @property
+    def normalizer(self) -> Any:
+        """The observation statistics, or None without `agent.normalize_observations`.
+
+        They are a named tuple of `samples` (how many observations were seen), `mean` and
+        `variance`; the last two have the shape of one observation. The network sees
+        `clip((x - mean) / sqrt(variance + 1e-8), -10, 10)`, where `x` is the observation after
+        any division of an image by 255. A Dict or Tuple observation gives a dict or tuple of
+        these, with None for a discrete entry and without the action mask.
+        """
+        actor, moments = self._actor, self._weights.observations
+        if not moments:
+            return None
+        seen = jax.eval_shape(actor.features, self._weights, actor.spec.zeros())
+        parts, tree = jax.tree.flatten(seen)
+        return jax.tree.unflatten(tree, [moments.get(str(i)) for i in range(len(parts))])
 
     def __call__(
         self, obs: Any, carry: Array | None = None, key: Array | None = None
     ) -> tuple[Any, Array]:
-        """The action and the next carry. Pass no carry at an episode's start.
+        """Choose an action.
 
-        The action is the greedy one, or with a `key` one drawn as in training.
+        Args:
+            obs: Observations as the env returns them, `[B, ...]`; a dict or tuple of such arrays
+                for a Dict or Tuple space.
+            carry: The recurrent state `[B, C]` that the last call returned. Pass None at the start
+                of an episode, and always if the network has no core.
+            key: A JAX random key, with which the action is drawn as in training. Without one, the
+                action is the greedy one.
+
+        Returns:
+            The action `[B, ...]`, in NumPy unless it is traced, and the next carry `[B, C]`.
+
+        Raises:
+            ConfigError: The observation or the carry does not fit the policy.
         """
-        action, carry = self._act(self._weights, *self._inputs(obs, carry), key)
+        numbers = self._weights, self._settings, self._bounds
+        action, carry = self._functions.act(*numbers, *self._inputs(obs, carry), key)
         if isinstance(action, jax.core.Tracer):
             return action, carry
         # As NumPy, since an env may use its action as a key or an index, or write to it.
@@ -44,8 +80,16 @@ class Policy:
         return np.array(cast_action(np.asarray(action), dtype))[()], carry
 
     def value(self, obs: Any, carry: Array | None = None) -> Array:
-        """V, or max Q, in the env's reward units."""
-        return self._value(self._weights, *self._inputs(obs, carry))
+        """Estimate the discounted return from an observation: V, or the largest Q.
+
+        Args:
+            obs: Observations as the env returns them, `[B, ...]`.
+            carry: The recurrent state `[B, C]` before this observation, or None.
+
+        Returns:
+            The values `[B]`, in the units of the env's own rewards.
+        """
+        return self._functions.value(self._weights, *self._inputs(obs, carry))
 
     def _inputs(self, obs: Any, carry: Array | None) -> tuple[Any, Array]:
         space = self._actor.spec.observation
@@ -74,31 +118,35 @@ class Policy:
         obs = conform(space, obs, (lambda part, x: x.astype(part.dtype)) if traced else _checked)
         return obs, jnp.zeros(shape) if carry is None else carry
 
-    def _forward(self, weights: Weights, obs: Any, carry: Array) -> tuple[Outputs, Array]:
-        return self._actor.bind(weights)(obs, jnp.zeros(carry.shape[:-1], bool), carry)
-
     @functools.cached_property
-    def _act(self) -> Any:
-        def act(weights: Weights, obs: Any, carry: Array, key: Array | None) -> tuple[Array, Array]:
-            outputs, after = self._forward(weights, obs, carry)
-            noise = None if key is None else self._actor.noise(key, carry.shape[:-1])
-            action = self._actor.choose(outputs, obs, noise, self._settings)
-            spec = self._actor.spec
-            action = env_action(spec.action, action, self._bounds)
-            if isinstance(spec.action, Discrete) and spec.action_dtype:
-                action = action.astype(jax.dtypes.canonicalize_dtype(spec.action_dtype))
-            return action, after
+    def _functions(self) -> _Compiled:
+        return _compiled(self._actor)
 
-        return jax.jit(act)
 
-    @functools.cached_property
-    def _value(self) -> Any:
-        def value(weights: Weights, obs: Any, carry: Array) -> Array:
-            return self._actor.value(
-                self._forward(weights, obs, carry)[0], obs
-            ) * self._actor.reward_unit(weights)
+class _Compiled(NamedTuple):
+    act: Any
+    value: Any
 
-        return jax.jit(value)
+
+@functools.lru_cache(maxsize=4)  # a callback may ask for a new policy at every log point
+def _compiled(actor: NetworkActor) -> _Compiled:
+    def forward(weights: Weights, obs: Any, carry: Array) -> tuple[Outputs, Array]:
+        return actor.bind(weights)(obs, jnp.zeros(carry.shape[:-1], bool), carry)
+
+    def act(
+        weights: Weights, settings: Settings, bounds: Any, obs: Any, carry: Array, key: Array | None
+    ) -> tuple[Array, Array]:
+        outputs, after = forward(weights, obs, carry)
+        noise = None if key is None else actor.noise(key, carry.shape[:-1])
+        action = env_action(actor.spec.action, actor.choose(outputs, obs, noise, settings), bounds)
+        if isinstance(actor.spec.action, Discrete) and actor.spec.action_dtype:
+            action = action.astype(jax.dtypes.canonicalize_dtype(actor.spec.action_dtype))
+        return action, after
+
+    def value(weights: Weights, obs: Any, carry: Array) -> Array:
+        return actor.value(forward(weights, obs, carry)[0], obs) * actor.reward_unit(weights)
+
+    return _Compiled(jax.jit(act), jax.jit(value))
 
 
 def _checked(space: Space, given: np.ndarray) -> np.ndarray:
