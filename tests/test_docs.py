@@ -33,6 +33,10 @@ def test_the_api_reference_has_every_public_name(api):
     assert listed >= {f"jaxrl.{name}" for name in jaxrl.__all__} | {"Trace", "Minibatch"}
 
 
+def test_the_public_interface_describes_itself_and_its_arguments(api):
+    assert list(api["gaps"]()) == []
+
+
 def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(pages.links(PAGES[0]))
 
