@@ -6,13 +6,19 @@ import tempfile
 import hypothesis
 import pytest
 
-# Set before JAX starts, and inherited by the processes that tests start. Tests of sharding need
-# several devices. Most time goes into compiling, so that is done plainly, and once for all workers.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+from tests.compiler import QUICK_VARIABLES
+
+# These are set before JAX starts, and the processes that tests start inherit them.
 OWN_CACHE = None if "JAX_COMPILATION_CACHE_DIR" in os.environ else tempfile.mkdtemp("jaxrl-tests")
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", OWN_CACHE or "")
+VARIABLES = QUICK_VARIABLES | {
+    "JAX_NUM_CPU_DEVICES": "4",  # for the tests of sharding
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # All workers share one cache, which also keeps the smallest programs.
+    "JAX_COMPILATION_CACHE_DIR": OWN_CACHE or "",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+for name, value in VARIABLES.items():
+    os.environ.setdefault(name, value)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -15,6 +15,7 @@ from jaxrl.build.capacity import Capacity
 from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.training.program import Program
+from tests.compiler import users_environment
 from tests.probes import Numbered, config_for
 from tests.running.helpers import ROOT, write_config
 
@@ -119,5 +120,5 @@ print(json.dumps([stated, 1024 * int(peak)]))
 """
     path = write_config(tmp_path / "a.yaml", config_for("dqn", changes))
     command = ["env", "JAX_PLATFORMS=cpu", sys.executable, "-c", script, path, tmp_path / "run"]
-    stated, peak = json.loads(subprocess.check_output(command, cwd=ROOT))
+    stated, peak = json.loads(subprocess.check_output(command, cwd=ROOT, env=users_environment()))
     assert 8e8 < peak <= stated < 8e8 + 1.3e9

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -10,13 +9,14 @@ from jax import lax
 
 from jaxrl.speedups import inlining, jit_small
 from jaxrl.speedups.jaxprs import nested
+from tests.compiler import AS_FOR_USERS, users_environment
 from tests.speedups.cases import CASES, REAL
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only for CPUs")
 
 
 def compiled(function, *args):
-    result = jit_small(function, args, 0).lower(*args).compile()
+    result = jit_small(function, args, 0).lower(*args).compile(AS_FOR_USERS)
     assert "xla_cpu_small_call" in result.as_text()
     return result
 
@@ -127,6 +127,7 @@ def test_it_knows_whether_xla_has_read_its_flags():
         "from jaxrl.build import runtime; runtime.set_cpu_flags()\n"
         "from jaxrl.speedups import inlining; print(inlining.available())"
     )
-    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    late = subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=120)
+    late = subprocess.check_output(
+        [sys.executable, "-c", script], env=users_environment(), timeout=120
+    )
     assert late.split() == [b"False"]

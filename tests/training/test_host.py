@@ -14,6 +14,7 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.speedups import inlining, transcribe
 from jaxrl.training.program import StatusPoint
+from tests.compiler import AS_FOR_USERS
 from tests.probes import config_for, flat_weights
 
 CARTPOLE, PENDULUM, MASKED = "gymnasium:CartPole-v1", "gymnasium:Pendulum-v1", "tests.probes:Masked"
@@ -90,7 +91,7 @@ def test_one_step_of_one_env_does_not_copy_replay(inlined, monkeypatch):
     program, hparams, state = started(config_of("dqn", CARTPOLE, changes))
     loop, constants, _ = program._begin(state, hparams, np.int32([0]))
     iterate = program._jitted_iterate(loop, constants, True)
-    compiled = iterate.lower(loop, constants, program._format.shape).compile()
+    compiled = iterate.lower(loop, constants, program._format.shape).compile(AS_FOR_USERS)
     assert compiled.memory_analysis().alias_size_in_bytes > 5e6
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
     entry = compiled.as_text().partition("\nENTRY")[2]

@@ -14,6 +14,7 @@ from jaxrl.config.sweeps import members
 from jaxrl.envs import list_envs
 from jaxrl.training import iteration
 from jaxrl.training.program import Program
+from tests.compiler import AS_FOR_USERS
 from tests.probes import config_for, flat_weights
 
 several_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -131,7 +132,7 @@ def test_replay_is_never_copied(changes):
     config = load_config(
         config_for("dqn", changes), {"agent.replay_capacity": 10**6, "runtime.devices": 1}
     )
-    memory = traced(config).lower().compile().memory_analysis()
+    memory = traced(config).lower().compile(AS_FOR_USERS).memory_analysis()
     assert memory.alias_size_in_bytes > 40e6 * config.num_seeds
     assert memory.temp_size_in_bytes < 1e6  # less than the priorities of one member
 
