@@ -46,6 +46,7 @@ def _options(
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run a command. A `JaxrlError` is printed without a traceback, and sets the exit status."""
     args = sys.argv[1:] if args is None else args
     try:
         if dotted := next(

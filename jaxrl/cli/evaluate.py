@@ -1,4 +1,4 @@
-"""`jaxrl eval`."""
+"""`jaxrl eval`, which measures the returns of a run's saved policies."""
 
 from typing import Annotated
 

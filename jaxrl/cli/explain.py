@@ -1,4 +1,4 @@
-"""`jaxrl explain`."""
+"""`jaxrl explain`, which prints a config's plan without training."""
 
 from jaxrl.cli.arguments import AsJson, ConfigArgument, Overrides
 

@@ -1,4 +1,4 @@
-"""`jaxrl export`."""
+"""`jaxrl export`, which writes a policy to a file of its own."""
 
 import mimetypes
 import sys

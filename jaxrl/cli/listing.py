@@ -1,4 +1,4 @@
-"""`jaxrl list`."""
+"""`jaxrl list`, which prints the names of the presets or the envs."""
 
 import enum
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`jaxrl render`."""
+"""`jaxrl render`, which draws an episode of a trained policy."""
 
 from pathlib import Path
 from typing import Annotated

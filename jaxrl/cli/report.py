@@ -1,4 +1,4 @@
-"""`jaxrl report`."""
+"""`jaxrl report`, which plots and compares runs."""
 
 import enum
 import os
@@ -65,7 +65,7 @@ def report(
 
 
 def _named(runs: list[RunFolder]) -> dict[str, RunFolder]:
-    """By as little of their paths as tells them apart."""
+    """Name each run by its folder, or by a longer part of its path if two names are the same."""
     by_path = {run.path.resolve(): run for run in runs}
     parent = os.path.commonpath([path.parent for path in by_path])
     unique = len({path.name for path in by_path}) == len(by_path)

@@ -13,7 +13,7 @@ SummaryEntry = Mapping[str, Any]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Plain columns, which a pipe or a narrow terminal does not cut."""
+    """Format rows as plain columns, which neither a pipe nor a narrow terminal cuts short."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -24,6 +24,7 @@ def _extent(values: Sequence[int]) -> str:
 
 
 def closing_table(summary: SummaryEntry) -> str:
+    """Format the results that `jaxrl train` prints at its end, from the run's `summary.json`."""
     rows = []
     for name, members in by_setting(summary["members"]).items():
         reasons = collections.Counter(member["stopped_by"] for member in members)

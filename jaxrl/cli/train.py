@@ -16,6 +16,7 @@ DIVERGED = 3
 
 
 def new_folder(config: str) -> Path:
+    """Return an unused path under `runs/`, named after the config and the time."""
     name = f"runs/{Path(config).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     return next(path for path in map(Path, names) if not path.exists())

@@ -1,4 +1,4 @@
-"""`jaxrl tune`."""
+"""`jaxrl tune`, which searches for hyperparameters."""
 
 import importlib.util
 import shlex

@@ -1,6 +1,6 @@
-"""One adapter per ecosystem, behind the contracts in `protocol`.
+"""Adapters that give the envs of each library one of the two interfaces in `protocol`.
 
-Worker processes import this package and must not pay for JAX, so imports wait until they are used.
+Worker processes import this package and do not need JAX, so its imports wait until they are used.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
 
 
 def list_envs() -> list[str]:
-    """The gymnax ids that need no download."""
+    """Return the ids of the gymnax envs that need no download."""
     from jaxrl.envs.gymnax_env import gymnax_ids
 
     return gymnax_ids()

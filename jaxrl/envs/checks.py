@@ -1,4 +1,4 @@
-"""Start-up checks that a JAX env keeps its contract."""
+"""Checks before training that a JAX env returns what its API promises."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _TRIAL_STEPS = 4
 
 
 class StaleFinalObservation(ConfigError):
+    """A wrapper changes the observation, but not the final observation in `info`."""
+
     def __init__(self) -> None:
         super().__init__(
             'env.wrappers: step changes the observation but not info["final_observation"], so '
@@ -33,6 +35,7 @@ class StaleFinalObservation(ConfigError):
 
 
 def check_state(before: Any, after: Any) -> None:
+    """Check that a step keeps the fields and shapes of the state that `reset` returned."""
     structures = {jax.tree.structure(before), jax.tree.structure(after)}
     if len(structures) > 1 or _differ(before, after):
         raise ConfigError(
@@ -42,7 +45,7 @@ def check_state(before: Any, after: Any) -> None:
 
 
 def check_shapes(first: Any, step: SimulatorStep, log_info: Sequence[str]) -> None:
-    """Check the abstract results of reset and step."""
+    """Check the shapes of the first observation and of a step's results. Nothing is run."""
     observed = step.obs if step.restart_obs is None else step.restart_obs
     if difference := _differ(first, observed):
         raise ConfigError(
@@ -65,9 +68,10 @@ def check_shapes(first: Any, step: SimulatorStep, log_info: Sequence[str]) -> No
 
 
 def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
-    """Run a few steps. This costs a compile, so it is only for code that the user wrote.
+    """Run a few steps, and check their observations, rewards and action masks.
 
-    It sets `env.peaks` and `env.calls_python`.
+    This costs a compilation, so it is done only for code that the user wrote. It also sets
+    `env.peaks` and `env.calls_python`.
     """
     with blame("env.id", "running the env"):
         if env.trial is None:  # compiled once, for any values of the traced params
@@ -95,6 +99,7 @@ def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
 
 
 def _trial(env: SimulatedEnv, params: Params) -> Any:
+    """Return the first observation, a few outcomes, and where the final observation was stale."""
     key = jax.random.key(0)
     fresh = env.reset(key, params)
 
@@ -129,7 +134,7 @@ def _described(value: Any) -> str:
 
 
 def _differ(from_reset: Any, from_step: Any) -> str:
-    """The first difference in fields or shapes, in words; empty if there is none."""
+    """Describe the first difference in fields or shapes. Return "" if there is none."""
     before, after = (
         {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
         for tree in (from_reset, from_step)

@@ -15,13 +15,18 @@ from jaxrl.config.names import user_traceback
 from jaxrl.config.values import suggestion
 from jaxrl.errors import ConfigError, JaxrlError
 
-# What the user's code can end with. Its `sys.exit(0)` must not pass for a finished run.
+# The errors to catch from the user's code. Its `sys.exit(0)` must not look like a finished run.
 FAILURES = (Exception, SystemExit)
 
 
 @contextlib.contextmanager
 def blame(key: str, doing: str) -> Iterator[None]:
-    """Report an exception in the user's code as bad input, with its own traceback."""
+    """Turn an exception in the user's code into a `ConfigError` that shows its traceback.
+
+    Args:
+        key: The config key that names the code.
+        doing: What was being done, such as "building the env".
+    """
     try:
         yield
     except JaxrlError:
@@ -31,9 +36,10 @@ def blame(key: str, doing: str) -> Iterator[None]:
 
 
 def own_copy(value: Any) -> Any:
-    """A copy of a constructor's arguments, which it may change without reaching any other env.
+    """Copy a constructor's arguments, so that changing them does not affect another env.
 
-    Functions, read-only arrays and what cannot be copied, such as a connection, stay shared.
+    Functions, read-only arrays and objects that cannot be copied, such as a connection, stay
+    shared.
     """
     if type(value) is dict:
         return {name: own_copy(item) for name, item in value.items()}
@@ -50,17 +56,18 @@ def own_copy(value: Any) -> Any:
 
 
 def label(target: Any) -> str:
+    """Return the name by which messages refer to a class, a function or an instance."""
     name = getattr(target, "__name__", None) or type(target).__name__
     return "the factory" if name == "<lambda>" else name
 
 
 def is_instance(target: Any) -> bool:
-    """Whether `target` is an env already, and not a class or a factory."""
+    """Return whether `target` is an env already, and not a class or a factory."""
     return not inspect.isclass(target) and (hasattr(target, "step") or not callable(target))
 
 
 def instantiate(target: Any, kwargs: Mapping[str, Any]) -> Any:
-    """Call an env's class or factory. An instance stands for itself."""
+    """Build an env from its class or factory. An env that is built already is returned as it is."""
     if not is_instance(target):
         return call(target, kwargs, "env.id", "env.kwargs")
     if kwargs:
@@ -71,6 +78,7 @@ def instantiate(target: Any, kwargs: Mapping[str, Any]) -> Any:
 
 
 def wrap(env: Any, wrapper: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Apply one entry of `env.wrappers`, and check that the result is an env."""
     if not callable(wrapper):
         raise ConfigError(
             f"env.wrappers: {wrapper!r} cannot be called. Name a class or a function."
@@ -89,7 +97,7 @@ def call(
 ) -> Any:
     """Call `target` with its own copy of `kwargs`.
 
-    A failure is blamed on `key`, or on `kwargs_key` if it is about them.
+    An error names the config key `kwargs_key` if the arguments are at fault, and otherwise `key`.
     """
     with blame(key, f"building {label(target)}"):
         try:

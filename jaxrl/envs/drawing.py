@@ -1,4 +1,4 @@
-"""The frames of one episode, for `jaxrl render`."""
+"""Drawing the frames of one episode, for `jaxrl render`."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from jaxrl.envs.protocol import Env, Params
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.errors import ConfigError
 
-Act = Callable[[Any], Any]  # one observation -> the env's action; it may keep a carry
+Act = Callable[[Any], Any]  # from one observation to an action; it may keep a recurrent state
 
 _SMALLEST_SIDE = 240  # smaller pictures are enlarged
 
 
 class Recording(NamedTuple):
+    """The pictures of one episode, and its return."""
+
     frames: list[np.ndarray]  # uint8 [height, width, 3]: the start, then one per step
     episode_return: float
 
@@ -77,7 +79,7 @@ def _record_jax(
 
 
 class _Camera:
-    """Draws after each step, before the pool can reset the env."""
+    """A wrapper that draws after each step, before the pool can reset the env."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.reset = env, env.reset
@@ -130,6 +132,7 @@ def _drawing() -> Iterator[None]:
 
 
 def _to_frame(picture: Any, method: str) -> np.ndarray:
+    """Convert what `method` returned to a uint8 image `[height, width, 3]`."""
     if isinstance(picture, tuple) and picture:  # gymnax's convention: (figure, axes)
         picture = picture[0]
     if hasattr(picture, "savefig"):

@@ -1,4 +1,4 @@
-"""Pictures of gymnax states."""
+"""Drawing the state of a gymnax env."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import matplotlib
 import numpy as np
 from gymnax.visualize.vis_gym import SUPPORTED_GYM_ENVS, render_gym_frame
 
-# Their observation is a grid with a channel per kind of object, which is picture enough.
+# These envs are drawn from their observation, a grid with one channel for each kind of object.
 _GRIDS = ("MinAtar", "Snake-misc", "Pong-misc", "Catch-bsuite", "DeepSea-bsuite")
 
 
 def draw(env: Any, state: Any, params: Any) -> Any:
-    """An image or a figure; None if there is no way to draw this env."""
+    """Return an image or a Matplotlib figure of `state`, or None if the env cannot be drawn."""
     render = getattr(env, "render", None)
     if render is not None and render.__module__.partition(".")[0] != "gymnax":
         return render(state if hasattr(type(env), "render") else _innermost(state), params)

@@ -1,4 +1,4 @@
-"""gymnax envs and their wrappers."""
+"""The adapter for gymnax envs and their wrappers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _BASES = ("gymnax.environments.environment", "craftax.environment_base.environme
 
 
 class Gymnax(Simulator):
-    """An env stepped through its own `step`, which restarts by itself."""
+    """A gymnax env that is stepped through its own `step`, and so resets itself."""
 
     may_repeat = True
 
@@ -70,7 +70,10 @@ class Gymnax(Simulator):
 
 
 class BareGymnax(Gymnax):
-    """An env stepped through `step_env`, which spares the reset that `step` computes each time."""
+    """A gymnax env that is stepped through `step_env`.
+
+    This saves the reset that gymnax's `step` computes every time, whether or not it is needed.
+    """
 
     may_repeat = False
 
@@ -101,7 +104,7 @@ class BareGymnax(Gymnax):
         return SimulatorStep(obs, new_state, reward, terminated, truncated, info)
 
     def done_under(self, params: Any, key: jax.Array, before: Any, action: Any, after: Any) -> Any:
-        """The `done` of the step from `before` to `after`, had it been taken under `params`."""
+        """Return the `done` that the step from `before` to `after` would give under `params`."""
         return self.env.step_env(key, before, action, params)[3]
 
     def _is_truncated(self, state: Any, params: Any) -> Any:
@@ -113,10 +116,12 @@ class BareGymnax(Gymnax):
 
 
 def gymnax_ids() -> list[str]:
+    """Return the ids of the gymnax envs that need no download."""
     return [name for name in gymnax.registered_envs if name not in _DOWNLOADS]
 
 
 def from_id(config: EnvConfig) -> SimulatedEnv:
+    """Build and adapt the registered gymnax env that `config.id` names."""
     if config.id not in gymnax.registered_envs:
         raise _unknown_id(config.id)
     factory = gymnax.registration._registry[config.id]  # its signature makes the better errors
@@ -164,7 +169,7 @@ def _wrapped(config: EnvConfig, env: Any, params: Any, trust_final: bool) -> Any
 
 
 def _current(env: Any, params: Any, trust_final: bool, key: str = "env.wrappers") -> Any:
-    """`env` with a `step` that returns six values."""
+    """Return `env`, adapted if necessary so that its `step` returns six values."""
     counts = []
 
     def trial(rng: jax.Array) -> None:
@@ -183,6 +188,7 @@ def _current(env: Any, params: Any, trust_final: bool, key: str = "env.wrappers"
 
 
 def _is_bare(env: Any) -> bool:
+    """Return whether `reset` and `step` are the base class's, so that they can be bypassed."""
     for method in ("reset", "step"):
         owner = next((c for c in type(env).__mro__ if method in vars(c)), None)
         if owner is None or owner.__module__ not in _BASES or method in vars(env):

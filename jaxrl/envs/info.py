@@ -10,7 +10,7 @@ from jaxrl.errors import ConfigError
 
 
 def lookup(info: Any, key: str) -> Any:
-    """The entry of `info` that `key` names, or None."""
+    """Return the entry of `info` that `key` names, or None."""
     if not isinstance(info, Mapping):
         return None
     if key in info or "." not in key:
@@ -20,14 +20,16 @@ def lookup(info: Any, key: str) -> Any:
 
 
 def reported_cut(info: Mapping[str, Any]) -> Any:
-    """Whether `info` says that this step's end is only a time limit.
+    """Return whether `info` says that the episode ended only because of a time limit.
 
-    Libraries with a single `done` say so here: Brax under the first key, Gym under the second.
+    Libraries with a single `done` report it there: Brax as "truncation", and Gym as
+    "TimeLimit.truncated".
     """
     return info.get("truncation", info.get("TimeLimit.truncated", False))
 
 
 def keys_of(info: Mapping[Any, Any]) -> list[str]:
+    """List the keys of `info`, with dots for those of nested dicts."""
     keys = []
     for name, value in info.items():
         nested = isinstance(value, Mapping)
@@ -36,12 +38,14 @@ def keys_of(info: Mapping[Any, Any]) -> list[str]:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> ConfigError:
+    """Return the error for a key in `env.log_info` that the env does not report."""
     known = sorted(known)
     fix = f"It has {', '.join(known)}." if known else "It is empty: return the value in info."
     return ConfigError(f"env.log_info: the env's info has no {key}.{suggestion(key, known)} {fix}")
 
 
 def not_a_number(key: str, found: str) -> ConfigError:
+    """Return the error for a key in `env.log_info` whose value is not a single number."""
     return ConfigError(
         f"env.log_info: info[{key!r}] is {found}, and only single numbers can be logged. "
         "Reduce it in the env, or remove the key."

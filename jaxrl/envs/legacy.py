@@ -1,4 +1,4 @@
-"""gymnax's older API, in which one `done` stands for both ends of an episode."""
+"""Support for gymnax's older API, in which one `done` means termination or truncation."""
 
 from __future__ import annotations
 
@@ -22,21 +22,23 @@ NO_LIMIT_NOTE = (
 
 
 def limit_field(params: Any) -> str | None:
+    """Return the name of the field of `params` that holds the time limit, or None."""
     names = [name for name in _LIMIT_FIELDS if name in field_names(params)]
     return next((name for name in names if getattr(params, name) is not None), None)
 
 
 def one_step_longer(params: Any) -> Any:
-    """A `done` that vanishes under these params was the time limit.
+    """Return `params` with the time limit raised by one step.
 
-    The compiler merges the two steps that this takes wherever they agree.
+    If a step is `done` under the original params and not under these, it was truncated. Finding
+    that out takes the step twice, but the compiler merges whatever the two have in common.
     """
     field = limit_field(params)
     return params if field is None else replace(params, **{field: getattr(params, field) + 1})
 
 
 def done_includes_limit(env: Any) -> bool:
-    """Whether the env's `step_env` was written for the older API."""
+    """Return whether the env's `step_env` is `done` at the time limit too, as in the older API."""
     if getattr(env, "tells_limit_apart", False):
         return False
     if not hasattr(env, "is_truncated"):
@@ -45,15 +47,16 @@ def done_includes_limit(env: Any) -> bool:
 
 
 def overrides(env: Any, method: str) -> bool:
+    """Return whether the env replaces this method of gymnax's base class."""
     base = getattr(Environment, method)
     return getattr(getattr(env, method, None), "__func__", base) is not base
 
 
 class SixValues(GymnaxWrapper):
-    """An older env or wrapper, seen through the current API.
+    """Gives an env or wrapper for the older API a `step` that returns the current six values.
 
-    Without `trust_final`, neither `info` nor `step_env` is asked for the final observation. It is
-    then still the true one at a time limit, which is where learning uses it.
+    With `trust_final` false, the final observation is not taken from `info` or `step_env`. It is
+    then still correct at a time limit, which is the only place where learning uses it.
     """
 
     tells_limit_apart = True

@@ -1,4 +1,8 @@
-"""`env.params`: which are traced, which are built in, and how they reach the env."""
+"""How `env.params` reach a JAX env.
+
+A traced parameter is an argument of the compiled program, so it can be swept or scheduled without
+compiling again. Any other is built into the program as a constant.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _SCALARS = {bool: np.bool_, int: np.int32, float: np.float32}
 
 @dataclasses.dataclass(frozen=True)
 class ParamBinding:
-    """The env's parameter object, and the fields of it that arrive as `Params`."""
+    """Makes the env's own parameter object from the current values of the traced parameters."""
 
     base: Any  # holds the first value of each traced field
     traced: tuple[str, ...] = ()
@@ -30,10 +34,12 @@ class ParamBinding:
         return replace(self.base, **values)
 
     def example(self) -> dict[str, np.float32]:
+        """Return the first value of each traced parameter."""
         return {name: np.float32(getattr(self.base, name)) for name in self.traced}
 
 
 def replace(params: Any, **values: Any) -> Any:
+    """Return a copy of a named tuple or a dataclass, with some fields changed."""
     if not values:
         return params
     if hasattr(params, "_replace"):
@@ -42,13 +48,14 @@ def replace(params: Any, **values: Any) -> Any:
 
 
 def field_names(params: Any) -> list[str]:
+    """List the fields of a named tuple or a dataclass. Anything else has none."""
     if dataclasses.is_dataclass(params):
         return [field.name for field in dataclasses.fields(params)]
     return list(getattr(params, "_fields", ()))
 
 
 def build_in(defaults: Any, settings: Mapping[str, Any]) -> Any:
-    """`defaults` with every setting at its first value."""
+    """Return the env's `defaults` with the config's `settings`, each at its first value."""
     names = field_names(defaults)
     for name in settings:
         if name not in names:
@@ -65,7 +72,13 @@ def build_in(defaults: Any, settings: Mapping[str, Any]) -> Any:
 def choose_traced(
     base: Any, settings: Mapping[str, Any], traces: Callable[[ParamBinding], bool]
 ) -> ParamBinding:
-    """Trace each number for which `traces` says that the env still works."""
+    """Decide which parameters are traced: every number for which the env allows it.
+
+    Args:
+        base: The env's parameter object, from `build_in`.
+        settings: The config's `env.params`.
+        traces: Says whether the env can be traced with a given binding.
+    """
     names = tuple(name for name, setting in settings.items() if _can_trace(base, name, setting))
     if names and not traces(ParamBinding(base, names)):
         names = tuple(name for name in names if traces(ParamBinding(base, (name,))))
@@ -84,12 +97,13 @@ def _is_number(value: Any) -> bool:
 
 
 def _kind(value: Any) -> str:
-    """NumPy's letter for the type of a number or an array; "O" for anything else."""
+    """Return NumPy's letter for the type of a number or an array, and "O" for anything else."""
     numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     return np.asarray(value).dtype.kind if numeric else "O"
 
 
 def _read(defaults: Any, name: str, setting: Any) -> Any:
+    """Return a setting's first value, converted to the type of the env's default."""
     value = values_of(setting)[0]
     default = getattr(defaults, name)
     kind = _kind(default)

@@ -1,9 +1,9 @@
-"""The two contracts that training sees: a JAX env, and a pool of Python envs.
+"""The two interfaces that training sees: a JAX env, and a pool of Python envs.
 
-Both take actions as the env itself does (see `core.spaces.env_action`) and return observations
-that have exactly the containers, shapes and dtypes of `spec.observation`. Both report the true
-successor of a step, never the first observation of the next episode in its place.
-`env.max_episode_steps`, `env.time_limit_is_terminal` and `env.wrappers` are already applied.
+Both take actions as the env itself does (see `core.spaces.env_action`). Their observations have
+exactly the containers, shapes and dtypes of `spec.observation`. Both report the true successor of a
+step, and never the first observation of the next episode in its place. `env.max_episode_steps`,
+`env.time_limit_is_terminal` and `env.wrappers` are already applied.
 """
 
 from __future__ import annotations
@@ -25,12 +25,14 @@ class StepOutcome(NamedTuple):
 
     next_obs: Any  # the true successor, also at the end of an episode
     reward: Any  # float32
-    terminated: Any  # bool: the episode ended, and nothing is worth anything after it
-    truncated: Any  # bool: the time limit cut it. Never set together with `terminated`
+    terminated: Any  # bool: the episode reached a terminal state, whose value is 0
+    truncated: Any  # bool: the time limit ended it. This is never set together with `terminated`
     info: dict[str, Any]  # one float32 per `env.log_info` key; NaN where the env gave none
 
 
 class Env(abc.ABC):
+    """What is known about an env before training, whether it is written in JAX or in Python."""
+
     spec: EnvSpec
     # The `env.params` that arrive as `Params`. The others are built in, so that members which
     # differ in them need a compile each.
@@ -39,28 +41,30 @@ class Env(abc.ABC):
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
     peaks: tuple[float, ...] = ()
-    calls_python = False  # from inside the compiled program, which an exception there would end
+    # Whether the compiled program calls back into Python, where an exception would end it.
+    calls_python = False
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:
-        """The most steps that an episode can take, if that is known."""
+        """Return the most steps that an episode can take, or None if that is not known."""
 
     @abc.abstractmethod
     def capped(self, steps: int) -> Env:
-        """This env, with episodes cut from outside after `steps`. Nothing else changes."""
+        """Return a copy whose episodes are truncated after `steps`, unknown to the env itself."""
 
     @abc.abstractmethod
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
-        """The flat float32 lower and upper bounds of a Box action; None for a discrete one."""
+        """Return a Box action's lower and upper bounds, float32 `[A]`. A discrete one has None."""
 
     def check(self, params: Mapping[str, float]) -> None:  # noqa: B027 (most have no such params)
         """Repeat the start-up check with other values of the traced params."""
 
 
 class JaxEnv(Env):
-    """One env as pure functions. Training vmaps them.
+    """One env as pure functions, which training vmaps.
 
-    A state keeps one structure, and one shape and strong dtype per leaf, for ever.
+    The structure of a state never changes, nor does any leaf's shape or dtype. No leaf is weakly
+    typed.
     """
 
     @abc.abstractmethod
@@ -95,13 +99,14 @@ class EnvPool(abc.ABC):
 
     @abc.abstractmethod
     def save(self) -> list[bytes] | None:
-        """Each env's whole state, or None if these envs cannot be saved."""
+        """Return each env's whole state, or None if these envs cannot be saved."""
 
     @abc.abstractmethod
     def restore(self, saved: Sequence[bytes]) -> bool:
-        """Continue from `save`, which may have had another number of workers.
+        """Continue from a result of `save`, even one made with another number of workers.
 
-        False if the envs cannot be read back. The pool then needs a `reset`.
+        Returns:
+            False if the envs cannot be read back. The pool then needs a `reset`.
         """
 
     @abc.abstractmethod
@@ -110,11 +115,11 @@ class EnvPool(abc.ABC):
 
 
 class HostEnv(Env):
-    """A recipe for Python envs. It has no traced params."""
+    """A Python env, of which `open` makes the copies that are stepped. It has no traced params."""
 
     @abc.abstractmethod
     def instance_bytes(self) -> int:
-        """The memory that Python allocates for one more env. The first call builds one."""
+        """Return the memory that Python allocates for one copy. The first call builds one."""
 
     @abc.abstractmethod
     def open(self, count: int) -> EnvPool:

@@ -1,4 +1,4 @@
-"""From `env.id` to the adapter that serves it. Each ecosystem is imported only when it is named."""
+"""Finding the adapter for an `env.id`. A library is imported only when an id needs it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from jaxrl.errors import ConfigError
 
 
 def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
+    """Build the env that `config` describes, with the adapter that its id calls for."""
     config = usable_env(config)
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
@@ -32,6 +33,7 @@ def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
 
 
 def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
+    """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
     made = instantiate(target, config.kwargs)
     env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
     if not (hasattr(env, "reset") and hasattr(env, "step")):

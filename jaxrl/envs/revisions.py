@@ -19,9 +19,10 @@ class _Revised(EnvConfig):
 
 
 def at_revision(config: EnvConfig, revision: int) -> EnvConfig:
-    """A config from which every adapter builds its env under `revision`."""
+    """Return a config from which every adapter builds its env as it did under `revision`."""
     return _Revised.model_construct(**dict(config), revision=revision)
 
 
 def revision_of(config: EnvConfig) -> int:
+    """Return the revision that `at_revision` gave a config, or else the current one."""
     return config.revision if isinstance(config, _Revised) else REVISION

@@ -1,4 +1,4 @@
-"""Time limit, auto-reset and conforming: the one `JaxEnv`, which every JAX adapter shares."""
+"""The `JaxEnv` that all JAX adapters share: time limits, auto-reset and fixed dtypes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ from jaxrl.envs.statistics import jax_warnings
 
 
 class SimulatedEnv(JaxEnv):
-    """The state is the simulator's and the episode's step count, which is None if unused."""
+    """Makes a `JaxEnv` of a `Simulator`.
+
+    Its state is a pair: the simulator's state, and the number of steps in the episode so far. The
+    count is None unless this class has a time limit to enforce.
+    """
 
     trial: Any = None  # the compiled start-up check, if this env has one
 
@@ -90,7 +94,7 @@ class SimulatedEnv(JaxEnv):
     def advance(
         self, key: jax.Array, state: Any, action: Any, params: Params
     ) -> tuple[SimulatorStep, jax.Array | None]:
-        """The simulator's step, conformed, and the new step count."""
+        """Step the simulator, and return its results in fixed dtypes and the new step count."""
         inner, steps = state
         step = self.simulator.step(key, inner, action, self.bind(params))
         conformed = SimulatorStep(
@@ -133,7 +137,7 @@ class SimulatedEnv(JaxEnv):
         return conform(self.spec.observation, obs, lambda space, x: _strong(x, space.dtype))
 
     def _with_limit(self, params: Any) -> Any:
-        """`params` with the limit that is in force as the env's own, unless the user set both."""
+        """Write `env.max_episode_steps` into the env's own params, unless the user set both."""
         field, limit = self.simulator.limit_field, self._limit
         if field is None or not limit or field in self._config.params:
             return params
@@ -145,6 +149,8 @@ class SimulatedEnv(JaxEnv):
         return build_in(replace(params, **{field: limit}), {})
 
     def _traces(self, action: Space, bind: ParamBinding) -> bool:
+        """Return whether the env still works when the parameters in `bind` are traced."""
+
         def declare(params: Params) -> None:
             self.simulator.observation_space(bind(params))
             spaces.action_space(self.simulator.action_space(bind(params)))
@@ -160,7 +166,11 @@ class SimulatedEnv(JaxEnv):
 def _settle(
     simulator: Simulator, bind: ParamBinding, action: Space
 ) -> tuple[Any, Any, SimulatorStep]:
-    """The abstract first observation, a state type that a step does not widen, and that step."""
+    """Find dtypes for the state that a step does not widen.
+
+    Returns:
+        The shapes and dtypes of the first observation, of the state, and of a step's results.
+    """
 
     def reset(params: Params) -> tuple[Any, Any]:
         obs, state = simulator.reset(jax.random.key(0), bind(params))
@@ -188,7 +198,7 @@ def _wider(a: Any, b: Any) -> jax.ShapeDtypeStruct:
 
 
 def _observed(from_reset: Any, from_step: Any) -> jax.ShapeDtypeStruct:
-    """A type that loses nothing of either observation. Integers are stored signed."""
+    """Return a type that holds both observations. uint32 becomes float32, as int32 is too small."""
     dtypes = [jnp.float32 if x.dtype == jnp.uint32 else x.dtype for x in (from_reset, from_step)]
     return jax.ShapeDtypeStruct(from_reset.shape, jnp.promote_types(*dtypes))
 

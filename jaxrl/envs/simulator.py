@@ -1,4 +1,4 @@
-"""What an adapter tells `SimulatedEnv` about a JAX env."""
+"""The interface that an adapter for a library of JAX envs implements."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ _CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, C
 
 
 class SimulatorStep(NamedTuple):
+    """The results of one step, in whatever dtypes the env returns."""
+
     obs: Any  # the true successor
     state: Any
     reward: Any
     terminated: Any
     truncated: Any  # may be set together with `terminated`, which then wins
     info: Mapping[str, Any]
-    # Only from an env that restarts by itself: the observation that belongs to `state`.
+    # An env that resets itself also gives the observation that belongs to `state`.
     restart_obs: Any = None
 
 
 class Simulator(abc.ABC):
-    """One env in its own terms. `params` is always the env's own parameter object."""
+    """A JAX env as its library defines it. `params` is always the env's own parameter object."""
 
     params: Any = None
     limit_field: str | None = None  # the field of `params` that holds the time limit
@@ -43,23 +45,27 @@ class Simulator(abc.ABC):
         """Return the first observation and state."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep: ...
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
+        """Take one step. The caller resets an ended episode, unless `restart_obs` is given."""
 
     @abc.abstractmethod
     def action_space(self, params: Any) -> Any:
-        """A gymnax or Gymnasium space."""
+        """Return the action space, as a gymnax or Gymnasium space."""
 
     def observation_space(self, params: Any) -> SpaceTree:
-        """What the env declares, in jaxrl's spaces. None takes everything from what it returns."""
+        """Return the declared space in jaxrl's terms, or None to infer it from an observation."""
         return None
 
     def draw(self, state: Any, params: Any) -> Any:
-        """An image or a Matplotlib figure of `state`; None if the env cannot be drawn."""
+        """Return an image or a Matplotlib figure of `state`, or None if there is no way to draw."""
         return None
 
 
 def inner_steps(simulator: Simulator, params: Any) -> int:
-    """How far one step moves the env's own clock. This costs a compile."""
+    """Count the steps that the env takes inside one step of its wrappers.
+
+    This reads the step counter in the env's state, and costs a compilation.
+    """
     action = spaces.action_space(simulator.action_space(params))
 
     def clocks(state: Any) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""From the spaces of gymnax and Gymnasium to jaxrl's.
+"""Converting the spaces of gymnax and Gymnasium to jaxrl's.
 
 Spaces are told apart by class name, since several packages ship their own copies of them.
 """
@@ -32,10 +32,12 @@ _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
 
 
 def kind_of(space: Any) -> str | None:
+    """Return the name of the space's type, such as "Box", or None if it is not supported."""
     return next((c.__name__ for c in type(space).__mro__ if c.__name__ in _KINDS), None)
 
 
 def stored_dtype(dtype: Any) -> str:
+    """Return the dtype in which jaxrl stores an observation: bool, uint8, int32 or float32."""
     dtype = np.dtype(dtype)
     if dtype in (np.bool_, np.uint8):
         return dtype.name
@@ -87,7 +89,7 @@ def action_space(space: Any, revision: int = REVISION) -> Space:
 
 
 def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
-    """The flat bounds of a declared Box. `xp` is numpy or jax.numpy."""
+    """Return a Box's lower and upper bounds `[A]`, or None. `xp` is numpy or jax.numpy."""
     if kind_of(space) != "Box":
         return None
     low, high = (
@@ -98,7 +100,7 @@ def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
 
 
 def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The flat float32 bounds of a Python env's Box, rounded towards its inside."""
+    """Return a Python env's Box bounds as float32 `[A]`, rounded inwards so that they are valid."""
     with np.errstate(over="ignore"):
         rounded = bounds(space, np)
     if rounded is None:
@@ -114,7 +116,7 @@ def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def within(action: Space, bounds: tuple[Any, Any] | None, revision: int) -> Space:
-    """`action` with what follows from its first bounds: whether it is rescaled, and its dtype."""
+    """Complete an action space from its initial bounds, which decide its dtype and rescaling."""
     if not isinstance(action, Box) or bounds is None or revision == 1:
         return action
     both = np.concatenate(bounds)
@@ -127,7 +129,7 @@ def within(action: Space, bounds: tuple[Any, Any] | None, revision: int) -> Spac
 
 
 def plain(value: Any) -> Any:
-    """`value` with dicts for its mappings, named tuples and dataclasses, and tuples for lists."""
+    """Turn mappings, named tuples and dataclasses into dicts, and lists into tuples."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     elif dataclasses.is_dataclass(value):
@@ -138,7 +140,11 @@ def plain(value: Any) -> Any:
 
 
 def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
-    """The space of `value`. What was declared, if anything, only says what the numbers mean."""
+    """Infer the space of an observation that the env has returned.
+
+    Shapes and dtypes come from `value`. The `declared` space, if there is one, only says whether
+    the numbers are discrete choices or pixels.
+    """
     if isinstance(value, dict):
         parts = declared if isinstance(declared, dict) else {}
         return {name: as_returned(parts.get(name), item) for name, item in value.items()}
@@ -153,7 +159,7 @@ def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
 
 
 def env_spec(observation: SpaceTree, action: Space, config: EnvConfig) -> EnvSpec:
-    """The spec, which is masked if the observation has an `action_mask` entry."""
+    """Make the env's spec. Actions are masked if the observation has an `action_mask` entry."""
     has_mask = isinstance(observation, dict) and ACTION_MASK in observation
     revision = revision_of(config)
     if not (config.use_action_mask and has_mask and isinstance(action, Discrete)):
@@ -169,6 +175,7 @@ def env_spec(observation: SpaceTree, action: Space, config: EnvConfig) -> EnvSpe
 
 
 def mask_note(source: str) -> str:
+    """Return the note that tells the user where the action mask comes from."""
     return f"Invalid actions are masked by {source}; env.use_action_mask: false turns that off."
 
 

@@ -1,4 +1,4 @@
-"""Finding wrappers that normalise by running statistics, which no policy or evaluation is given."""
+"""Warnings about wrappers that normalise by running statistics, which a saved policy would lack."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _REWARDS = (
 
 
 def python_warnings(env: Any, repeatable: bool) -> Iterator[str]:
-    """For a trial env that has been stepped. If it is `repeatable` by seed, this may reset it."""
+    """Yield the warnings for a Python env that has already been stepped.
+
+    If the env is `repeatable`, meaning that its seed decides all its randomness, this may reset it.
+    """
     stack = [(type(x).__name__, getattr(x, "__dict__", {})) for x in layers(env, deep=True)]
     scaling = [name for name, own in stack if "obs_rms" in own]
     if scaling:
@@ -36,14 +39,14 @@ def python_warnings(env: Any, repeatable: bool) -> Iterator[str]:
 
 
 def jax_warnings(state: Any) -> Iterator[str]:
-    """For the state of a wrapped JAX env. Such wrappers keep a mean and a variance in it."""
+    """Yield a warning if a wrapped JAX env keeps a mean and a variance in its state."""
     fields = {jax.tree_util.keystr(path[-1:]) for path, _ in jax.tree.leaves_with_path(state)}
     if {".mean", ".var"} <= fields:
         yield _OBSERVATIONS.format("A wrapper seems to scale rewards or")
 
 
 def _remembers(env: Any) -> bool:
-    """Whether one seed gives the bare env the same start twice, but not the wrapped one."""
+    """Return whether a seed repeats the bare env's first observation, but not the wrapped one's."""
 
     def repeats(layer: Any) -> bool:
         first = copy.deepcopy(layer.reset(seed=0)[0])

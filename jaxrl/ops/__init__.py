@@ -1,1 +1,5 @@
-"""The mathematics, as small pure functions."""
+"""The mathematics of reinforcement learning, as small pure functions.
+
+In shapes, `T` is time, `N` the envs, `L` the length of a sequence, and `B` the sequences in a
+minibatch.
+"""

@@ -1,4 +1,4 @@
-"""Splitting a rollout into minibatches of windows, so that each valid step is used once."""
+"""Splitting a rollout into minibatches of sequences, so that each valid step is used once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from jax import Array, lax
 
 
 class Indices(NamedTuple):
-    """An epoch's minibatches, `[M, L, B]`. Padding points at real steps."""
+    """Where each sample of an epoch's `M` minibatches lies in the rollout, as `[M, L, B]` arrays.
+
+    Padding has `valid` false. It points at real steps, so that it cannot bring in a NaN.
+    """
 
     time: Array
     env: Array
@@ -20,7 +23,16 @@ class Indices(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Windows of `length` steps, `size` to a minibatch, or spread evenly over `count` of them."""
+    """How an epoch divides a rollout into minibatches.
+
+    Each env's steps are cut into windows of consecutive steps. Either `size` or `count` is set.
+
+    Attributes:
+        length: The steps in a window, `L`.
+        size: The windows in each minibatch. The last minibatch may have fewer.
+        count: The number of minibatches, over which the windows are spread evenly.
+        shuffle: Whether the windows come in random order.
+    """
 
     length: int
     size: int | None
@@ -28,21 +40,26 @@ class Split:
     shuffle: bool
 
     def shape(self, windows: int) -> tuple[int, int]:
-        """The most minibatches, and the most windows in one, for that many windows."""
+        """Return the largest `(M, B)` that a rollout of that many windows can need."""
         if self.size:
             return -(-windows // self.size), min(self.size, windows)
         assert self.count
         return min(self.count, windows), -(-windows // self.count)
 
     def spans(self, windows: Any, minibatch: Any) -> tuple[Any, Any]:
-        """Where a minibatch starts among the valid windows, and how many it has."""
+        """Return where a minibatch starts among the `windows` valid ones, and how many it has."""
         if self.size:
             return minibatch * self.size, (windows - minibatch * self.size).clip(0, self.size)
         each, longer = windows // self.count, windows % self.count
         return minibatch * each + minibatch.clip(0, longer), each + (minibatch < longer)
 
     def epoch(self, key: Array, valid: Array) -> Indices:
-        """`valid` is `[T, N]`, and true for the first steps of each env."""
+        """Lay out the minibatches of one epoch.
+
+        Args:
+            key: The random key that shuffles the windows.
+            valid: Which steps were taken, `[T, N]`. In each env, the valid steps come first.
+        """
         starts_valid = valid[:: self.length].T  # windows are numbered env by env
         per_env = starts_valid.shape[1]
         order = _valid_first(key if self.shuffle else None, starts_valid.ravel())
@@ -62,7 +79,7 @@ class Split:
 
 
 def _valid_first(key: Array | None, valid: Array) -> Array:
-    """The indices of `valid`, the true ones first, in random order if there is a key."""
+    """Return the indices of `valid` with the true ones first, shuffled if there is a key."""
     index = jnp.arange(valid.size, dtype=jnp.uint32)
     rank = jnp.zeros_like(index) if key is None else jax.random.bits(key, valid.shape) >> 1
     rank |= (~valid).astype(jnp.uint32) << 31

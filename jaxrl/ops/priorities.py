@@ -14,11 +14,20 @@ _FAN = 32
 
 
 class Priorities(NamedTuple):
-    levels: tuple[Array, ...]  # [nodes, _FAN] each: the slots' priorities, their sums, and so on
-    largest: Array  # [1] of all that were ever set; a new step starts with it
+    """A sum tree over the slots of a replay buffer, in which each node has `_FAN` children.
+
+    Attributes:
+        levels: Arrays `[nodes, _FAN]`. The first holds the slots' priorities, and each later one
+            holds the row sums of the one before.
+        largest: The largest priority that was ever set, `[1]`. A new transition starts with it.
+    """
+
+    levels: tuple[Array, ...]
+    largest: Array
 
 
 def init(capacity: int) -> Priorities:
+    """Return a tree for `capacity` slots, whose priorities are all 0."""
     nodes = [-(-capacity // _FAN)]
     while nodes[-1] > 1:
         nodes.append(-(-nodes[-1] // _FAN))
@@ -26,7 +35,10 @@ def init(capacity: int) -> Priorities:
 
 
 def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Priorities:
-    """Set the valid ones. Sums are made anew from their children, so that no error builds up."""
+    """Set the priorities of `slots` to `values` where `valid` is true. All three are `[B]`.
+
+    Each sum above them is computed again from its children, so that no rounding error builds up.
+    """
     largest = jnp.maximum(tree.largest, jnp.where(valid, values, 0).max())
     levels = []
     for level in tree.levels:
@@ -37,7 +49,11 @@ def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Prior
 
 
 def draw(key: Array, tree: Priorities, count: int) -> tuple[Array, Array]:
-    """Slots in proportion to their priority, and each one's probability."""
+    """Draw slots with replacement, in proportion to their priority.
+
+    Returns:
+        The slots `[count]`, and the probability of drawing each.
+    """
     draws = jax.random.uniform(key, (len(tree.levels), count, 1))
     slots = jnp.zeros(count, jnp.int32)
     for level, position in zip(reversed(tree.levels), draws, strict=True):
@@ -52,5 +68,8 @@ def draw(key: Array, tree: Priorities, count: int) -> tuple[Array, Array]:
 
 
 def importance(probability: Array, beta: Array | float) -> Array:
-    """Weights that undo the bias of the draw, before they are divided by their largest."""
+    """Return the importance weights `probability ** -beta`, which undo the bias of the draw.
+
+    The caller divides them by their largest.
+    """
     return jnp.where(probability > 0, probability**-beta, 0.0)

@@ -1,4 +1,4 @@
-"""A ring of steps in the order they were collected, sampled in windows of one env's steps."""
+"""A circular replay buffer, from which runs of one env's consecutive steps can be read."""
 
 from __future__ import annotations
 
@@ -14,23 +14,28 @@ from jaxrl.ops.rows import RowFormat, merge_axes
 
 
 class Ring(NamedTuple):
+    """The contents of a replay buffer."""
+
     tables: dict[str, Array]  # [capacity, ...]
     cursor: Array  # [1] the slot to write next
     size: Array  # [1] how many slots are filled
 
 
 class Window(NamedTuple):
-    """Consecutive steps of one env in each column, `[L, B, ...]`."""
+    """Sequences from the buffer, `[L, B, ...]`. Each column holds consecutive steps of one env."""
 
-    steps: Rollout  # valid unless replay does not hold the step
+    steps: Rollout  # `valid` is false for a step that the buffer does not hold
     env: Array
-    slot: Array  # where a step is not valid, that of a real one
+    slot: Array  # a step that is not valid gets the slot of a real one
     age: Array  # how many steps were written after this one
 
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Steps are written time-major, so an env's next step is `num_envs` slots further on."""
+    """The layout of a replay buffer, and pure functions on its contents, a `Ring`.
+
+    Steps are written in time-major order, so an env's next step lies `num_envs` slots further on.
+    """
 
     capacity: int
     num_envs: int
@@ -38,20 +43,24 @@ class Replay:
 
     @classmethod
     def of(cls, rollout: Rollout, capacity: int) -> Replay:
+        """Lay out a buffer of `capacity` steps for rollouts shaped like this one, `[T, N, ...]`."""
         items = jax.eval_shape(_items, rollout)
         return cls(capacity, rollout.valid.shape[1], RowFormat.of(items, 1))
 
     def init(self) -> Ring:
+        """Return an empty buffer."""
         blank = [jnp.zeros((self.capacity, *x.shape), x.dtype) for x in self.format.leaves]
         return Ring(self.format.pack(blank), jnp.zeros(1, jnp.int32), jnp.zeros(1, jnp.int32))
 
     def write(self, ring: Ring, rollout: Rollout) -> tuple[Ring, Array]:
-        """Add the valid steps, which come first in time-major order.
+        """Add a rollout's valid steps, which must come first in time-major order.
 
-        Also returns each step's slot; that of a step which was not written is out of range.
+        Returns:
+            The new contents, and each step's slot, `[T * N]`. A step that was not written gets a
+            slot that is out of range.
         """
-        # XLA makes a lone row's write a slice update, and may repeat that on copies of the table.
-        # So it is given twice, and dropped once.
+        # XLA turns a write of one row into a slice update, which it may repeat on copies of the
+        # whole table. So at least two rows are written, and the spare one is dropped.
         count, index = rollout.valid.sum(), jnp.arange(max(rollout.valid.size, 2))
         kept = (index < count) & (index >= count - self.capacity)
         slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
@@ -65,24 +74,32 @@ class Replay:
         return Ring(tables, cursor, size), slots[: rollout.valid.size]
 
     def draw(self, key: Array, ring: Ring, count: int) -> Array:
-        """Filled slots, uniformly and with replacement."""
+        """Draw `count` filled slots, uniformly and with replacement."""
         size = jnp.maximum(ring.size, 1).astype(jnp.uint32)
         return (jax.random.bits(key, (count,)) % size).astype(jnp.int32)
 
     def steps(self, ring: Ring, slots: Array) -> tuple[Rollout, Array]:
-        """The steps in `slots`, and the env of each."""
+        """Return the steps in `slots` and the env that took each, with the axes of `slots`."""
         steps, env = self.format.take(ring.tables, slots)
         return steps, env
 
     def window(self, ring: Ring, slots: Array, start: int, length: int) -> Window:
-        """`length` steps of each slot's env, from `start` steps after the slot."""
+        """Read a sequence of one env's steps around each slot.
+
+        Args:
+            ring: The buffer's contents.
+            slots: The step that each sequence is placed by, `[B]`.
+            start: How many of that env's steps later the sequence begins. It may be negative.
+            length: The steps in a sequence, `L`.
+        """
         ahead = (start + jnp.arange(length))[:, None] * self.num_envs
         age = (ring.cursor - 1 - slots) % self.capacity - ahead
         held = (age >= 0) & (age < ring.size)
         slot = jnp.where(held, (slots + ahead) % self.capacity, slots)
         steps, env = self.steps(ring, slot)
         if (start, length) != (0, 1):
-            # A budget that ended within a row of envs shifts what an extended run writes next.
+            # If a run stopped after only some envs had stepped and was then extended, the slot
+            # `num_envs` further on belongs to another env.
             held &= env == self.steps(ring, slots)[1]
         return Window(steps._replace(valid=held), env, slot, age)
 

@@ -1,4 +1,4 @@
-"""Discounted sums over time. Every array is time-major."""
+"""Returns and other discounted sums over time. Arrays are time-major, `[T, N]`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
-Recurrence = Callable[..., Array]  # `recurrence`, or a kernel in its place
+Recurrence = Callable[..., Array]  # `recurrence`, or a GPU kernel that computes the same
 
 
 def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
-    """`out[t] = values[t] + decay[t] * out[t - 1]` (`t + 1` in reverse), starting from 0."""
+    """Compute `out[t] = values[t] + decay[t] * out[t - 1]`, starting from 0.
+
+    Both arrays are `[T, ...]`. With `reverse`, time runs backwards and `out[t + 1]` is used.
+    """
     chex.assert_equal_shape([decay, values])
 
     def combine(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -23,12 +26,14 @@ def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
         return total, total
 
     def as_tree(*xs: Array) -> Array:
-        # Fused into a reduction that reads it, the tree takes XLA's GPU compiler minutes.
+        # Without the barrier, XLA's GPU compiler fuses the scan into a later reduction, and then
+        # takes minutes to compile it.
         return lax.optimization_barrier(lax.associative_scan(combine, xs, reverse=reverse)[1])
 
     if len(values) == 1:
         return values
-    # An accelerator pays for each step's launch; a CPU pays more to compile the tree.
+    # An accelerator launches a kernel for each step of a loop, so it gets the parallel scan.
+    # On a CPU the loop is better, because it compiles faster.
     return lax.platform_dependent(
         decay,
         values,
@@ -45,21 +50,40 @@ def running_sums(
     discount: Array | float = 1.0,
     recurrence: Recurrence = recurrence,
 ) -> tuple[Array, Array]:
-    """Each episode's sum so far at every step, and the sum to start the next rollout from."""
+    """Compute the discounted sum of `values` since the start of the episode, at every step.
+
+    Args:
+        values: What to sum, such as rewards, `[T, N]`.
+        done: Where an episode ended, `[T, N]`.
+        valid: Which steps were taken, `[T, N]`. The others leave the sum as it is.
+        start: The sums before the first step, `[N]`.
+        discount: The factor by which the sum shrinks at each step.
+        recurrence: The function that computes the linear recurrence.
+
+    Returns:
+        The sums `[T, N]`, and the `start` of the next rollout.
+    """
     ended = done & valid
     decay = jnp.where(valid, discount, 1.0) * jnp.concatenate(
         [jnp.ones_like(ended[:1]), ~ended[:-1]]
     )
     own = jnp.where(valid, values, 0.0)
-    # Not `.at[0].add`: a scatter would split an inlined kernel.
+    # `.at[0].add` would be a scatter, which `speedups.jit_small` cannot put inside a kernel.
     sums = recurrence(decay, jnp.concatenate([own[:1] + decay[:1] * start, own[1:]]))
     return sums, jnp.where(ended[-1], 0.0, sums[-1])
 
 
 def episode_sums(values: Array, ended: Array, valid: Array, start: Array) -> tuple[Array, Array]:
-    """Each env's sum over the episodes that ended, and its sum so far in the one that goes on.
+    """Sum `values` over episodes, without the loop over time that `running_sums` needs.
 
-    `start` is that sum before the first step. No step waits for another, unlike in `running_sums`.
+    Args:
+        values: What to sum, such as rewards, `[T, N]`.
+        ended: Where an episode ended, `[T, N]`.
+        valid: Which steps were taken, `[T, N]`.
+        start: The sum so far of the episode that each env was in before the first step, `[N]`.
+
+    Returns:
+        Each env's total over the episodes that ended, `[N]`, and the `start` of the next rollout.
     """
     time = jnp.arange(len(values))[:, None]
     last_end = jnp.where(ended & valid, time, -1).max(0)
@@ -78,11 +102,22 @@ def lambda_returns(
     lambda_: Array | float,
     recurrence: Recurrence = recurrence,
 ) -> Array:
-    """`G[t] = r[t] + gamma * ((1 - lambda) * V(s') + lambda * G[t + 1])`.
+    """Compute lambda returns.
 
-    Less the values, these are generalised advantages (Schulman et al. 2016); with max Q for V they
-    are Peng's Q(lambda) targets. `next_value` is of each step's true successor. The trace is cut
-    wherever an episode or the valid data ends, and only termination stops the bootstrap.
+    `G[t] = r[t] + gamma * ((1 - lambda) * V(s') + lambda * G[t + 1])`
+
+    Subtracting V(s) gives generalised advantage estimates (Schulman et al. 2016). With the largest
+    Q-value in place of V, they are Peng's Q(lambda) targets. All arrays are `[T, N]`.
+
+    Args:
+        reward: The reward of each step.
+        next_value: The value of each step's true successor, also at the end of an episode.
+        terminated: Where an episode reached a terminal state. Only this stops the bootstrap.
+        done: Where an episode ended, also by a time limit. This cuts the trace.
+        valid: Which steps were taken. The trace is also cut after the last of them.
+        gamma: The discount.
+        lambda_: The decay of the trace.
+        recurrence: The function that computes the linear recurrence.
     """
     chex.assert_equal_shape([reward, next_value, terminated, done, valid])
     goes_on = ~done & jnp.concatenate([valid[1:], jnp.zeros_like(valid[:1])])
@@ -94,8 +129,22 @@ def lambda_returns(
 def n_step_returns(
     reward: Array, terminated: Array, done: Array, valid: Array, gamma: Array | float, n: int
 ) -> tuple[Array, Array, Array]:
-    """For each of the first `L` of `L + n - 1` steps: the sum of up to `n` discounted rewards, the
-    discount of the value that follows them, and the index of the last step taken."""
+    """Compute the parts of an n-step target for the first `L` of `L + n - 1` steps.
+
+    A sum has fewer than `n` rewards if its episode or the valid steps end sooner.
+
+    Args:
+        reward: The reward of each step, `[L + n - 1, B]` like the other arrays.
+        terminated: Where an episode reached a terminal state.
+        done: Where an episode ended, also by a time limit.
+        valid: Which steps exist.
+        gamma: The discount.
+        n: The most rewards in one sum.
+
+    Returns:
+        Three arrays `[L, B]`: the discounted sum of rewards, the discount of the bootstrap value (0
+        after a termination), and the index of the step whose successor gives that value.
+    """
     chex.assert_equal_shape([reward, terminated, done, valid])
     chex.assert_rank(reward, 2)
     start = jnp.arange(len(reward) - n + 1)

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs nothing else."""
+"""The report as one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -28,6 +28,14 @@ def _row(tag: str, cells: Sequence[str]) -> str:
 
 
 def page(svg: bytes, rows: Sequence[Sequence[str]], configs: Mapping[str, str], note: str) -> bytes:
+    """Return the page as UTF-8.
+
+    Args:
+        svg: The figure with the learning curves.
+        rows: The table of results, with the columns of `HEADER`.
+        configs: The text of each run's config, by the run's name.
+        note: A sentence to add above the figure, or "".
+    """
     title, picture = escape(", ".join(configs)), base64.b64encode(svg).decode()
     cells = _row("th", HEADER) + "".join(_row("td", row) for row in rows)
     details = (

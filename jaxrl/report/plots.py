@@ -41,6 +41,7 @@ def _look(index: int) -> dict[str, Any]:
 
 
 def draw(axes: Any, series: Sequence[Series], metric: str, axis: str) -> None:
+    """Plot one metric against `axis`: each series' interquartile mean and its interval."""
     for index, each in enumerate(series):
         if each.has(metric):
             x, (mean, low, high) = each.curve(metric, axis)
@@ -60,7 +61,10 @@ def draw(axes: Any, series: Sequence[Series], metric: str, axis: str) -> None:
 def figure(
     series: Sequence[Series], rows: Sequence[Sequence[tuple[str, str]]], file_format: str
 ) -> bytes:
-    """`rows` holds each panel's metric and axis. The first row is the tall one."""
+    """Draw a grid of panels with one legend, and return the bytes of the image file.
+
+    `rows` holds each panel's metric and x axis. The first row is taller than the others.
+    """
     names = [textwrap.fill(each.name, 110) for each in series]
     columns = max(1, min(4, 110 // (max(map(len, names)) + 8)))
     legend = 0.2 * sum(name.count("\n") + 1 for name in names) / columns + 0.2
@@ -85,6 +89,8 @@ def figure(
 
 
 def overview(series: Sequence[Series], axis: str, file_format: str) -> bytes:
+    """Draw the returns above the diagnostics that the runs have logged, as an image file."""
+
     def present(metrics: Sequence[str]) -> list[tuple[str, str]]:
         return [(metric, axis) for metric in metrics if any(each.has(metric) for each in series)]
 

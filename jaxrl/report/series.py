@@ -1,4 +1,4 @@
-"""The seeds of one setting of one run, as curves on a common axis."""
+"""Grouping a run's members by their settings, to compare the groups over seeds."""
 
 from __future__ import annotations
 
@@ -21,16 +21,22 @@ _POINTS = 120
 
 @dataclasses.dataclass(frozen=True)
 class Series:
+    """The members of one run that differ only in their seed."""
+
     name: str
-    members: Sequence[Mapping[str, Any]]  # of summary.json
-    rows: pd.DataFrame  # theirs in metrics.csv
+    members: Sequence[Mapping[str, Any]]  # their entries in summary.json
+    rows: pd.DataFrame  # their rows of metrics.csv
 
     def has(self, metric: str) -> bool:
+        """Return whether any member has logged a number for `metric`."""
         column = self.rows.get(metric)
         return column is not None and column.dtype.kind in "iuf" and bool(column.notna().any())
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate]:
-        """Each seed is interpolated between its rows, and left out before and after them."""
+        """Return points on the x axis, and the metric's interquartile mean over seeds at each.
+
+        A seed is interpolated between its rows, and left out before its first and after its last.
+        """
         rows = self.rows[np.isfinite(self.rows[metric])]
         if metric == "train_return":
             rows = _with_short_ends_pooled(rows)
@@ -43,10 +49,12 @@ class Series:
         return grid, interquartile_mean(np.array(values).reshape(len(seeds), len(grid)))
 
     def final_return(self) -> float:
+        """Return the mean of the members' last training returns, by which series are ranked."""
         last = self.rows.groupby("member")["train_return"].last().dropna()
         return float(last.mean()) if len(last) else -np.inf
 
     def table_row(self) -> list[str]:
+        """Return this series' cells in the table of results, in the order of `HEADER`."""
         last = self.rows.groupby("member").last()  # of each column, the last value that is there
         reasons = collections.Counter(member["stopped_by"] or "running" for member in self.members)
         # The summary is as old as the last checkpoint, and the log may be further.
@@ -66,7 +74,7 @@ class Series:
 
 
 def _with_short_ends_pooled(rows: pd.DataFrame) -> pd.DataFrame:
-    """A last row may hold only a few episodes. Then it takes in those of the row before."""
+    """Average each member's last return with the one before, if it covers few episodes."""
     member = rows["member"]
     count = rows["episodes"].groupby(member).diff()
     count_before, mean_before = (x.groupby(member).shift() for x in (count, rows["train_return"]))
@@ -78,6 +86,7 @@ def _with_short_ends_pooled(rows: pd.DataFrame) -> pd.DataFrame:
 def split_run(
     name: str, members: Sequence[Mapping[str, Any]], metrics: pd.DataFrame
 ) -> list[Series]:
+    """Make one series for each combination of swept settings in a run."""
     return [
         Series(
             f"{name} {setting}".strip(),

@@ -11,7 +11,10 @@ _RESAMPLES = 1000
 
 
 class Estimate(NamedTuple):
-    """NaN where there is no value; the bounds also where there is only one."""
+    """An interquartile mean and its 95% interval, each `[points]`.
+
+    All three are NaN where no seed has a value. The bounds are also NaN where only one has.
+    """
 
     mean: np.ndarray
     low: np.ndarray
@@ -19,7 +22,7 @@ class Estimate(NamedTuple):
 
 
 def _weighted(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The mean of the middle half of sorted values that occur `counts` times, `[..., n]`."""
+    """Return the interquartile mean of `n` sorted values that occur `counts` `[..., n]` times."""
     size, ends = len(ordered), counts.cumsum(-1)
     cut = size // 4  # as scipy.stats.trim_mean cuts
     inside = ends.clip(cut, size - cut) - (ends - counts).clip(cut, size - cut)
@@ -27,7 +30,10 @@ def _weighted(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def interquartile_mean(values: np.ndarray) -> Estimate:
-    """Over the seeds of `[seeds, points]`, with a 95% percentile interval. NaNs are left out."""
+    """Estimate the interquartile mean over seeds of `values`, `[seeds, points]`.
+
+    The interval is a 95% percentile bootstrap. Values that are not finite are left out.
+    """
     result = np.full((3, values.shape[1]), np.nan)
     resamples: dict[int, np.ndarray] = {}
     for point, column in enumerate(values.T):
@@ -35,7 +41,7 @@ def interquartile_mean(values: np.ndarray) -> Estimate:
         if size := len(ordered):
             result[0, point] = _weighted(ordered, np.ones(size))
         if size > 1:
-            # As counts per value, so that thousands of seeds need no sorting per resample.
+            # A resample is a count for each value, so that it does not need to be sorted again.
             if size not in resamples:
                 draws = np.random.default_rng(0).multinomial(
                     size, np.full(size, 1 / size), _RESAMPLES
@@ -46,7 +52,7 @@ def interquartile_mean(values: np.ndarray) -> Estimate:
 
 
 def summarize(values: list[float | None]) -> str:
-    """One figure per seed, as `mean [low, high]`."""
+    """Format the interquartile mean of one value per seed as `mean [low, high]`."""
     mean, low, high = (x[0] for x in interquartile_mean(np.array(values, float)[:, None]))
     if np.isnan(mean):
         return "-"

@@ -1,4 +1,4 @@
-"""Warnings that only a running job can give."""
+"""Warnings about what shows only during training: badly scaled inputs, and divergence."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FIXES = {
 
 
 def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, str]]:
-    """Each as its text and its topic."""
+    """Yield a warning and its topic if observations or rewards are far from unit scale."""
     agent = batch.group.config.agent
     observations = np.fmax.reduce(stats.metrics["observation_size"])
     if observations > _FAR and not agent.normalize_observations:
@@ -54,7 +54,7 @@ def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, 
         if size < 1 / _FAR:
             yield f"{start}. Set agent.normalize_observations to true.", "observations"
     elif config.network.scale_images is True or not any(entry.holds_codes for entry in parts):
-        # Otherwise the plan has said so.
+        # In the remaining case, the plan has already given this warning.
         fix = "If they are codes or counts, set network.scale_images to false."
         yield f"{start}, once divided by 255. {fix}", "observations"
 
@@ -62,7 +62,10 @@ def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, 
 def divergence_alerts(
     batch: MemberBatch, before: MemberStats, after: MemberStats, state: State
 ) -> Iterator[str]:
-    """Every process must call this, since it may read the state."""
+    """Yield a warning for each member that diverged between `before` and `after`.
+
+    In a run on several hosts every process must call this, since it may read the sharded state.
+    """
     members, normalized = batch.group.members, batch.group.config.agent.normalize_observations
     diverged = np.flatnonzero(after.fault != before.fault).tolist()
     seen = jax.tree.leaves(fetch(state.envs.obs, len(members))) if diverged else []

@@ -68,7 +68,7 @@ def offering(progress: Progress, policy: Callable[[int], Policy]) -> Iterator[No
 
 
 def callbacks_of(config: Config, given: Iterable[Any] | Callback = ()) -> list[Callback]:
-    """The config's callbacks and then the `given` ones, imported and checked."""
+    """Import and check the config's callbacks and the `given` ones, and list them in that order."""
     more = [given] if callable(given) or isinstance(given, str) else given or ()
     return [_checked(resolve(name, "callbacks")) for name in (*config.callbacks, *more)]
 

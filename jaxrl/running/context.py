@@ -21,11 +21,13 @@ from jaxrl.storage.table import Rows
 
 @dataclasses.dataclass
 class RunContext:
+    """The objects that one run passes to the `Driver` of each of its batches."""
+
     recorder: Recorder
     display: Display
     interruption: Interruption
     callbacks: Sequence[Callback]
-    policies: Policies  # of the batches that are not training
+    policies: Policies  # those of the batches that are not training now
 
     def call_back(self, new: Rows, seconds: float, index: int, fetch: Callable[[], Arrays]) -> None:
         """Call the callbacks. If one fails in any process, all raise, so that they save together.
@@ -33,7 +35,7 @@ class RunContext:
         Args:
             new: The rows of this log point.
             seconds: The time spent training.
-            index: Of the batch that is training.
+            index: The number of the batch that is training.
             fetch: Copies that batch's policies from the devices.
         """
         interruption, metrics = self.interruption, {name: x.copy() for name, x in new.items()}

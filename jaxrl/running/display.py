@@ -32,6 +32,8 @@ def _clock(seconds: float) -> str:
 
 
 class Display:
+    """Prints progress and warnings. Either kind can be turned off."""
+
     def __init__(self, *, progress: bool = True, warnings: bool = True) -> None:
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.progress, self.warnings = progress, warnings
@@ -48,17 +50,19 @@ class Display:
                 self.console.print(text, soft_wrap=True)
 
     def say(self, text: str) -> None:
+        """Print a line, if progress is shown."""
         if self.progress:
             self._print(text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """Once per topic."""
+        """Print a warning, unless the same text or one on the same `topic` was printed before."""
         if self.warnings and (topic or text) not in self._warned:
             self._warned.add(topic or text)
             self._print(f"Warning: {text}")
 
     @contextlib.contextmanager
     def task(self, title: str) -> Iterator[None]:
+        """Show a progress bar with this title while the block runs."""
         self._title, self._last_line = title, time.monotonic()
         if self.progress and self.console.is_jupyter:
             from IPython.display import display  # rich's own live bar would need ipywidgets
@@ -87,10 +91,12 @@ class Display:
                 self._bar = None
 
     def wants_update(self) -> bool:
+        """Return whether enough time has passed since the last `update`."""
         live = self._bar is not None or self._cell is not None
         return time.monotonic() - self._last_line >= (0.2 if live else _LINE_SECONDS)
 
     def closing(self) -> None:
+        """Add to the bar that training has ended, and evaluation and saving are under way."""
         if self._bar is not None:
             task = self._bar.tasks[0]
             self._bar.update(
@@ -101,6 +107,14 @@ class Display:
     def update(
         self, done: float | None, rate: float, mean_return: float, seconds_left: float | None
     ) -> None:
+        """Show the progress.
+
+        Args:
+            done: The share of the budget that is used, or None if that is not known.
+            rate: Env steps per second, over all members.
+            mean_return: The recent training return, or NaN.
+            seconds_left: An estimate of the remaining time, or None.
+        """
         self._last_line = time.monotonic()
         parts = [_rate(rate), f"return {'-' if math.isnan(mean_return) else f'{mean_return:.4g}'}"]
         text = "  ".join(parts + ([f"{_clock(seconds_left)} left"] if seconds_left else []))

@@ -37,7 +37,10 @@ from jaxrl.training.stopping import REASONS
 
 
 def stop_rules(batch: MemberBatch) -> list[Any]:
-    """A batch that finished under these has nothing left to do."""
+    """Return the settings that decide when a batch is finished.
+
+    A resumed run skips a batch that has already finished under the same ones.
+    """
     return [
         [to_data(config.stop), config.evaluate.episodes]
         for config in configs_of(batch.group.members)
@@ -45,6 +48,14 @@ def stop_rules(batch: MemberBatch) -> list[Any]:
 
 
 class Driver:
+    """Trains one batch of members. Call `start`, `train` and `finish`, and `rescue` if one fails.
+
+    Args:
+        index: The batch's number within the run.
+        batch: The members and their compiled program.
+        context: What the run's batches share.
+    """
+
     state: State
     stats: MemberStats
 
@@ -68,6 +79,10 @@ class Driver:
         self._inherited = self.history.evaluated.copy()
 
     def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
+        """Restore the state from a checkpoint or make a new one, and compile the program.
+
+        A new state starts from `weights` if they are given.
+        """
         began = time.perf_counter()
         if checkpoint is None:
             self.state = self.program.init(self.hparams, weights)
@@ -81,16 +96,18 @@ class Driver:
         self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
     def _take(self, state: State, status: Status, points: int) -> Status:
-        """Go on from a chunk's result. Returns its status at each bound, on the host."""
+        """Adopt a chunk's final state, and copy its first `points` statuses to the host."""
         status = fetch(status, len(self.numbers), slice(points))
         self.state, self.stats = state, MemberStats.of(self.program.setup, status.at(-1))
         return status
 
     @property
     def running(self) -> np.ndarray:
+        """Which members have not stopped yet, `[P]`."""
         return (self.stats.stop_code == 0) & (self.history.seconds < self.limits["seconds"])
 
     def train(self) -> None:
+        """Run chunks and save checkpoints until every member stops or the run is interrupted."""
         context, every = self.context, self.config.checkpoint
         start = (self.record["train_seconds"], *self._work())
         self._lap, saved_at = time.perf_counter(), start[0]
@@ -106,6 +123,7 @@ class Driver:
             context.recorder.check()
 
     def _chunk(self) -> int:
+        """Train, evaluate and log one chunk, and return the iteration at which it ends."""
         config, running, before = self.config, self.running, self.stats
         selection = config.pbt.every_iterations if config.pbt else None
         evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None
@@ -114,7 +132,8 @@ class Driver:
             self._point(running, until, due, chunks.is_multiple(until, selection))
             for until, due in marks
         ]
-        # A chunk uses its state up. If an env's callback into Python fails, the original is left.
+        # A chunk overwrites the state that it is given. If the env calls Python, which can fail
+        # midway, the chunk gets a copy so that the original can still be saved.
         fragile = self.batch.group.env.calls_python
         state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
         try:
@@ -133,8 +152,11 @@ class Driver:
         return until
 
     def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
-        """The next chunk's log points and end. It ends early for whatever needs the state itself:
-        an evaluation or a selection (`pauses`), a checkpoint, or a callback, which may stop it."""
+        """Choose the next chunk's log points and its end, as `chunks.marks` lists them.
+
+        The chunk ends early wherever the host needs the state: for an evaluation or a round of
+        population-based training (the intervals in `pauses`), for a checkpoint, or for a callback.
+        """
         checkpoint, now = self.config.checkpoint, int(self.stats.iteration[running].min())
         seconds_left = (self.limits["seconds"] - self.history.seconds)[running].min()
         end = min(
@@ -150,7 +172,10 @@ class Driver:
         return StatusPoint(padded[0], padded[1] > 0, np.bool_(select))
 
     def _count_time(self, before: MemberStats, running: np.ndarray, status: Status) -> np.ndarray:
-        """Each member's seconds at each bound, `[P, bounds]`: its iterations share a chunk's."""
+        """Add a chunk's time to the clocks, and return each member's seconds, `[P, points]`.
+
+        The time at a log point inside the chunk is interpolated by the number of iterations.
+        """
         now = time.perf_counter()
         seconds, self._lap = self.context.interruption.agree(now - self._lap), now
         done = status.iteration - before.iteration[:, None]
@@ -162,6 +187,7 @@ class Driver:
         return clocks
 
     def _log(self, points: list[StatusPoint], status: Status, seconds: np.ndarray) -> None:
+        """Send the rows that are due in a chunk to the recorder, and call the callbacks."""
         count, history, logged = len(self.numbers), self.history, []
         for i, point in enumerate(points):
             going = status.stop_code[:, i] == 0
@@ -191,7 +217,10 @@ class Driver:
         point: int,
         which: np.ndarray,
     ) -> Rows:
-        """One log point's rows, and its warnings. This reads nothing that training changes."""
+        """Make one log point's rows, and give its warnings.
+
+        This may run on the recorder's thread, so it reads nothing that training changes.
+        """
         stats = MemberStats.of(self.program.setup, status.at(point))
         for text, topic in alerts.scale_alerts(self.batch, stats):
             self.context.display.warn(text, topic)
@@ -226,7 +255,7 @@ class Driver:
             )
 
     def _work(self) -> tuple[int, float]:
-        """All members' env steps, and the share of its budget that the slowest has used."""
+        """Return all members' env steps, and the share of its budget that the slowest has used."""
         counts = {key: counters.to_int(self.stats.counts[key]) for key in ("env_steps", "episodes")}
         used = counts | {"iterations": self.stats.iteration, "seconds": self.history.seconds}
         shares = np.max([used[key] / limit for key, limit in self.limits.items()], 0)
@@ -240,7 +269,10 @@ class Driver:
         self.context.display.update(done or None, (steps - steps_before) / seconds, mean, left)
 
     def finish(self) -> None:
-        """Save, and only once that is on disk evaluate, which runs the user's code and may fail."""
+        """Save a last checkpoint, then run the final evaluation.
+
+        Evaluation runs the user's code and may fail, so it waits until the checkpoint is on disk.
+        """
         context, signal = self.context, self.context.interruption.signal
         finished = not (self.running.any() or signal)
         due = (self.history.evaluated != self.stats.iteration) | (
@@ -259,8 +291,11 @@ class Driver:
             context.recorder.amend(self.index, self.history.to_named(), record)
 
     def rescue(self) -> bool:
-        """After an error, save what has been trained since the last checkpoint, if that can be
-        done. Returns whether the state is still whole."""
+        """After an error, try to save what has been trained since the last checkpoint.
+
+        Returns:
+            Whether the state is still intact.
+        """
         context = self.context
         together = jax.process_count() == 1 or context.interruption.callback_failed
         if not together or any(x.is_deleted() for x in jax.tree.leaves(self.state)):
@@ -274,7 +309,7 @@ class Driver:
         return True
 
     def policies(self) -> dict[str, np.ndarray]:
-        """The members' policies, for callbacks and for a run without a folder."""
+        """Copy the members' policies to the host, for callbacks and for a run without a folder."""
         weights = trees.to_named(saved.FINAL, fetch(self.state.learner.weights, len(self.numbers)))
         return weights | self._host_arrays()
 
@@ -283,7 +318,10 @@ class Driver:
         return self.history.to_named() | saved.policy_arrays(self.batch, settings)
 
     def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:
-        """`unfinished` is the `stopped_by` of the members that could go on."""
+        """Return the batch's summary, which is stored with a checkpoint.
+
+        `unfinished` becomes the `stopped_by` of the members that could train on.
+        """
         reasons = [
             REASONS[code] or (unfinished if going else "seconds")
             for code, going in zip(self.stats.stop_code, self.running, strict=True)
@@ -296,7 +334,7 @@ class Driver:
         }
 
     def _save(self, record: dict[str, Any]) -> None:
-        # The device starts a new window only for members that are still running at a log point.
+        # At a log point, the device resets its sums of metrics only for members that still run.
         written = self.history.logged == self.stats.iteration
         self.state = self.program.clear_windows(self.state, written)
 

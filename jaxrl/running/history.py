@@ -16,7 +16,10 @@ from jaxrl.training.evaluation import Evaluation
 
 @dataclasses.dataclass
 class MemberHistory:
-    """`[P]` each."""
+    """Each member's training time, last evaluation and best policy. Every array is `[P, ...]`.
+
+    Checkpoints store these arrays under the prefix "ledger".
+    """
 
     seconds: np.ndarray
     logged: np.ndarray  # the iteration of the last row
@@ -28,6 +31,8 @@ class MemberHistory:
 
     @classmethod
     def blank(cls, members: int, like: Weights) -> MemberHistory:
+        """Return the history before training. `like` has the shapes of one member's weights."""
+
         def full(value: Any) -> np.ndarray:
             return np.full(members, value)
 
@@ -37,8 +42,11 @@ class MemberHistory:
     def note(
         self, result: Evaluation, iterations: np.ndarray, weights: Weights, which: np.ndarray
     ) -> None:
-        """Take the evaluation of some members. The later of two equally good policies is kept,
-        and a policy that is evaluated again takes its new return."""
+        """Record an evaluation of the members in the mask `which`, and keep any new best policy.
+
+        Of two equally good policies the later is kept. If the best policy is evaluated again, its
+        new return replaces the old one.
+        """
         mean = result.mean[: len(which)]
         again = self.best_iteration == iterations
         better = which & np.isfinite(mean) & (again | ~(mean < self.best_return))
@@ -48,13 +56,14 @@ class MemberHistory:
             np.copyto(best.T, new.T, where=better)
 
     def to_named(self) -> dict[str, np.ndarray]:
-        """Not copies: Orbax makes its own before it writes."""
+        """Return the arrays by their names in a checkpoint. Orbax copies them before it writes."""
         return trees.to_named("ledger", vars(self))
 
     @classmethod
     def from_named(
         cls, arrays: Mapping[str, np.ndarray], members: int, like: Weights
     ) -> MemberHistory:
+        """Read the history back from a checkpoint's arrays."""
         plain = {
             f.name: np.array(arrays[f"ledger.{f.name}"])
             for f in dataclasses.fields(cls)

@@ -150,7 +150,7 @@ def _compiled(actor: NetworkActor) -> _Compiled:
 
 
 def _checked(space: Space, given: np.ndarray) -> np.ndarray:
-    """`given` in the dtype of `space`, unless the network would misread it in silence."""
+    """Convert an observation to the dtype of `space`, or raise if the network would misread it."""
     wrong = misfit(space, given, batched=True)
     if wrong is None:
         with np.errstate(over="ignore"):
@@ -165,7 +165,7 @@ def _checked(space: Space, given: np.ndarray) -> np.ndarray:
 
 
 def exported(policy: Policy) -> bytes:
-    """The greedy policy for batches of any size, with its weights inside, through `jax.export`."""
+    """Serialise the greedy policy and its weights with `jax.export`, for batches of any size."""
     (batch,), actor = jax.export.symbolic_shape("batch"), policy._actor
     obs = jax.tree.map(
         lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype),

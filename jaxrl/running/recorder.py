@@ -1,4 +1,4 @@
-"""Everything that a run writes, in order, on a thread beside the training."""
+"""Writing a run's logs, checkpoints and summary, in order, on a background thread."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ _MOST_PENDING = 8
 
 
 class Recorder:
-    """Only the first process writes logs. All take part in a checkpoint."""
+    """Queues a run's writes, so that training need not wait for the disk.
+
+    In a run on several hosts, only the first process writes logs, and all take part in a
+    checkpoint.
+    """
 
     def __init__(
         self,
@@ -52,6 +56,8 @@ class Recorder:
         self.write_summary()
 
     def _later(self, *steps: Callable[[], None]) -> None:
+        """Run `steps` in order on the background thread."""
+
         def run() -> None:
             # After a lost row nothing more is written, until `recover` says that the run ends.
             if not self._failed:
@@ -63,14 +69,15 @@ class Recorder:
         self._pending.append(self._thread.submit(run))
 
     def check(self, most: int = _MOST_PENDING) -> None:
-        """Raise what has failed, and wait until at most so many writes are pending."""
+        """Wait until at most `most` writes are pending, and raise the error of any that failed."""
         while self._pending and (len(self._pending) > most or self._pending[0].done()):
             self._pending.pop(0).result()
 
     def recover(self) -> bool:
-        """Forget failed writes, so that a run which they end can still save its weights.
+        """Forget failed writes, so that the run can still save its weights before it ends.
 
-        Returns False if it was a checkpoint that failed: its last writes may still be under way.
+        Returns:
+            False if it was a checkpoint that failed, since its last writes may still be under way.
         """
         concurrent.futures.wait(self._pending)
         self._pending, self._failed = [], False
@@ -111,6 +118,7 @@ class Recorder:
         self.write_summary()
 
     def summary(self) -> dict[str, Any]:
+        """Return the contents of `summary.json`, as of each batch's last checkpoint."""
         members = sorted(
             (entry for record in self.records for entry in record["members"]),
             key=lambda e: e["member"],
@@ -139,15 +147,18 @@ class Recorder:
         }
 
     def write_summary(self) -> None:
+        """Write `summary.json`, if this process writes to a folder."""
         if self.writes is not None:
             files.write_json(self.writes.summary, self.summary())
 
     def close(self) -> None:
+        """Wait for the pending writes, and close the logging services."""
         self._thread.shutdown()
         self.sinks.close()
 
 
 def blank_record(batch: MemberBatch) -> dict[str, Any]:
+    """Return the summary of a batch that has not started to train."""
     return {
         "members": [rows.blank_entry(member) for member in batch.group.members],
         "logged": [],

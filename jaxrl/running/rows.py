@@ -1,4 +1,4 @@
-"""A batch's status as rows of `metrics.csv` and members of `summary.json`."""
+"""Turning a batch's statistics into rows of `metrics.csv` and entries of `summary.json`."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ def _count_names(config: Config) -> tuple[str, ...]:
 
 
 def batch_columns(batch: MemberBatch) -> list[str]:
+    """List the columns of `metrics.csv` that one batch fills."""
     config, group = batch.group.config, batch.group
     varied = {
         key.removeprefix("agent.")
@@ -64,6 +65,7 @@ def batch_columns(batch: MemberBatch) -> list[str]:
 
 
 def columns(batches: Sequence[MemberBatch]) -> list[str]:
+    """List the columns of `metrics.csv` for a whole run."""
     return list(dict.fromkeys(name for batch in batches for name in batch_columns(batch)))
 
 
@@ -75,7 +77,16 @@ def log_rows(
     evaluations: tuple[np.ndarray, np.ndarray],
     which: np.ndarray,
 ) -> Rows:
-    """The rows of the members `which`. `evaluations` are the last one's iteration and return."""
+    """Make the rows of one log point, as an array for each column.
+
+    Args:
+        numbers: The members' numbers, `[P]`.
+        names: The columns.
+        stats: The members' statistics at this point.
+        seconds: Their training times, `[P]`.
+        evaluations: The iteration and the return of their last evaluations, each `[P]`.
+        which: A mask `[P]` of the members that get a row.
+    """
     values = {
         **stats.metrics,
         **stats.settings,
@@ -90,6 +101,7 @@ def log_rows(
 
 
 def blank_entry(member: Member) -> dict[str, Any]:
+    """Return a member's entry in `summary.json` before it has trained."""
     return {
         "member": member.number,
         "seed": member.seed,
@@ -106,6 +118,7 @@ def blank_entry(member: Member) -> dict[str, Any]:
 def entries(
     batch: MemberBatch, stats: MemberStats, history: MemberHistory, reasons: Sequence[str | None]
 ) -> list[dict[str, Any]]:
+    """Return each member's entry in `summary.json`. `reasons` holds its `stopped_by`."""
     counts = {
         name: counters.to_int(stats.counts[name]) for name in _count_names(batch.group.config)
     }

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, by name, and the policies among it."""
+"""The names of a checkpoint's arrays, and reading policies from them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
-    """What opens a run's policies without its env."""
+    """Describe each batch's spaces and network, so that its policies load without the env."""
     return [
         {
             "members": [member.number for member in batch.group.members],
@@ -43,18 +43,19 @@ def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
 
 
 def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> EnvCache:
-    """What builds envs as they were for the run with this layout, or for a new run."""
+    """Return a cache that builds envs as the run with this layout did, or as a new run does."""
     return EnvCache(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else EnvCache()
 
 
 def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
-    """Each member's settings `[P, S]` as they now are, and the action bounds that they give."""
+    """Name the settings `[P, S]`, and the action bounds that they give, for a checkpoint."""
     env, setup = batch.group.env, batch.program.setup
     bounds = jax.vmap(lambda values: env.action_bounds(env_params(setup.named(values))))(settings)
     return trees.to_named("policy", {"settings": settings, "bounds": jax.device_get(bounds)})
 
 
 def pack_envs(saved: Sequence[bytes] | None) -> dict[str, np.ndarray]:
+    """Store the pickles of Python envs as two arrays: all their bytes, and where each one ends."""
     if not saved:
         return {}
     return {
@@ -64,13 +65,23 @@ def pack_envs(saved: Sequence[bytes] | None) -> dict[str, np.ndarray]:
 
 
 def unpack_envs(arrays: Arrays) -> list[bytes] | None:
+    """Return the pickles that `pack_envs` stored, or None if there are none."""
     if "host.bytes" not in arrays:
         return None
     return [part.tobytes() for part in np.split(arrays["host.bytes"], arrays["host.ends"][:-1])]
 
 
 class SavedPolicy(NamedTuple):
-    arrays: Arrays  # of its whole batch
+    """One member's final or best policy, within the saved arrays of its batch.
+
+    Attributes:
+        arrays: The arrays of the whole batch, by name.
+        row: The member's index in their first axis.
+        layout: The batch's entry in `layout_of`.
+        prefix: `FINAL` or `BEST`.
+    """
+
+    arrays: Arrays
     row: int
     layout: dict[str, Any]
     prefix: str
@@ -96,11 +107,11 @@ class SavedPolicy(NamedTuple):
         return getattr(self.spec.action, "rescaled", False)
 
     def envs(self) -> EnvCache:
-        """What builds envs that take this policy's actions as its own env did."""
+        """Return a cache that builds envs which take this policy's actions as its own env did."""
         return EnvCache(self.spec.revision, self.rescaled)
 
     def starting_weights(self, batch: MemberBatch) -> Weights:
-        """These weights for a new run, in which they give the same actions as before."""
+        """Return the weights for a new run, adjusted if that run rescales actions differently."""
         weights, then, now = self.weights(batch.actor), self.spec.action, batch.actor.spec.action
         if not (isinstance(then, Box) and isinstance(now, Box)) or then.rescaled == now.rescaled:
             return weights
@@ -112,6 +123,7 @@ class SavedPolicy(NamedTuple):
         return batch.actor.remapped(weights, -centre / half, 1 / half)
 
     def weights(self, actor: NetworkActor) -> Weights:
+        """Return the weights, or raise if they do not fit the actor's network."""
         saved, wanted = self.layout["parameters"], parameter_shapes(actor.shapes)
         if saved != wanted:
             name = next(k for k in (*saved, *wanted) if saved.get(k) != wanted.get(k))
@@ -130,7 +142,7 @@ class SavedPolicy(NamedTuple):
 
 @dataclasses.dataclass
 class Policies:
-    """A run's policies, read a batch at a time."""
+    """A run's policies. `read(index)` gives one batch's arrays, or None if it has none yet."""
 
     config: Config
     layout: list[dict[str, Any]]
@@ -144,6 +156,8 @@ class Policies:
         layout: list[dict[str, Any]],
         warn: Callable[[str], None],
     ) -> Policies:
+        """Read the policies from each batch's newest checkpoint, when they are asked for."""
+
         @functools.lru_cache(maxsize=1)
         def read(index: int) -> Arrays | None:
             checkpoint = Checkpoints(folder.checkpoints(index)).newest(warn)
@@ -164,6 +178,7 @@ class Policies:
         }
 
     def batch_of(self, member: int) -> int:
+        """Return the index of the batch that a member belongs to."""
         if member not in self._places:
             raise ConfigError(
                 f"There is no member {member}. Choose one from 0 to {len(self._places) - 1}."
@@ -171,6 +186,7 @@ class Policies:
         return self._places[member][0]
 
     def get(self, member: int, best: bool = False) -> SavedPolicy:
+        """Return a member's final policy, or the one that did best in evaluation."""
         index, row = self.batch_of(member), self._places[member][1]
         arrays = self.read(index)
         if arrays is None:

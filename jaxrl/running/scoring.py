@@ -31,6 +31,7 @@ _NEUTRAL = {
 
 
 def changed_members(policies: Policies, numbers: list[int], overrides: Overrides) -> list[Member]:
+    """Return the members `numbers` with `overrides` applied, which may change only the env."""
     change = override_layer(overrides)
     if others := sorted(set(change.data) - {"env"}):
         raise ConfigError(
@@ -54,7 +55,7 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
 def settings_for(
     group: CompileGroup, policy: SavedPolicy, row: int, overrides: Overrides
 ) -> dict[str, Any]:
-    """The settings that a member ended with, except for the env parameters that are overridden."""
+    """Return the settings that a member ended with, but with any overridden env parameters."""
     change = override_layer(overrides).data
     first = dataclasses.replace(group, members=[group.members[row]]).hparams().table.value[0, :, 0]
     kept = {
@@ -66,6 +67,7 @@ def settings_for(
 
 
 def check_spaces(group: CompileGroup, policy: SavedPolicy) -> None:
+    """Raise if the env's spaces differ from those that the policy was trained on."""
     now, then = group.env.spec, policy.spec
     if (now.observation, now.action, now.masked) != (then.observation, then.action, then.masked):
         spaces = [jax.tree.map(str, (spec.observation, spec.action)) for spec in (then, now)]
@@ -85,6 +87,20 @@ def score(
     member: int | None,
     seed: int,
 ) -> list[dict[str, Any]]:
+    """Evaluate saved policies on new episodes.
+
+    Args:
+        policies: The run's policies.
+        overrides: Changes to the env's keys.
+        episodes: The number of episodes for each member.
+        greedy: Whether to take the best action, instead of drawing one as in training.
+        best: Whether to use the best evaluated policy, instead of the final one.
+        member: The one member to evaluate, or None for all.
+        seed: Chooses the episodes.
+
+    Returns:
+        For each member, its mean return with the standard deviation and a 95% t interval.
+    """
     runtime.start(policies.config.runtime)
     numbers = (
         [n for group in policies.layout for n in group["members"]] if member is None else [member]
@@ -119,7 +135,10 @@ def score(
 def _groups(
     members: list[Member], saved: dict[int, SavedPolicy]
 ) -> Iterator[tuple[Builder, CompileGroup]]:
-    """A sweep over a Box's bounds can hold members whose actions are rescaled, and others."""
+    """Yield the groups of members that can be evaluated by one program, each with its builder.
+
+    A sweep over a Box's bounds can rescale the actions of only some members. Those are kept apart.
+    """
     for rescaled in (False, True):
         if some := [each for each in members if saved[each.number].rescaled == rescaled]:
             builder = Builder(saved[some[0].number].envs())

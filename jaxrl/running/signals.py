@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, which end a run at the next chunk; and agreement between processes."""
+"""Handling SIGTERM and Ctrl-C, which end a run after the current chunk of iterations."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from jax.experimental import multihost_utils
 
 
 class Interruption:
+    """Records a request to stop, from a signal or a callback. It is true once the run must stop.
+
+    In a run on several hosts, a signal counts only after `agree` has shared it, so that all
+    processes stop at the same iteration.
+    """
+
     def __init__(self) -> None:
         self.received = 0  # by this process, at any moment
         self.signal = 0  # as all processes have agreed
@@ -26,6 +32,7 @@ class Interruption:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Catch SIGINT and SIGTERM while the block runs. Only the main thread can do so."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -45,7 +52,7 @@ class Interruption:
         self.received = self.received or number
 
     def agree(self, seconds: float) -> float:
-        """Take up any process's signal, and return the longest of their `seconds`."""
+        """Share requests to stop among all processes, and return the largest of their `seconds`."""
         own = [self.received, self.by_callback, self.callback_failed, seconds]
         values = np.array(own, np.float32)
         if jax.process_count() > 1:

@@ -1,4 +1,4 @@
-"""A whole run: its folder, and its batches in turn."""
+"""A whole run: preparing its folder, and training its batches one after another."""
 
 from __future__ import annotations
 
@@ -36,9 +36,11 @@ from jaxrl.storage.folder import RunFolder
 
 @dataclasses.dataclass
 class RunOutcome:
+    """What a run leaves behind, whether it finished, was interrupted or failed."""
+
     summary: dict[str, Any]
     policies: saved.Policies
-    metrics: io.BytesIO  # if there is no folder
+    metrics: io.BytesIO  # the contents of metrics.csv, for a run without a folder
     signal: int
     error: BaseException | None  # what ended the run early, for the caller to raise
 
@@ -53,6 +55,17 @@ def run(
     progress: bool = True,
     interruption: Interruption | None = None,
 ) -> RunOutcome:
+    """Start or resume a run. Both `jaxrl.train` and the command line call this.
+
+    Args:
+        source: The config, in any form that `load_config` takes.
+        overrides: Keys to change in it.
+        folder: Where the run is written, or None to keep it in memory.
+        resume: Whether to continue the run that `folder` holds, if it holds one.
+        callbacks: Functions to call at each log point, after the config's own.
+        progress: Whether to print the plan and the progress.
+        interruption: The caller's record of signals, if it already listens for them.
+    """
     resumed = folder if folder and resume and folder.holds_run else None
     config = (
         resuming.continued(resumed, source, overrides)
@@ -100,6 +113,7 @@ def run(
 def _checkpoints(
     folder: RunFolder | None, batches: list[MemberBatch], layout: Any, display: Display
 ) -> list[Checkpoint | None]:
+    """Return each batch's newest checkpoint or None, after checking that it can be resumed."""
     if folder is None:
         return [None] * len(batches)
     if layout != saved.layout_of(batches):
@@ -135,6 +149,7 @@ def _write_start(
 
 @contextlib.contextmanager
 def _peers_may_die() -> Any:
+    """Turn the error from losing another process of the run into a message that says what to do."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -8,7 +8,7 @@ The rest of jaxrl imports only the names below, and each could be replaced by pl
 - `unfused` calls a function so that XLA fuses nothing into or out of it.
 - `CPU_FLAGS` belong in `XLA_FLAGS` before JAX starts.
 
-`python bench/speedups.py` measures what `jit_small` and `transcribe` gain.
+`python bench/speedups.py` measures what they gain. `unfused` is a part of the first two.
 """
 
 from jaxrl.speedups.inlining import CPU_FLAGS, jit_small

@@ -87,7 +87,7 @@ def jit_small(function: Callable[..., Any], args: Any, work: float, **options: A
 
 @functools.cache
 def available() -> bool:
-    """Whether XLA has read `CPU_FLAGS`. It has not if JAX started before they were set."""
+    """Return whether XLA has read `CPU_FLAGS`. It has not if JAX started before they were set."""
     if jax.default_backend() != "cpu" or _BACKEND_OPTIONS not in os.environ.get("XLA_FLAGS", ""):
         return False
     loop = jax.jit(lambda x, count: lax.fori_loop(0, count, lambda _, x: 1 - x * x, x))
@@ -110,7 +110,10 @@ def _contains(equation: JaxprEqn, names: set[str]) -> bool:
 
 
 def _run(closed: Any, inside: bool, *arguments: Any) -> list[Any]:
-    """Trace a jaxpr again. Unless it is `inside` a kernel, each stretch that can be one is."""
+    """Trace a jaxpr again, and make one kernel of each run of equations that can be one.
+
+    `inside` says that the whole jaxpr lies in a kernel already.
+    """
     scope = Scope(closed, arguments)
     later = scope.jaxpr.eqns
     stretches = itertools.groupby(later, lambda e: inside or _contains(e, _BETWEEN_KERNELS))
@@ -140,6 +143,7 @@ def _kernel(equations: Sequence[JaxprEqn], scope: Scope, needed: set[int]) -> No
 
 
 def _equation(inside: bool, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Trace one equation again, with its matrix products in the form that XLA compiles best."""
     primitive, params = equation.primitive, equation.params
     if primitive.name == "dot_general":
         return [_product(equation, *operands)]
@@ -164,7 +168,7 @@ def _retraced(param: Any, inside: bool) -> Any:
 
 
 def _product(equation: JaxprEqn, a: Array, b: Array) -> Array:
-    """A product as `[M, K] @ [K, N]`. XLA compiles any other form as a loop, 40 times slower."""
+    """Rewrite a product as `[M, K] @ [K, N]`, since XLA's code for others is 40 times slower."""
     left, right = OperandAxes.of(equation)
     shape = [*(a.shape[i] for i in (*left.batch, *left.free)), *(b.shape[i] for i in right.free)]
     if a.ndim - 1 in left.free and b.ndim - 1 in right.free and a.size + math.prod(shape) > b.size:

@@ -1,4 +1,4 @@
-"""Interpreting a jaxpr, which both transcription and inlining do."""
+"""Helpers for interpreting a jaxpr, which `transcript` and `inlining` both do."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Scope:
             self.values[variable] = constant(value, variable.aval)
 
     def read(self, atoms: Iterable[Any]) -> list[Any]:
-        """The values of some variables and literals."""
+        """Return the values of some variables and literals."""
         return [
             self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else self.values[atom]
             for atom in atoms
@@ -60,20 +60,20 @@ class Scope:
         return self
 
     def copy(self) -> Scope:
-        """A scope that starts with these values, and keeps its new ones to itself."""
+        """Return a scope that starts with these values, and keeps its new ones to itself."""
         other = copy.copy(self)
         other.values = dict(self.values)
         return other
 
 
 def bodies(equation: JaxprEqn) -> list[Any]:
-    """The jaxprs among an equation's parameters, such as a loop's body or a cond's branches."""
+    """Return the jaxprs inside an equation, such as a loop's body or a cond's branches."""
     params = [x for v in equation.params.values() for x in (v if type(v) is tuple else [v])]
     return [each for each in params if hasattr(each, "eqns")]
 
 
 def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """These equations, and those in their bodies at any depth."""
+    """Yield these equations, and those in their bodies at any depth."""
     for equation in equations:
         yield equation
         for body in bodies(equation):
@@ -89,7 +89,7 @@ class OperandAxes(NamedTuple):
 
     @classmethod
     def of(cls, equation: JaxprEqn) -> list[OperandAxes]:
-        """Those of the left and of the right operand."""
+        """Return the axes of a `dot_general`'s left operand, and those of its right one."""
         operands: Any = equation.invars
         return [
             cls(batch, tuple(i for i in range(x.aval.ndim) if i not in (*summed, *batch)), summed)
@@ -99,7 +99,10 @@ class OperandAxes(NamedTuple):
         ]
 
     def as_matrices(self, shape: Sequence[int], left: bool) -> tuple[tuple[int, ...], list[int]]:
-        """The order of axes, and then the shape, that make it `[..., M, K]` or `[..., K, N]`."""
+        """Return the transposition and reshape that make the operand a stack of matrices.
+
+        A left operand becomes `[..., M, K]`, and a right one `[..., K, N]`.
+        """
         rows, columns = (self.free, self.summed) if left else (self.summed, self.free)
         sizes = [math.prod(shape[i] for i in part) for part in (rows, columns)]
         return (*self.batch, *rows, *columns), [*(shape[i] for i in self.batch), *sizes]

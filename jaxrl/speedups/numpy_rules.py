@@ -135,7 +135,7 @@ def _reduction(ufunc: np.ufunc) -> _Rule:
 
 
 def _formula(formula: Callable[..., np.ndarray]) -> _Rule:
-    """A rule from a NumPy expression. It is slower than the others, which run no Python."""
+    """Make a rule from a NumPy expression. It is slower than the others, which run no Python."""
     return lambda params, out, *xs: [lambda: out.__setitem__(..., formula(params, *xs))]
 
 

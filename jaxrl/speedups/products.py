@@ -17,7 +17,7 @@ _PLAIN = contextvars.ContextVar("plain", default=False)
 
 
 def unfused(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` in a call that XLA keeps, and across which it fuses nothing."""
+    """Call `function(*args)` so that XLA fuses nothing into the call or out of it."""
     if jax.default_backend() != "cpu":
         return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
     return set_xla_metadata(jax.jit(function)(*args), inlineable="false")
@@ -25,7 +25,7 @@ def unfused(function: Callable[..., Any], *args: Any) -> Any:
 
 @contextlib.contextmanager
 def plain_products() -> Iterator[None]:
-    """Trace `product` as a plain `@`, for those who rewrite the products afterwards."""
+    """Trace `product` as a plain `@`, for a caller that rewrites the products afterwards."""
     token = _PLAIN.set(True)
     try:
         yield
@@ -42,7 +42,11 @@ def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
 
 @jax.jit
 def _row_by_row(x: Array, weights: Array) -> Array:
-    """A library call costs more than a few rows do, and keeps XLA from inlining a step loop."""
+    """Multiply a few rows without calling a matrix library.
+
+    Such a call costs more than the arithmetic, and keeps XLA from compiling the loop over env steps
+    as one kernel.
+    """
     if len(weights) <= _FEW_INPUTS:
         return jnp.asarray(sum(x[:, i, None] * row for i, row in enumerate(weights)))
     return jnp.stack([row @ weights for row in x])
@@ -50,8 +54,11 @@ def _row_by_row(x: Array, weights: Array) -> Array:
 
 @jax.custom_vjp
 def _batched(x: Array, weights: Array) -> Array:
-    """Each product is a call of its own. XLA then cannot fold a transposition into it, which would
-    take a slower library, and does not wake another thread for what else is ready to run."""
+    """Multiply in a call of its own. The gradient does the same.
+
+    XLA then cannot fold a transposition into the product, which would select a slower library. Nor
+    does it wake another thread for other work that is ready to run.
+    """
     return unfused(jnp.matmul, x, weights)
 
 

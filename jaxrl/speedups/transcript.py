@@ -45,7 +45,7 @@ _Lazy = Callable[[], _Slot]  # transcribes what the slot needs, the first time t
 
 
 class _Stage:
-    """The inputs to copy in, by their place among the leaves, and the calls that follow."""
+    """The work done at one of the times in `_Changes`: copying inputs in, then calling NumPy."""
 
     def __init__(self) -> None:
         self.inputs: list[tuple[int, np.ndarray]] = []
@@ -59,14 +59,18 @@ class _Stage:
 
 
 class Transcript:
-    """`function(fixed, *varying)`. What depends on `fixed` alone is computed once, in `bind`."""
+    """The NumPy form of `function(fixed, *varying)`. Call `bind(fixed)`, then call it.
+
+    Whatever depends on `fixed` alone is computed only once, in `bind`.
+    """
 
     def __init__(self, stages: Sequence[_Stage], results: Sequence[np.ndarray], trees: Any) -> None:
         constant, self._on_bind, self._on_call = stages
         fixed, varying, result = trees
         self._fixed, self._varying = fixed.flatten_up_to, varying.flatten_up_to
         self._results, self._nest = results, result.unflatten
-        # XLA is silent about a NaN. NumPy keeps that setting in a context, which is cheap to enter.
+        # XLA does not warn of a NaN, so NumPy must not either. Entering a context that holds this
+        # setting is cheaper than `np.errstate`.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
         self._quietly(constant.run, ())
@@ -114,7 +118,7 @@ def transcribe(
 
 
 class _Writer:
-    """Interprets a jaxpr lazily, so that what no result needs is left out."""
+    """Records the NumPy calls for a jaxpr. It is lazy, so it skips what no result needs."""
 
     def __init__(self, budget: float) -> None:
         self.stages, self._left = [_Stage() for _ in _Changes], budget

@@ -1,4 +1,8 @@
-"""The rounds of a search. Each trains new trials, and the last round's survivors for longer."""
+"""The search loop, with successive halving.
+
+Each round trains one population, which holds new trials and the last round's survivors. A rung is a
+level of the training budget, and a trial that survives one moves up to the next.
+"""
 
 from __future__ import annotations
 
@@ -31,11 +35,15 @@ from jaxrl.tuning.study import Study, Trial
 
 @dataclasses.dataclass
 class Result:
+    """How a search ended: with a summary, or with the signal that interrupted it."""
+
     summary: dict[str, Any]  # as in result.json; empty if the search was interrupted
     signal: int = 0
 
 
 class Search:
+    """One worker's loop over the rounds of a study."""
+
     def __init__(self, space: SearchSpace, study: Study, interruption: Interruption) -> None:
         self.space, self.study, self.builder = space, study, Builder()
         self.interruption = interruption
@@ -43,7 +51,7 @@ class Search:
         self.programs: set[Any] = set()
 
     def run(self) -> None:
-        """Until the study has all its trials, or a signal comes."""
+        """Train rounds until the study has all its trials, or a signal arrives."""
         self.display.say(describe_search(self.space.tune))
         trials, size = self.study.unfinished(), self.space.tune.trials_per_round
         while not self.interruption.received and (
@@ -67,7 +75,7 @@ class Search:
             self.display.say(self.study.progress(len(trials)))
 
     def _train(self, batch: MemberBatch) -> list[dict[str, Any]]:
-        """The members' results. If their env fails, each has that as its `failure`."""
+        """Train a batch, and return each member's summary, or a `failure` if the env raised."""
         weights = [resuming.first_weights(batch, self.display.warn)]
         try:
             outcome = training.train_batches(
@@ -80,10 +88,13 @@ class Search:
         return outcome.summary["members"]
 
     def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:
-        """By trial. One whose values are impossible together, or break the env, fails here."""
+        """Return the members that train each trial, one for each seed, by the trial's number.
+
+        A trial is marked as failed here if its values make an invalid config or break the env.
+        """
         result, seeds = {}, self.space.tune.seeds
         for slot, trial in enumerate(trials):
-            # One row per member is enough, and lets chunks be long.
+            # Only the final return is needed, so nothing is logged along the way.
             changes = {
                 **self.space.settings(trial.handle.params),
                 **self.space.budget(trial.rung),
@@ -102,7 +113,11 @@ class Search:
         return result
 
     def _batches(self, members: list[Member]) -> list[MemberBatch]:
-        """Every round has the same room and structure, so that traced keys never compile again."""
+        """Divide a round's members into batches.
+
+        Batches are padded to the same size in every round, so a search over traced keys compiles
+        only once.
+        """
         tune, batches = self.space.tune, []
         for group in make_groups(members, self.builder.envs):
             if {"agent.epochs", "agent.target_kl"} & set(tune.space):
@@ -118,6 +133,7 @@ class Search:
         return batches
 
     def _record(self, trial: Trial, entries: list[dict[str, Any]]) -> bool:
+        """Report a trial's mean return over its seeds, or its failure. Return whether it scored."""
         if failures := [entry["failure"] for entry in entries if "failure" in entry]:
             self.study.fail(trial, failures[0])
             return False
@@ -134,6 +150,7 @@ class Search:
 
 
 def tune(config: Config, folder: RunFolder) -> Result:
+    """Run or continue the search in `folder`, then train the best trial on new seeds."""
     interruption = Interruption()
     with located(config), interruption.listening():
         space = SearchSpace(config)
@@ -169,7 +186,10 @@ def _confirm(
     spent: dict[str, Any],
     interruption: Interruption,
 ) -> Result:
-    """The best trial's score is biased upward by its selection, so new seeds measure it again."""
+    """Write the best trial's config, and train it on new seeds.
+
+    Its score in the search is biased upward, because it was selected for that score.
+    """
     if not study.counts()["complete"]:
         reasons = sorted(
             {

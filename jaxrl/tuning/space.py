@@ -16,6 +16,8 @@ from jaxrl.errors import ConfigError
 
 
 class SearchSpace:
+    """A config's `tune` section, checked and translated into Optuna's distributions."""
+
     def __init__(self, config: Config) -> None:
         if config.tune is None:
             raise ConfigError(
@@ -71,7 +73,11 @@ class SearchSpace:
         return distributions.FloatDistribution(domain.low, domain.high, log=domain.log)
 
     def settings(self, params: dict[str, Any]) -> dict[str, Any]:
-        """A range for a key that has a schedule sets its largest value, and keeps its shape."""
+        """Turn the values that Optuna chose for a trial into config overrides.
+
+        If a key has a schedule, the chosen value becomes its peak, and the schedule keeps its
+        shape.
+        """
         result = {}
         for key, domain in self.tune.space.items():
             value, now = params[key], self.config.settings.get(key.removeprefix("agent."))
@@ -88,7 +94,7 @@ class SearchSpace:
         return result
 
     def budget(self, rung: int) -> dict[str, int]:
-        """The last rung has the config's own."""
+        """Return the `stop` keys for a rung. The last rung trains for the config's whole budget."""
         share = self.tune.reduction ** (self.tune.rungs - 1 - rung)
         keys = {
             f"stop.{key}": getattr(self.config.stop, key) for key in ("env_steps", "iterations")
@@ -96,7 +102,7 @@ class SearchSpace:
         return {key: max(1, value // share) for key, value in keys.items() if value}
 
     def identity(self) -> dict[str, Any]:
-        """What must not change within a study, since its trials would no longer compare."""
+        """Return the config keys that must stay fixed for a study's trials to be comparable."""
         free = (
             "runtime.",
             "log.",

@@ -23,12 +23,17 @@ from jaxrl.tuning.space import SearchSpace
 
 @dataclasses.dataclass
 class Trial:
+    """A running Optuna trial, and how far it has come."""
+
     handle: optuna.Trial
-    rung: int  # the next one to train
+    rung: int  # the rung that it trains next
 
 
 class Study:
-    """A trial belongs to the folder of the worker that asked for it, and resumes there."""
+    """Opens or creates the Optuna study, and applies successive halving to its trials.
+
+    Each trial belongs to the folder of the worker that started it, and is resumed only from there.
+    """
 
     def __init__(self, space: SearchSpace, folder: RunFolder) -> None:
         self.space, self.tune, marker = space, space.tune, folder.path / "tune.json"
@@ -61,10 +66,11 @@ class Study:
         self.study.set_user_attr("config", ours)
 
     def trials(self, *states: TrialState) -> list[optuna.trial.FrozenTrial]:
+        """Return all workers' trials in the given states, or in any state if none is given."""
         return self.study.get_trials(deepcopy=False, states=states or None)
 
     def unfinished(self) -> list[Trial]:
-        """Those that a kill left behind."""
+        """Return the trials that this worker left running when it was stopped, and that go on."""
         own = [
             t for t in self.trials(TrialState.RUNNING) if t.user_attrs.get("worker") == self.worker
         ]
@@ -78,6 +84,7 @@ class Study:
         ]
 
     def ask(self, count: int) -> list[Trial]:
+        """Start up to `count` new trials, without exceeding `tune.trials` in the study."""
         known = len(self.trials())
         # Workers of a shared study must not draw the same points.
         seed = zlib.crc32(
@@ -92,15 +99,21 @@ class Study:
         return trials
 
     def fail(self, trial: Trial, reason: str) -> None:
+        """End a trial as failed, and store the reason."""
         trial.handle.set_user_attr("failure", reason)
         self.study.tell(trial.handle, state=TrialState.FAIL)
 
     def report(self, trial: Trial, score: float) -> None:
+        """Store a trial's score on the rung that it has just trained."""
         trial.handle.report(score, trial.rung)
         trial.rung += 1
 
     def judge(self, trial: Trial) -> bool:
-        """Whether a trial goes on: it must be among the best of all that have had its last rung."""
+        """Return whether a trial moves up a rung, and otherwise end it as complete or pruned.
+
+        To move up, it must be in the best `1 / tune.reduction` of all trials with a score on the
+        rung that it has just trained.
+        """
         rung = trial.rung - 1
         scores = {
             t.number: t.intermediate_values[rung]
@@ -117,6 +130,7 @@ class Study:
         return False
 
     def progress(self, going: int) -> str:
+        """Describe the search so far in one line. `going` trials move up a rung."""
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
         rung, best = max(
             (item for t in self.trials() for item in t.intermediate_values.items()),
@@ -128,6 +142,7 @@ class Study:
         )
 
     def counts(self) -> dict[str, Any]:
+        """Count the trials that are complete, pruned and failed."""
         states = {
             "complete": TrialState.COMPLETE,
             "pruned": TrialState.PRUNED,

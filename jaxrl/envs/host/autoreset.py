@@ -1,4 +1,4 @@
-"""The true final observation of a Python env that starts its next episode by itself."""
+"""Finding the true final observation of a Python env that resets itself."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 def final_observation(env: Any, obs: Any, info: dict[str, Any]) -> Any:
-    """The last observation of an episode whose last step returned `obs` and `info`.
+    """Return the last observation of an episode whose last step returned `obs` and `info`.
 
-    One in `info` counts only if no wrapper lies above the env, since none would have changed it.
+    An observation in `info` is used only if the env has no wrapper, since a wrapper would have
+    transformed `obs` and left that one as it was.
     """
     for key in _FINAL_KEYS:
         if info.get(key) is not None:
@@ -25,11 +26,12 @@ def final_observation(env: Any, obs: Any, info: dict[str, Any]) -> Any:
 
 
 def is_vector(env: Any) -> bool:
+    """Return whether `env` is a Gymnasium vector env."""
     return isinstance(env, VectorEnv)
 
 
 class OneOfVector:
-    """A vector env of one env, as an env that leaves resetting to its caller.
+    """Presents a vector env that holds one env as an ordinary env, which its caller resets.
 
     Its spaces keep their leading axis of 1.
     """
@@ -43,7 +45,7 @@ class OneOfVector:
                 f"Name a single env, and set collect.num_envs to {count}."
             )
         self.env = env
-        self._start: Any = None  # of the episode that the env has begun by itself
+        self._start: Any = None  # what `reset` returns if the env has already reset itself
 
     def reset(self, seed: int | None = None) -> Any:
         start, self._start = self._start, None

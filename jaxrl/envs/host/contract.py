@@ -1,4 +1,4 @@
-"""Reading what a Python env returns, and naming each breach of its contract."""
+"""Reading what a Python env returns, with a clear error wherever it breaks Gymnasium's API."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Contract:
-    """What a group of envs must know to fill arrays: an `EnvSpec` and a config, without JAX."""
+    """What an `EnvGroup` needs from the spec and the config, in a form that needs no JAX."""
 
     leaves: tuple[Leaf, ...]
     action_dtype: np.dtype
@@ -37,6 +37,7 @@ class Contract:
 
 
 def as_env_error(error: BaseException) -> JaxrlError:
+    """Turn an exception from the env's code into an `EnvError` that shows its traceback."""
     if isinstance(error, JaxrlError):
         return error
     if isinstance(error, SystemExit):
@@ -48,6 +49,7 @@ def as_env_error(error: BaseException) -> JaxrlError:
 
 
 def reset(env: Any, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    """Reset the env, and check that it returns an observation and an info dict."""
     try:
         result = env.reset() if seed is None else env.reset(seed=seed)
     except TypeError as error:
@@ -66,6 +68,7 @@ def reset(env: Any, seed: int | None) -> tuple[Any, dict[str, Any]]:
 
 
 def wrong_step(result: Any) -> ConfigError:
+    """Return the error for a `step` that did not return Gymnasium's five values."""
     count = len(result) if isinstance(result, tuple | list) else 1
     found = f"{described(result[4])} as info" if count == 5 else f"{count} values"
     return ConfigError(
@@ -75,7 +78,7 @@ def wrong_step(result: Any) -> ConfigError:
 
 
 def number(value: Any) -> float | None:
-    """`value` as a float, if it is a single number."""
+    """Return `value` as a float, or None if it is not a single number."""
     if isinstance(value, int | float | np.floating | np.integer | np.bool_):
         return float(value)
     array = _array(value)
@@ -83,6 +86,7 @@ def number(value: Any) -> float | None:
 
 
 def scalar(value: Any, name: str) -> float:
+    """Return a step's reward or flag as a float. `name` says which it is, for the error."""
     result = number(value)
     if result is None:
         raise ConfigError(f"env.id: step returned {described(value)} as {name}. Return a scalar.")
@@ -90,7 +94,7 @@ def scalar(value: Any, name: str) -> float:
 
 
 def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
-    """The checked array of `leaf` in the observation that `method` returned."""
+    """Take one array from the observation that `method` returned, and check its space."""
     try:
         for part in leaf.path:
             obs = obs[part]
@@ -110,6 +114,7 @@ def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
 
 
 def described(value: Any) -> str:
+    """Describe a value's type or shape, for an error message."""
     shape = getattr(value, "shape", None)
     return f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
 

@@ -1,4 +1,4 @@
-"""The `HostEnv` for Gymnasium envs and classes shaped like them. It learns from one trial env."""
+"""The `HostEnv` for Gymnasium envs, and for other classes with the same methods."""
 
 from __future__ import annotations
 
@@ -48,6 +48,8 @@ _ONE = np.ones(1, bool)
 
 
 class PythonEnv(HostEnv):
+    """A Python env. One trial copy is built and stepped first, to find its spaces and check it."""
+
     def __init__(self, config: EnvConfig, made: Any = None) -> None:
         """`made` is an unused env from `env.id`, if the caller has one to spare."""
         if config.params:
@@ -114,6 +116,7 @@ class PythonEnv(HostEnv):
         return Pool(EnvGroup.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
 
     def _describe(self, env: Any) -> None:
+        """Set the spec, the action bounds and the source of the action mask from the trial env."""
         revision = self.recipe.revision
         observation = spaces.observation_space(_declared(env, "observation_space"), revision > 1)
         declared = _declared(env, "action_space")
@@ -143,6 +146,7 @@ class PythonEnv(HostEnv):
         )
 
     def _try_out(self, group: EnvGroup) -> None:
+        """Take random steps, to check that the numbers are finite and the logged keys exist."""
         rng = np.random.default_rng(0)
         first = group.reset([0])
         _check_finite(first, "reset returned an observation")
@@ -163,7 +167,7 @@ class PythonEnv(HostEnv):
     def _search_info(
         self, group: EnvGroup, batch: StepArrays, rng: np.random.Generator
     ) -> tuple[list[str], set[str]]:
-        """The `env.log_info` keys that a whole episode lacks, and the keys that it has."""
+        """Return the `env.log_info` keys that a whole episode lacked, and the keys that it had."""
         seen: set[str] = set()
         deadline = time.monotonic() + _SEARCH_SECONDS
         with contextlib.suppress(*FAILURES):  # a later failure is for the run to report

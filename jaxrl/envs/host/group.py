@@ -23,7 +23,7 @@ _FLAGS = (bool, np.bool_)
 
 
 class StepArrays(NamedTuple):
-    """One row per env. An observation is the list of its leaves."""
+    """The results of a step, with a row for each env. An observation is a list of its leaves."""
 
     obs: list[np.ndarray]
     next_obs: list[np.ndarray]
@@ -34,10 +34,20 @@ class StepArrays(NamedTuple):
 
 
 class EnvGroup:
+    """Steps several Python envs in turn, and resets each one whose episode ends.
+
+    Its methods are those of `protocol.EnvPool`, but observations are flat lists of arrays.
+
+    Args:
+        envs: The envs, with their wrappers.
+        limit: The number of steps after which the group truncates an episode, or None.
+        terms: What the envs must return.
+        recipe: What the envs were built from. Only `restore` needs it.
+    """
+
     def __init__(
         self, envs: Sequence[Any], limit: int | None, terms: Contract, recipe: Recipe | None = None
     ) -> None:
-        """`restore` needs the `recipe` that the envs were built from."""
         self._envs, self._limit, self._terms, self._recipe = list(envs), limit, terms, recipe
         self._steps = [0] * len(envs)
         self._obs = [
@@ -51,6 +61,7 @@ class EnvGroup:
 
     @classmethod
     def build(cls, recipe: Recipe, terms: Contract, count: int) -> EnvGroup:
+        """Build `count` new envs. If one fails, those before it are closed."""
         envs, limit = [], None
         with contextlib.ExitStack() as on_failure:
             for _ in range(count):
@@ -101,8 +112,9 @@ class EnvGroup:
         assert self._recipe is not None
         files = self._recipe.files()
         for index, data in zip(range(len(self._envs)), saved, strict=True):
-            # An env that reopens its handles as it is unpickled may need the present one's.
-            # Any other takes over what the constructor claimed, and releases that when it closes.
+            # An env with its own pickling hooks may reopen a file or port as it is loaded, so the
+            # present env must release it first. A plain env opens nothing: it takes over what the
+            # present one has claimed, and releases that when it is closed.
             reopens = not pickling.is_plain_data(self._envs[index])
             if reopens:
                 close(self._envs[index])
@@ -191,6 +203,7 @@ class EnvGroup:
 
 
 def close(env: Any) -> None:
+    """Close an env if it can be closed, and ignore any error."""
     # This also runs after a failure, whose message matters more than one from close.
     with contextlib.suppress(*FAILURES):
         attribute(env, "close")()

@@ -7,7 +7,10 @@ from typing import Any
 
 
 def layers(env: Any, deep: bool = False) -> Iterator[Any]:
-    """`env` and what it wraps, from the outside in. `deep` also enters a vector env's one env."""
+    """Yield `env` and all that it wraps, outermost first.
+
+    With `deep`, this also enters a vector env that holds a single env.
+    """
     while hasattr(env, "step"):
         yield env
         own = getattr(env, "__dict__", {})
@@ -16,10 +19,13 @@ def layers(env: Any, deep: bool = False) -> Iterator[Any]:
 
 
 def is_wrapped(env: Any) -> bool:
-    """Whether a wrapper other than jaxrl's own lies around the env."""
+    """Return whether the env has a wrapper other than jaxrl's own."""
     return sum(not type(layer).__module__.startswith("jaxrl.") for layer in layers(env)) > 1
 
 
 def attribute(env: Any, name: str) -> Any:
-    """The outermost layer's `name`, or None. Gymnasium's wrappers do not forward attributes."""
+    """Return the attribute `name` of the outermost layer that has it, or None.
+
+    Gymnasium's wrappers do not forward attributes themselves.
+    """
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)

@@ -32,9 +32,9 @@ BOOKKEEPING = (TimeLimit, StatedLimit, OrderEnforcing, PassiveEnvChecker)  # onl
 
 
 class Cut:
-    """Stands in for the innermost env's `step`, and truncates as the agent's last step ends.
+    """Replaces the innermost env's `step`, and truncates at the end of the agent's last step.
 
-    Unlike one more wrapper, it hides none of that env's attributes from the wrapper above.
+    Another wrapper would hide that env's attributes from the wrapper above it, which this does not.
     """
 
     def __init__(self, env: Any) -> None:
@@ -51,6 +51,8 @@ class Cut:
 
 
 class StepCounter:
+    """The outermost wrapper. It counts the agent's steps, and tells `Cut` which is the last."""
+
     def __init__(self, env: Any, cut: Cut, limit: int) -> None:
         self.env, self._cut, self._limit, self._steps = env, cut, limit, 0
 
@@ -68,10 +70,12 @@ class StepCounter:
 
 
 def own_limits(env: Any) -> list[int]:
+    """List the limits of the env's `TimeLimit` wrappers."""
     return [x._max_episode_steps for x in layers(env, deep=True) if isinstance(x, TimeLimit)]
 
 
 def lift_limits(env: Any, deep: bool) -> None:
+    """Turn off the env's `TimeLimit` wrappers. `deep` is as in `layers`."""
     for layer in layers(env, deep):
         if isinstance(layer, TimeLimit):
             layer._max_episode_steps = sys.maxsize
@@ -93,7 +97,7 @@ def state_limit(env: Any, limit: int) -> None:
 
 
 def enforce_limit(env: Any, limit: int) -> Any:
-    """`env`, in which every wrapper sees the truncation at `limit`."""
+    """Return `env`, changed so that every wrapper sees the truncation after `limit` steps."""
     *outer, bare = layers(env, deep=True)
     own = getattr(bare, "__dict__", None)
     if not outer or own is None or "step" in own or not hasattr(type(bare), "step"):
@@ -103,4 +107,5 @@ def enforce_limit(env: Any, limit: int) -> Any:
 
 
 def shortest(*limits: int | None) -> int | None:
+    """Return the smallest of the limits that are set, or None."""
     return min((limit for limit in limits if limit and limit < sys.maxsize), default=None)

@@ -1,4 +1,4 @@
-"""A Python env's state as bytes, for a checkpoint."""
+"""Saving a Python env's state as bytes for a checkpoint, and loading it again."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(state: Any) -> bytes | None:
-    """None if `state` cannot be pickled."""
+    """Pickle `state`, or return None if it cannot be pickled."""
     file = io.BytesIO()
     with contextlib.suppress(*FAILURES):  # what an object raises when it refuses is up to it
         _Pickler(file).dump(state)
@@ -64,14 +64,18 @@ def dumps(state: Any) -> bytes | None:
 
 
 def loads(data: bytes, files: Sequence[ModuleType]) -> Any:
-    """None if `data` cannot be unpickled. `files` are those that the env's config names."""
+    """Unpickle `data`, or return None if that fails.
+
+    `files` are the modules that the config names by path. A class is looked up in them if the
+    project has moved since it was saved.
+    """
     with contextlib.suppress(*FAILURES):
         return _Unpickler(data, files).load()
     return None
 
 
 def is_plain_data(env: Any) -> bool:
-    """Whether a pickle holds all that `env` does, so that unpickling one opens nothing."""
+    """Return whether `env` has no pickling hooks, so that loading it opens no file or port."""
     pickler = _Pickler(io.BytesIO())
     with contextlib.suppress(*FAILURES):
         pickler.dump(env)

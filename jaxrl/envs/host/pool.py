@@ -1,4 +1,4 @@
-"""The `EnvPool` over a group of envs, wherever they run."""
+"""The `EnvPool` that training uses, whether its envs run in this process or in workers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jaxrl.envs.protocol import EnvPool, StepOutcome
 
 
 class Pool(EnvPool):
-    """A failure closes the pool before it is raised."""
+    """Gives a group's observations their dicts and tuples, and closes the group if an env fails."""
 
     def __init__(
         self, group: EnvGroup | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]

@@ -27,16 +27,27 @@ GYMNASIUM = "gymnasium:"
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """The parts of the config that build one Python env.
+
+    Attributes:
+        revision: Which of jaxrl's rules for envs apply (see `envs.revisions`).
+        own_randomness: Whether to wrap the env in `OwnRandomness`.
+        cap: A further time limit, which the env and its wrappers are not told of.
+    """
+
     id: Any
     kwargs: Mapping[str, Any]
     wrappers: tuple[tuple[Any, Mapping[str, Any]], ...]
     max_episode_steps: int | None
     revision: int
     own_randomness: bool = False
-    cap: int | None = None  # a further limit, of which the env and its wrappers know nothing
+    cap: int | None = None
 
     def build(self, drawn: bool = False) -> tuple[Any, int | None]:
-        """A new env, and the time limit that the caller must apply to it."""
+        """Return a new env, and the time limit that the caller must apply to it.
+
+        With `drawn`, the env is asked to render RGB arrays.
+        """
         if isinstance(self.id, str) and self.id.startswith(GYMNASIUM):
             return self.finish(_registered(self.id.removeprefix(GYMNASIUM), self.kwargs, drawn))
         target, kwargs = resolve(self.id, "env.id"), dict(self.kwargs)
@@ -52,7 +63,7 @@ class Recipe:
         return self.finish(env)
 
     def files(self) -> list[ModuleType]:
-        """The modules of the env and the wrappers that are named by their files."""
+        """Import and return the modules of the env and wrappers that the config names by path."""
         names = [self.id, *(name for name, _ in self.wrappers)]
         paths = {
             name.removeprefix(GYMNASIUM).rpartition(":")[0] for name in filter(names_file, names)
@@ -60,7 +71,10 @@ class Recipe:
         return [import_module(path, "env.id") for path in paths]
 
     def finish(self, env: Any) -> tuple[Any, int | None]:
-        """Apply the wrappers, and take off the outer ones that only check or count."""
+        """Apply the wrappers and the time limit to a bare env, and return what `build` does.
+
+        Outer wrappers that only check or count steps are removed, since `EnvGroup` does their work.
+        """
         limit, shared = self.max_episode_steps, self.revision > 1
         if limit and shared:
             limits.state_limit(env, limit)

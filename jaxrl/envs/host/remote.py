@@ -1,4 +1,4 @@
-"""Groups of envs in worker processes, behind the methods of one `EnvGroup`."""
+"""Stepping Python envs in worker processes."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _CLOSE_SECONDS = 3.0
 
 
 class _Worker:
+    """A worker process, and the connection to it."""
+
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
         arguments = [theirs.fileno(), os.getpid(), *sys.path]
@@ -77,6 +79,8 @@ class _Worker:
 
 
 class RemoteGroups:
+    """Divides `count` envs among worker processes, and has the methods of one `EnvGroup`."""
+
     def __init__(self, recipe: Recipe, terms: Contract, count: int, workers: int) -> None:
         edges = [count * index // workers for index in range(workers + 1)]
         self._rows = [slice(*pair) for pair in itertools.pairwise(edges)]

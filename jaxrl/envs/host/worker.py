@@ -13,6 +13,12 @@ _GRACE_SECONDS = 1.0
 
 
 def serve(descriptor: int, parent: int) -> None:
+    """Answer the trainer's calls until it closes the connection.
+
+    Args:
+        descriptor: The file descriptor of the connection.
+        parent: The trainer's process id. The worker ends when that process is gone.
+    """
     # The trainer saves on these signals, and needs its envs for that. A handler, unlike SIG_IGN,
     # is not inherited by programs that the env starts.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,4 +1,4 @@
-"""Env suites that are extras. Each module has `make(name, config)`."""
+"""Adapters for the optional suites of JAX envs. Each module has `make(name, config)`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ NAMES = ("brax", "craftax", "jumanji", "navix")
 
 
 def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
+    """Import a suite and build its env `name`, or say how to install the suite."""
     if importlib.util.find_spec(suite) is None:
         raise ConfigError(
             f"env.id: {suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
@@ -32,6 +33,7 @@ def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
 
 
 def check_name(suite: str, name: str, known: Iterable[str]) -> None:
+    """Raise a `ConfigError` that lists the suite's envs, unless `name` is one of them."""
     known = sorted(known)
     if name not in known:
         raise ConfigError(

@@ -1,4 +1,8 @@
-"""Brax, without its auto-reset, which loses the final observation and replays one start."""
+"""The adapter for Brax.
+
+Brax's own auto-reset is not used, because it loses the final observation and always returns to the
+same initial state.
+"""
 
 from __future__ import annotations
 

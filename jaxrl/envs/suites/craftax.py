@@ -1,4 +1,4 @@
-"""Craftax, which follows gymnax's older API."""
+"""The adapter for Craftax, which follows gymnax's older API."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Jumanji. The rewards of an env with several agents are summed, and one policy acts for all."""
+"""The adapter for Jumanji. One policy acts for all of an env's agents, and sums their rewards."""
 
 from __future__ import annotations
 

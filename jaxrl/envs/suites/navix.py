@@ -1,4 +1,4 @@
-"""Navix, without its auto-reset, which spends a step on the reset."""
+"""The adapter for Navix. Its own auto-reset is not used, because that takes up a step."""
 
 from __future__ import annotations
 
