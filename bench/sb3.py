@@ -89,7 +89,8 @@ def parity(name):
     import jax
     import torch
 
-    from jaxrl.build.agents import make_actor, make_agent
+    from jaxrl.build.agents import make_actor, make_regime
+    from jaxrl.build.regimes.planner import Backend
     from jaxrl.config.loading import load_config
     from jaxrl.config.values import values_of
     from jaxrl.core.spaces import Box, Discrete, EnvSpec
@@ -122,14 +123,14 @@ def parity(name):
         ~no,
     )
 
-    agent = make_agent(
-        config, make_actor(config, EnvSpec(Box((4,)), Discrete((2,), (0,)))), 1, "cpu"
+    agent = make_regime(
+        config, make_actor(config, EnvSpec(Box((4,)), Discrete((2,), (0,)))), Backend("cpu", 1)
     )
     key, before = jax.random.key(0), flat_of(model)
-    learner = agent.init(key, agent.actor.init(key)._replace(flat=before))
     settings = {
         k: np.float32(np.inf if v is None else values_of(v)[0]) for k, v in config.settings.items()
     }
+    learner = agent.init(key, agent.actor.init(key)._replace(flat=before), settings)
     with jax.default_matmul_precision("highest"):
         learner, _, report = jax.jit(agent.learn, static_argnums=5)(
             key, learner, agent.init_memory(rollout), rollout, settings, 1

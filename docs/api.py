@@ -7,7 +7,7 @@ import griffe
 
 PAGE = Path(__file__).with_name("api.md")
 MARK = "<!-- `make docs` writes the rest of this page from the docstrings. -->\n"
-MODULES = ("jaxrl",)
+MODULES = ("jaxrl", "jaxrl.extend")
 LISTED_ELSEWHERE = "jaxrl.config.schema.Config"  # its fields are the tables of config.md
 Kind = griffe.DocstringSectionKind
 
@@ -35,7 +35,9 @@ def described(thing, kind):
 def members(thing):
     if not thing.is_class or thing.path == LISTED_ELSEWHERE:
         return []
-    public = (m for name, m in thing.members.items() if name[0] != "_" or name == "__call__")
+    given = described(thing, Kind.parameters)  # a dataclass's fields stand once, as its arguments
+    named = ((name, m) for name, m in thing.members.items() if name not in given)
+    public = (m for name, m in named if name[0] != "_" or name == "__call__")
     return sorted(public, key=lambda member: not member.is_attribute)
 
 

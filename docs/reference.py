@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from jaxrl.config.agents import AGENTS
+from jaxrl.config.definitions import built_in_sections
 from jaxrl.config.hints import subsection
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import to_yaml
 from jaxrl.config.sweeps import to_data
 
+AGENTS = built_in_sections()
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `make docs` writes the rest of this page from the schema. -->\n"
 

@@ -8,7 +8,9 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-from jaxrl.build.agents import make_actor, make_agent
+from jaxrl.build.agents import make_actor, make_regime
+from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import Backend
 from jaxrl.config.loading import load_config
 from jaxrl.config.values import values_of
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
@@ -177,11 +179,10 @@ def config_for(name="ppo", changes=None, **params):
 
 
 def agent_for(name, changes=None, spec=None):
-    """An agent with no env, and its settings."""
+    """An agent in its regime with no env, and its settings."""
     config = config_for(name, changes)
     actor = make_actor(config, spec or EnvSpec(Box((1,)), Discrete((2,), (0,))))
-    epochs = config.settings.get("epochs")
-    agent = make_agent(config, actor, None if config.settings.get("target_kl") else epochs, "cpu")
+    agent = make_regime(config, actor, Backend("cpu", planner_for(config).fixed_epochs()))
     settings = {
         k: jnp.float32(np.inf if v is None else values_of(v)[0]) for k, v in config.settings.items()
     }
@@ -211,9 +212,26 @@ def rollout_of(obs, carry_size=0, **fields):
     return jax.tree.map(jnp.asarray, blank._replace(**given))
 
 
+def new_learner(regime, weights=None):
+    return regime.init(jax.random.key(0), weights, {"learning_rate": 0.0})
+
+
+def targets_of(regime, weights, rollout, settings):
+    """What an agent of the epochs regime makes of a rollout."""
+    return jax.jit(lambda *a: regime.targets(jax.random.key(0), *a)[1])(weights, rollout, settings)
+
+
+def ppo_samples(action, log_prob, value, advantage, target):
+    return {"action": action, "mask": None, "log_prob": log_prob} | {
+        "value": value,
+        "advantage": advantage,
+        "target": target,
+    }
+
+
 def with_params(agent, change):
     """A new learner whose parameters are `change(name, array)`."""
-    learner = agent.init(jax.random.key(0))
+    learner = new_learner(agent)
     params = jax.tree.map_with_path(
         lambda path, x: jnp.broadcast_to(
             jnp.float32(change(jax.tree_util.keystr(path, simple=True, separator="/"), x)), x.shape
@@ -221,7 +239,7 @@ def with_params(agent, change):
         agent.actor.params(learner.weights.flat),
     )
     flat = jnp.concatenate([x.ravel() for x in jax.tree.leaves(params)])
-    return agent.init(jax.random.key(0), learner.weights._replace(flat=flat))
+    return new_learner(agent, learner.weights._replace(flat=flat))
 
 
 def flat_weights(run, member=0):

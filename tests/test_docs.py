@@ -6,6 +6,7 @@ import runpy
 import pytest
 
 import jaxrl
+from jaxrl import extend
 from jaxrl.config.loading import load_config, presets
 from tests import pages
 from tests.pages import ROOT
@@ -30,7 +31,8 @@ def test_the_api_reference_is_current(api):
 
 def test_the_api_reference_has_every_public_name(api):
     listed = {name for group in api["interface"]().values() for name in group}
-    assert listed >= {f"jaxrl.{name}" for name in jaxrl.__all__} | {"Trace", "Minibatch"}
+    public = {f"{each.__name__}.{name}" for each in (jaxrl, extend) for name in each.__all__}
+    assert listed >= public | {"Trace", "Minibatch"}
 
 
 def test_the_public_interface_describes_itself_and_its_arguments(api):

@@ -1,1 +1,1 @@
-"""The learning algorithms. Each is written for one member, and never sees an env."""
+"""The built-in agents, one to a file. Each is written against `jaxrl.extend`, like a user's."""

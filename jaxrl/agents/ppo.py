@@ -1,146 +1,112 @@
-"""Proximal policy optimisation (Schulman et al. 2017)."""
+"""Proximal policy optimisation (Schulman et al. 2017), with CleanRL's defaults."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
-from jax import Array
+from jaxrl import extend
+from jaxrl.agents.deferred import jnp
+from jaxrl.extend import Key
 
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.descent import Terms
-from jaxrl.agents.epochs import Epochs, Lesson
-from jaxrl.agents.values import Valuation
-from jaxrl.config.agents import PPOConfig
-from jaxrl.core.reductions import Shards, tally
-from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
-from jaxrl.ops import losses, normalization, returns
-from jaxrl.ops.distributions import Categorical, Gaussian
+if TYPE_CHECKING:
+    from jax import Array
 
-TERMS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+    Arrays = dict[str, Array]
 
 
-class Sample(NamedTuple):
-    action: Array
-    mask: Array | None
-    log_prob: Array  # under the policy that collected it, like `value`
-    value: Array
-    advantage: Array
-    target: Array
+class PPO(extend.EpochAgent):
+    keys = {
+        "gae_lambda": Key(0.95, "The lambda of generalised advantage estimation.", low=0, high=1),
+        "clip_range": Key(0.2, "How far the probability ratio may leave 1.", low=0),
+        "clip_value": Key(True, "Also clip the change of the value to `clip_range`."),
+        "entropy_coef": Key(0.01, "The weight of the entropy bonus.", low=0),
+        "value_coef": Key(
+            0.5, "The weight of the value loss, which is half the squared error.", low=0
+        ),
+        "target_kl": Key(
+            None,
+            "End an iteration's epochs after the first whose mean approximate KL is above this.",
+            low=0,
+            above=True,
+        ),
+        "normalize_advantages": Key(
+            True, "Standardise advantages within each minibatch of more than one sample."
+        ),
+        "initial_log_std": Key(
+            0.0,
+            "With Box actions: the log of the policy's first standard deviation. For a Box that is "
+            "not centred on zero, the unit is half its width.",
+            low=-20,
+            high=5,
+            static=True,
+        ),
+    }
+    defaults = {
+        "agent.learning_rate": {"unit": "fraction", "linear": {0: 2.5e-4, 1: 0}},
+        "agent.adam_epsilon": 1e-5,
+        "network.hidden": (64, 64),
+        "network.activation": "tanh",
+    }
+    early_stop = ("target_kl", "approx_kl")
 
+    @functools.cached_property
+    def policy(self) -> extend.Gaussian | extend.Categorical:
+        space = self.action_space
+        is_box = isinstance(space, extend.Box)
+        return extend.Gaussian(space.size) if is_box else extend.Categorical(space.sizes)
 
-@dataclasses.dataclass(frozen=True)
-class PPO:
-    config: PPOConfig
-    actor: NetworkActor
-    rule: Categorical | Gaussian
-    epochs: Epochs
-    valuation: Valuation
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return (*self.epochs.metrics, "explained_variance")
-
-    @property
-    def shards(self) -> Shards:
-        return self.epochs.descent.shards
-
-    def init(self, key: Array, weights: Weights | None = None) -> Learner:
-        return self.epochs.descent.init(key, weights)
-
-    def init_memory(self, rollout: Rollout) -> Array | None:
-        """Each env's discounted return so far, by whose spread rewards are normalised."""
-        return jnp.zeros(rollout.valid.shape[1]) if self.config.normalize_rewards else None
-
-    def learn(
-        self,
-        key: Array,
-        learner: Learner,
-        memory: Array | None,
-        rollout: Rollout,
-        settings: Settings,
-        record: int = 0,
-    ) -> tuple[Learner, Array | None, Report]:
-        weights, memory, reward = self.scale_rewards(learner.weights, memory, rollout, settings)
-        samples = self.samples(weights, rollout._replace(reward=reward), settings)
-        lesson = Lesson(
-            self.loss,
-            samples,
-            self.advantage_statistics,
-            self.normalize_advantages,
-            enough=lambda means: means["approx_kl"] > settings["target_kl"],
+    def networks(self) -> extend.Network:
+        vectors = {}
+        if isinstance(self.policy, extend.Gaussian):
+            vectors["log_std"] = [self.config.initial_log_std] * self.policy.size
+        return extend.Network(
+            {**self.policy.heads, "value": 1},
+            vectors=vectors,
+            gains={"policy": 0.01},
+            towers={"actor": ["policy"], "critic": ["value"]},
         )
-        learner = learner._replace(weights=weights)
-        learner, report = self.epochs.run(key, learner, rollout, lesson, settings, record)
-        report.metrics["explained_variance"] = self.explained_variance(samples, rollout.valid)
-        # Only now, so that collection and all epochs saw the same statistics.
-        weights = self.actor.observe(learner.weights, rollout, self.shards)
-        return learner._replace(weights=weights), memory, report
 
-    def scale_rewards(
-        self, weights: Weights, so_far: Array | None, rollout: Rollout, settings: Settings
-    ) -> tuple[Weights, Array | None, Array]:
-        if weights.returns is None or so_far is None:
-            return weights, so_far, rollout.reward * self.config.reward_scale
-        sums, so_far = returns.running_sums(
-            rollout.reward,
-            rollout.done,
-            rollout.valid,
-            so_far,
-            settings["gamma"],
-            self.valuation.recurrence,
-        )
-        moments = normalization.update_moments(weights.returns, sums, rollout.valid, self.shards)
-        reward = rollout.reward / normalization.deviation(moments)
-        reward = reward.clip(-normalization.CLIP, normalization.CLIP) * self.config.reward_scale
-        return weights._replace(returns=moments), so_far, reward
+    def act(
+        self, outputs: Arrays, mask: Array | None, noise: Array | None, settings: Arrays
+    ) -> Array:
+        return self.policy.choose(outputs, mask, noise)
 
-    def samples(self, weights: Weights, rollout: Rollout, settings: Settings) -> Sample:
-        outputs, value, next_value = self.valuation.values(self.actor, weights, rollout)
-        mask = self.actor.mask(rollout.obs)
-        target = returns.lambda_returns(
-            rollout.reward,
-            next_value,
-            rollout.terminated,
-            rollout.done,
-            rollout.valid,
-            settings["gamma"],
-            settings["gae_lambda"],
-            self.valuation.recurrence,
-        )
-        log_prob, _ = self.rule.log_prob_entropy(outputs, mask, rollout.action)
-        return Sample(rollout.action, mask, log_prob, value, target - value, target)
+    def targets(
+        self, networks: extend.Networks, batch: extend.Batch, key: Array, settings: Arrays
+    ) -> dict[str, Any]:
+        """Generalised advantage estimation (Schulman et al. 2016)."""
+        outputs, value, next_value = networks.values(batch)
+        target = batch.lambda_returns(next_value, settings["gae_lambda"])
+        log_prob, _ = self.policy.log_prob_entropy(outputs, batch.obs.mask, batch.action)
+        return {
+            "action": batch.action,
+            "mask": batch.obs.mask,
+            "log_prob": log_prob,  # under the policy that collected the rollout, like the value
+            "value": value,
+            "advantage": target - value,
+            "target": target,
+        }
 
-    def advantage_statistics(self, sample: Sample, valid: Array) -> tuple[Array, Array] | None:
-        """What to take from a minibatch's advantages, and what to divide them by."""
-        if not self.config.normalize_advantages:
-            return None
-        count, mean, variance = self.shards.moments(sample.advantage, valid)
-        deviation = jnp.sqrt(variance * count / jnp.maximum(count - 1, 1))
-        # A lone sample would become 0, and teach nothing.
-        return jnp.where(count > 1, mean, 0.0), jnp.where(count > 1, deviation + 1e-8, 1.0)
+    def standardized(self) -> list[str]:
+        return ["advantage"] if self.config.normalize_advantages else []
 
-    def normalize_advantages(
-        self, sample: Sample, statistics: tuple[Array, Array] | None
-    ) -> Sample:
-        if statistics is None:
-            return sample
-        return sample._replace(advantage=(sample.advantage - statistics[0]) / statistics[1])
-
-    def loss(self, outputs: Outputs, sample: Sample, settings: Settings) -> tuple[Array, Terms]:
-        clip_range = settings["clip_range"]
-        log_prob, entropy = self.rule.log_prob_entropy(outputs, sample.mask, sample.action)
+    def loss(self, outputs: Arrays, sample: Any, settings: Arrays) -> tuple[Array, Arrays]:
+        """The clipped objective of equation 7, with the value and entropy terms of equation 9."""
+        clip = settings["clip_range"]
+        log_prob, entropy = self.policy.log_prob_entropy(outputs, sample.mask, sample.action)
         log_ratio = log_prob - sample.log_prob
         ratio = jnp.exp(log_ratio)
-        policy_loss = losses.clipped_surrogate(ratio, sample.advantage, clip_range)
-        value = self.rule.value(outputs, sample.mask)
+        clipped_ratio = jnp.clip(ratio, 1 - clip, 1 + clip)
+        policy_loss = -jnp.minimum(ratio * sample.advantage, clipped_ratio * sample.advantage)
+
+        value = self.value(outputs, sample.mask)
+        squared_error = jnp.square(value - sample.target)
         if self.config.clip_value:
-            value_loss = 0.5 * losses.clipped_squared(
-                value, sample.value, sample.target, clip_range
-            )
-        else:
-            value_loss = 0.5 * losses.squared(value, sample.target)
+            clipped_value = sample.value + jnp.clip(value - sample.value, -clip, clip)
+            squared_error = jnp.maximum(squared_error, jnp.square(clipped_value - sample.target))
+        value_loss = 0.5 * squared_error
+
         loss = (
             policy_loss + settings["value_coef"] * value_loss - settings["entropy_coef"] * entropy
         )
@@ -149,11 +115,9 @@ class PPO:
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": ratio - 1 - log_ratio,
-            "clip_fraction": jnp.float32(jnp.abs(ratio - 1) > clip_range),
+            "clip_fraction": jnp.abs(ratio - 1) > clip,
         }
 
-    def explained_variance(self, samples: Sample, valid: Array) -> Array:
-        residual, total = (
-            self.shards.moments(x, valid)[2] for x in (samples.advantage, samples.target)
-        )
-        return tally(1 - residual / total, total > 1e-12)
+    def diagnostics(self, batch: extend.Batch, sample: Any) -> Arrays:
+        residual, total = batch.variance(sample.advantage), batch.variance(sample.target)
+        return {"explained_variance": jnp.where(total > 1e-12, 1 - residual / total, jnp.nan)}

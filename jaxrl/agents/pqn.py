@@ -2,75 +2,64 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
-from jax import Array
+from jaxrl import extend
+from jaxrl.agents.deferred import jnp, optax
+from jaxrl.agents.exploration import EPSILON
+from jaxrl.extend import Key
 
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.descent import Terms
-from jaxrl.agents.epochs import Epochs, Lesson
-from jaxrl.agents.values import Valuation
-from jaxrl.config.agents import PQNConfig
-from jaxrl.core.types import Learner, Outputs, Report, Rollout, Settings, Weights
-from jaxrl.ops import losses, returns
-from jaxrl.ops.distributions import EpsilonGreedy
+if TYPE_CHECKING:
+    from jax import Array
 
-TERMS = ("q_loss", "q_value", "td_error")
+    Arrays = dict[str, Array]
 
 
-class Sample(NamedTuple):
-    action: Array
-    target: Array
+class PQN(extend.EpochAgent):
+    keys = {
+        "epsilon": EPSILON,
+        "q_lambda": Key(0.65, "The lambda of the Q(lambda) targets.", low=0, high=1),
+    }
+    defaults = {
+        "agent.learning_rate": {"unit": "fraction", "linear": {0: 2.5e-4, 1: 0}},
+        "agent.max_grad_norm": 10,
+        "network.layer_norm": True,
+    }
+    actions = "discrete"
+    observe_first = True
 
+    @functools.cached_property
+    def policy(self) -> extend.EpsilonGreedy:
+        return extend.EpsilonGreedy(self.action_space.sizes)
 
-@dataclasses.dataclass(frozen=True)
-class PQN:
-    config: PQNConfig
-    actor: NetworkActor
-    rule: EpsilonGreedy
-    epochs: Epochs
-    valuation: Valuation
+    def networks(self) -> extend.Network:
+        return extend.Network(self.policy.heads, gains={"q": 1.0})
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return self.epochs.metrics
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self.policy.noise(key, shape)
 
-    def init(self, key: Array, weights: Weights | None = None) -> Learner:
-        return self.epochs.descent.init(key, weights)
+    def act(
+        self, outputs: Arrays, mask: Array | None, noise: Array | None, settings: Arrays
+    ) -> Array:
+        return self.policy.choose(outputs, mask, noise, settings["epsilon"])
 
-    def init_memory(self, rollout: Rollout) -> None:
-        return None
+    def value(self, outputs: Arrays, mask: Array | None) -> Array:
+        return self.policy.q_values(outputs, mask).max(-1)
 
-    def learn(
-        self,
-        key: Array,
-        learner: Learner,
-        memory: None,
-        rollout: Rollout,
-        settings: Settings,
-        record: int = 0,
-    ) -> tuple[Learner, None, Report]:
-        weights = self.actor.observe(learner.weights, rollout, self.epochs.descent.shards)
-        lesson = Lesson(self.loss, Sample(rollout.action, self.targets(weights, rollout, settings)))
-        learner = learner._replace(weights=weights)
-        learner, report = self.epochs.run(key, learner, rollout, lesson, settings, record)
-        return learner, memory, report
+    def targets(
+        self, networks: extend.Networks, batch: extend.Batch, key: Array, settings: Arrays
+    ) -> Arrays:
+        """Peng's Q(lambda) (Peng and Williams 1996)."""
+        _, _, next_value = networks.values(batch)
+        target = batch.lambda_returns(next_value, settings["q_lambda"])
+        return {"action": batch.action, "target": target}
 
-    def targets(self, weights: Weights, rollout: Rollout, settings: Settings) -> Array:
-        return returns.lambda_returns(
-            rollout.reward * self.config.reward_scale,
-            self.valuation.values(self.actor, weights, rollout).next_value,
-            rollout.terminated,
-            rollout.done,
-            rollout.valid,
-            settings["gamma"],
-            settings["q_lambda"],
-            self.valuation.recurrence,
-        )
-
-    def loss(self, outputs: Outputs, sample: Sample, settings: Settings) -> tuple[Array, Terms]:
-        q = self.rule.q_of(outputs, sample.action)
-        loss = losses.squared(q, sample.target)
+    def loss(self, outputs: Arrays, sample: Any, settings: Arrays) -> tuple[Array, Arrays]:
+        q = self.policy.q_of(outputs, sample.action)
+        loss = jnp.square(q - sample.target)
         return loss, {"q_loss": loss, "q_value": q, "td_error": jnp.abs(sample.target - q)}
+
+    def updates(self) -> list[extend.Update]:
+        radam = functools.partial(optax.radam, eps=self.config.adam_epsilon)
+        return [extend.Update(optimizer=radam)]

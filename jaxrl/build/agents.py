@@ -1,112 +1,87 @@
-"""A config's network and agent."""
+"""A config's agent: its networks, and the regime that trains them."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
+import numpy as np
+from pydantic import ValidationError
 
-from jaxrl.agents import dqn, ppo, pqn
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.descent import Descent, Gradient, autodiff
-from jaxrl.agents.epochs import Epochs
-from jaxrl.agents.values import Valuation
+from jaxrl.build.contract import calling, checked_networks, refuse
 from jaxrl.build.modules import with_custom_modules
-from jaxrl.config.agents import DQNConfig, OnPolicyConfig, PPOConfig, PQNConfig
-from jaxrl.config.schema import Config, window
-from jaxrl.core.reductions import Shards
+from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import Backend
+from jaxrl.build.updates import make_gradient_step
+from jaxrl.config.schema import Config
+from jaxrl.config.sections import NetworkConfig
+from jaxrl.config.values import suggestion
 from jaxrl.core.spaces import Box, EnvSpec
-from jaxrl.core.types import Agent
+from jaxrl.core.types import Regime
+from jaxrl.envs.construct import blame
 from jaxrl.errors import ConfigError
+from jaxrl.learning.actor import NetworkActor
+from jaxrl.learning.agent import Agent, Network, StaticKeys
 from jaxrl.networks.cores import TimeLoops
-from jaxrl.networks.network import Network
-from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian, Rule
-from jaxrl.ops.minibatches import Split
-
-MAX_JOINT_ACTIONS = 100_000
-
-
-def _rule(config: Config, spec: EnvSpec) -> Rule:
-    action, agent = spec.action, config.agent
-    if isinstance(agent, PPOConfig):
-        return Gaussian(action.size) if isinstance(action, Box) else Categorical(action.sizes)
-    if isinstance(action, Box):
-        raise ConfigError(
-            f"agent.name: {agent.name} needs discrete actions, and the env's are {action}. Use ppo."
-        )
-    if math.prod(action.sizes) > MAX_JOINT_ACTIONS:
-        raise ConfigError(
-            f"agent.name: {agent.name} needs a Q-value for each of the {math.prod(action.sizes):,} "
-            f"combinations of {action}, and the limit is {MAX_JOINT_ACTIONS:,}. Use ppo."
-        )
-    return EpsilonGreedy(action.sizes, isinstance(agent, DQNConfig) and agent.dueling)
+from jaxrl.networks.network import Model
 
 
 def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> NetworkActor:
-    """This needs no env, only its spaces."""
-    rule = _rule(config, spec)
-    log_std = (
-        config.agent.initial_log_std
-        if isinstance(config.agent, PPOConfig) and isinstance(rule, Gaussian)
-        else None
-    )
-    orthogonal = isinstance(config.agent, OnPolicyConfig)
-    network = Network(config.network, rule.heads, orthogonal, log_std, loops or TimeLoops())
-    actor = NetworkActor(spec, config.agent, network, rule)
+    """The agent with its networks. This needs no env, only its spaces."""
+    agent = _agent(config, spec)
+    models = {
+        name: _model(agent, config.network, network, loops or TimeLoops())
+        for name, network in checked_networks(agent).items()
+    }
+    actor = NetworkActor(spec, config.agent, agent, models)
     features = jax.eval_shape(lambda: actor.encoded(spec.zeros(), {}))
-    return dataclasses.replace(actor, network=with_custom_modules(network, features))
-
-
-def make_split(config: Config) -> Split:
-    agent, length = config.agent, window(config)
-    assert isinstance(agent, OnPolicyConfig)
-    size = (
-        agent.minibatch_size and max(1, agent.minibatch_size // length) // config.runtime.env_shards
+    actor = dataclasses.replace(
+        actor, models={name: with_custom_modules(model, features) for name, model in models.items()}
     )
-    return Split(length, size, agent.num_minibatches, agent.shuffle)
+    with calling(agent, "networks(), or building what it returned,"):
+        _ = actor.shapes
+    return actor
 
 
-def make_agent(
-    config: Config,
-    actor: NetworkActor,
-    fixed_epochs: int | None,
-    platform: str,
-    gradient: Gradient = autodiff,
-    make_epochs: Callable[..., Epochs] = Epochs,
-    valuation: Valuation = Valuation(),  # noqa: B008 (immutable)
-) -> Agent:
-    """Kernels may replace the last three."""
-    agent, rule = config.agent, actor.rule
+def make_regime(
+    config: Config, actor: NetworkActor, backend: Backend, kernel: Any = None
+) -> Regime:
+    """What trains the actor. `kernel` is a `GradientKernel` in place of autodiff."""
+    step, diagnostics = make_gradient_step(config, actor)
+    return planner_for(config).build(dataclasses.replace(step, kernel=kernel), backend, diagnostics)
 
-    def descent(scale: Any, terms: tuple[str, ...]) -> Descent:
-        return Descent(
-            actor, scale(eps=agent.adam_epsilon), terms, Shards(config.runtime.env_shards), gradient
+
+def _agent(config: Config, spec: EnvSpec) -> Agent:
+    definition, is_box = config.agent.definition, isinstance(spec.action, Box)
+    name = config.agent.label
+    if definition.actions not in ("any", "discrete", "bounded"):
+        raise ConfigError(
+            f'agent.name: {name}.actions is {definition.actions!r}. Set it to "any", "discrete" '
+            'or "bounded", which is a Box with finite bounds.'
         )
+    if definition.actions == ("discrete" if is_box else "bounded"):
+        kind = "discrete" if is_box else "continuous"
+        raise ConfigError(
+            f"agent.name: {name} needs {kind} actions, and the env's are {spec.action}. Use ppo."
+        )
+    with blame("agent.name", f"the call {name}(config, observation_space, action_space)"):
+        return definition(StaticKeys(config.agent), spec.observation, spec.action)
 
-    def epochs(descent: Descent) -> Epochs:
-        return make_epochs(
-            descent, make_split(config), fixed_epochs, config.steps_per_iteration is None
-        )
 
-    if not isinstance(rule, EpsilonGreedy):
-        assert isinstance(agent, PPOConfig)
-        return ppo.PPO(
-            agent, actor, rule, epochs(descent(optax.scale_by_adam, ppo.TERMS)), valuation
-        )
-    if isinstance(agent, PQNConfig):
-        return pqn.PQN(
-            agent, actor, rule, epochs(descent(optax.scale_by_radam, pqn.TERMS)), valuation
-        )
-    assert isinstance(agent, DQNConfig)
-    return dqn.DQN(
-        agent,
-        actor,
-        rule,
-        descent(optax.scale_by_adam, dqn.TERMS),
-        window(config),
-        platform == "cpu",
-    )
+def _model(agent: Agent, section: NetworkConfig, network: Network, loops: TimeLoops) -> Model:
+    if network.config:
+        # Arguments go with their module.
+        dropped = {"kwargs": "torso", "core_kwargs": "core"}
+        kept = {name: x for name, x in section if dropped.get(name) not in network.config}
+        try:
+            section = NetworkConfig.model_validate({**kept, **network.config})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem.get("ctx", {}).get("error", None) or (
+                f"the network section has no such key.{suggestion(str(problem['loc'][0]), kept)}"
+            )
+            refuse(agent, f"networks: config {'.'.join(map(str, problem['loc']))}: {cause}")
+    heads = {name: int(size) for name, size in network.heads.items()}
+    vectors = {name: tuple(np.asarray(x, float).tolist()) for name, x in network.vectors.items()}
+    return Model(section, heads, int(network.inputs), vectors, network.gains, network.towers, loops)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+import posixpath
+import re
+from collections.abc import Iterator
 
 from jaxrl.build.memory import size_text
+from jaxrl.build.regimes import PLANNERS
+from jaxrl.build.regimes.planner import Plan
 from jaxrl.config.sections import TuneConfig
-from jaxrl.config.values import label
+from jaxrl.config.values import counted, in_words, label
 
 _MOST_LISTED = 12
 _TOTALS = (
@@ -20,12 +23,6 @@ _TOTALS = (
     "samples_trained",
     "target_updates",
 )
-Plan = Mapping[str, Any]
-
-
-def counted(count: float, noun: str) -> str:
-    number = f"{count:,}" if isinstance(count, int) else f"{count:,.4g}"
-    return f"{number} {noun}{'' if count == 1 else 'es' if noun.endswith('batch') else 's'}"
 
 
 def explain(plan: Plan, *, short: bool = False) -> str:
@@ -40,8 +37,7 @@ def explain(plan: Plan, *, short: bool = False) -> str:
     for group in shown:
         lines += [] if short else [""]
         lines.append(
-            f"{group['agent'].upper()} on {group['env']}, "
-            f"{counted(len(group['members']), 'member')}:"
+            f"{group['agent_class']} on {group['env']}, {counted(len(group['members']), 'member')}:"
         )
         details = (
             _essentials(group, 2)
@@ -76,7 +72,7 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
             f"{counted(each * step['num_envs'], 'episode')}, of up to {group['time_limit']:,} "
             "steps each."
         )
-    yield from _replay(step) if group["agent"] == "dqn" else _epochs(step, points)
+    yield from PLANNERS[group["regime"]].explain(step, points)
     texts = [_totals(point) for point in points]
     if len(set(texts)) == 1:
         yield f"Each member {texts[0]}"
@@ -85,53 +81,6 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
         yield f"With {label(point['swept'])}, each member {text}"
     if len(points) > most:
         yield f"... and {len(points) - most} more settings; `jaxrl explain --json` lists them."
-
-
-def _epochs(step: Plan, points: list[Plan]) -> Iterator[str]:
-    length, sizes, epochs = step["sequence_length"], step["minibatches"], points[0]["epochs"]
-    plural = "" if step["minibatch_windows"] == 1 else "s"
-    unit = (
-        f"sample{plural}" if length == 1 else f"window{plural} of up to {length} consecutive steps"
-    )
-    constant = isinstance(epochs, int) and all(point["epochs"] == epochs for point in points)
-    passes = counted(epochs, "epoch") if constant else "its scheduled or swept number of epochs"
-    order = "shuffled" if step["shuffle"] else "in collection order"
-    if sizes is not None:
-        runs = [f"{len(list(same))} x {size:,}" for size, same in itertools.groupby(sizes)]
-        total = f": {counted(epochs * len(sizes), 'gradient step')}" if constant else ""
-        yield (
-            f"It then trains {passes}, each of {counted(len(sizes), 'minibatch')} "
-            f"({' + '.join(runs)} {unit}, {order}){total}."
-        )
-    elif step["minibatch_windows"]:
-        yield (
-            f"It then trains {passes}, in minibatches of {step['minibatch_windows']:,} {unit} "
-            f"({order}), and a last one with the remainder."
-        )
-    else:
-        yield (
-            f"It then trains {passes}, each of {counted(step['num_minibatches'], 'minibatch')} "
-            f"with equal shares of the {unit} ({order})."
-        )
-
-
-def _replay(step: Plan) -> Iterator[str]:
-    length, tau = step["sequence_length"], step["target_tau"]
-    batch = counted(step["batch_windows"], "sample" if length == 1 else f"{length}-step window")
-    yield (
-        f"After a warm-up of {counted(step['warmup_env_steps'], 'env step')}, it makes one "
-        "gradient step per "
-        f"{counted(step['env_steps_per_update'], 'env step')} ({step['gradient_steps']:.4g} per "
-        f"iteration), on {batch} "
-        f"from the last {step['replay_capacity']:,} steps."
-    )
-    how = "a scheduled share" if isinstance(tau, dict) else "a copy" if tau == 1 else f"{tau:g}"
-    options = ", ".join(step["options"]) or "no double, dueling or prioritized"
-    yield (
-        f"The target network takes {how} of the online one every "
-        f"{counted(step['target_every_env_steps'], 'env step')}; "
-        f"{step['n_step']}-step targets, {step['loss']} loss, {options}."
-    )
 
 
 def _totals(point: Plan) -> str:
@@ -165,6 +114,7 @@ def _details(group: Plan) -> Iterator[str]:
             f"Every {counted(pbt['every_iterations'], 'iteration')} the weakest "
             f"{pbt['fraction']:.0%} copy the strongest; pbt.space sets {', '.join(pbt['space'])}."
         )
+    yield from map(_update, group["updates"])
     yield f"Network, {group['parameters']:,} parameters, {group['activation']}:"
     layers: dict[str, list[list[int]]] = {}
     for name, shape in group["layers"].items():
@@ -181,6 +131,18 @@ def _details(group: Plan) -> Iterator[str]:
         yield f"Path of the {stage}: {path['path']} ({path['reason']})."
 
 
+def _update(update: Plan) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in update["kwargs"].items())
+    steps = (
+        "Each gradient step" if update["every"] == 1 else f"One gradient step in {update['every']}"
+    )
+    extra = f", and adds {update['extra_loss']} to its loss" if update["extra_loss"] else ""
+    return (
+        f"{steps} trains the {in_words(update['networks'])} with {update['optimizer']}"
+        f"{arguments and f' ({arguments})'} at agent.{update['learning_rate']}{extra}."
+    )
+
+
 def _image(image: Plan) -> str:
     ways = []
     if image["layout"]:
@@ -194,16 +156,13 @@ def _image(image: Plan) -> str:
 
 def _depth(layer: str) -> tuple[str, int, str]:
     """Sorts a tower's layers from its input to its heads."""
-    tower, _, name = layer.partition("/")
-    stage = next(
-        (
-            i
-            for i, start in enumerate(("torso", "hidden", "core/", "core"))
-            if name.startswith(start)
-        ),
-        4,
+    found = re.search(r"(^|/)(torso|hidden_\d|core|joined_\d)", layer)
+    tower, name = (
+        (layer[: found.start()], layer[found.start(2) :]) if found else posixpath.split(layer)
     )
-    return tower, stage, name if "_" in name else f"{name}~"
+    stages = ("torso", "hidden", "core/", "core", "joined", "")
+    stage = next(i for i, start in enumerate(stages) if name.startswith(start))
+    return tower or name, stage, name if "_" in name else f"{name}~"
 
 
 def describe_search(tune: TuneConfig) -> str:

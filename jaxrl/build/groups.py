@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.build.regimes import planner_for
 from jaxrl.config.objects import Tagged, Unsaved, saved
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
@@ -18,7 +19,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
-from jaxrl.core.spaces import REVISION, Box, is_off_centre
+from jaxrl.core.spaces import REVISION, Box, is_bounded, is_off_centre
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.envs.revisions import at_revision
@@ -99,29 +100,34 @@ class EnvCache:
         self._revision, self._rescaled = revision, rescaled
         self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
 
-    def get(self, config: EnvConfig) -> Env:
-        alike = self._built.setdefault(_key([*config.params, *_without(config, ["params"])]), [])
+    def get(self, whole: Config) -> Env:
+        """The env of a config, with its Box actions rescaled if the agent acts from -1 to 1."""
+        config, bounded = whole.env, whole.agent.definition.actions == "bounded"
+        key = _key([bounded, *config.params, *_without(config, ["params"])])
+        alike, rescaled = self._built.setdefault(key, []), bounded or self._rescaled
         for index, (first, env) in enumerate(alike):
             same = all(_same_param(first, config, env, name) for name in config.params)
-            if same and self._maps_alike(config, env):
+            if same and (rescaled is not None or self._maps_alike(config, env)):
                 if _fractions(config) - _fractions(first):
-                    self._make(config)  # refuses a fraction where the env declares a whole number
+                    self._make(
+                        config, rescaled
+                    )  # refuses a fraction where the env declares a whole number
                     alike[index] = (config, env)
                 return env
-        alike.append((config, self._make(config)))
+        alike.append((config, self._make(config, rescaled)))
         return alike[-1][1]
 
-    def _make(self, config: EnvConfig) -> Env:
+    def _make(self, config: EnvConfig, rescaled: bool | None) -> Env:
         env = make_env(at_revision(config, self._revision))
-        if self._rescaled is not None and isinstance(env.spec.action, Box):
-            action = dataclasses.replace(env.spec.action, rescaled=self._rescaled)
+        if rescaled is not None and isinstance(env.spec.action, Box):
+            action = dataclasses.replace(env.spec.action, rescaled=rescaled)
             env.spec = dataclasses.replace(env.spec, action=action)
         return env
 
     def _maps_alike(self, config: EnvConfig, env: Env) -> bool:
         """Whether `env` rescales actions as one of its own would, so a sweep changes no member."""
-        action, decided = env.spec.action, self._revision == 1 or self._rescaled is not None
-        if decided or not (isinstance(action, Box) and env.traced_params):
+        action = env.spec.action
+        if self._revision == 1 or not (isinstance(action, Box) and env.traced_params):
             return True
         return is_off_centre(action, first_bounds(config, env)) == action.rescaled
 
@@ -169,7 +175,8 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
     """In the order of their first members."""
     static, env_of = {}, {}
     for config in configs_of(members):
-        env = envs.get(config.env)
+        env = envs.get(config)
+        _check_bounds(config, env)
         if isinstance(env, HostEnv) and config.collect.num_envs > MAX_PYTHON_ENVS:
             raise ConfigError(
                 f"collect.num_envs: Python envs are built and stepped one by one, and the limit is "
@@ -187,20 +194,25 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
     ]
 
 
+def _check_bounds(config: Config, env: Env) -> None:
+    action = env.spec.action
+    if config.agent.definition.actions == "bounded" and isinstance(action, Box):
+        low, high = first_bounds(config.env, env)
+        if not is_bounded(action, (low, high)).all():
+            raise ConfigError(
+                f"agent.name: {config.agent.label} needs actions with finite bounds, and the env's "
+                f"run from {np.min(low):g} to {np.max(high):g}. Give the env's Box bounds."
+            )
+
+
 def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     settings = [settings_of(config, env) for config in configs]
     knots = max(schedules.knots_needed(value) for each in settings for value in each.values())
     cosine = any(schedules.is_cosine(value) for each in settings for value in each.values())
-    epochs = {each.get("epochs") for each in settings}
-    searched = configs[0].pbt.space if configs[0].pbt else {}
-    varies = any(each.get("target_kl") for each in settings) or {
-        "agent.epochs",
-        "agent.target_kl",
-    } & set(searched)
-    only = epochs.pop() if len(epochs) == 1 and not varies else None
+    epochs = {planner_for(config).fixed_epochs() for config in configs}
     watch_return = any(config.stop.mean_return is not None for config in configs)
     steps = max(rollout_length(config, env) for config in configs)
-    fixed_epochs = only if isinstance(only, int) else None
+    fixed_epochs = epochs.pop() if len(epochs) == 1 else None
     return Structure(static, knots, cosine, steps, fixed_epochs, watch_return)
 
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.agents.actor import is_scaled
 from jaxrl.build.groups import first_bounds
-from jaxrl.config.agents import PPOConfig
 from jaxrl.config.schema import Config
 from jaxrl.core.spaces import Box, Space, action_frame
 from jaxrl.envs.protocol import Env
+from jaxrl.learning.actor import NetworkActor, is_scaled
 from jaxrl.networks.images import ImageLayout, layouts
 
 _LARGEST_CODE = 32  # a uint8 entry that stays below this is hardly a picture
@@ -78,8 +77,19 @@ def interface_warnings(config: Config, env: Env) -> Iterator[str]:
         yield "network.scale_images has no effect, since no observation is uint8."
     for entry in parts:
         yield from _entry_warnings(config, entry)
-    if isinstance(env.spec.action, Box) and isinstance(config.agent, PPOConfig):
-        yield from _spread_warnings(config, env, config.agent.initial_log_std)
+    log_std = getattr(config.agent, "initial_log_std", None)
+    if isinstance(env.spec.action, Box) and log_std is not None:
+        yield from _spread_warnings(config, env, log_std)
+
+
+def network_warnings(actor: NetworkActor) -> Iterator[str]:
+    for name, model in actor.models.items():
+        section = model.config
+        if model.inputs and not (section.hidden or section.head_hidden or model.carry_size):
+            yield (
+                f"The {name} is linear in its inputs, since no hidden layer follows them. Set "
+                "network.hidden."
+            )
 
 
 def size_advice(size: float, normalized: bool) -> str | None:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.agents.actor import NetworkActor
 from jaxrl.build.capacity import Capacity
-from jaxrl.config.agents import DQNConfig
-from jaxrl.config.schema import Config, window
+from jaxrl.build.regimes import planner_for
+from jaxrl.config.schema import Config
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
+from jaxrl.learning.actor import NetworkActor
 from jaxrl.storage.arrays import writing_bytes
 from jaxrl.training.evaluation import MOST_ENVS
 from jaxrl.training.population import Population
@@ -45,7 +45,7 @@ def _bytes(tree: Any) -> int:
 
 def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
     """From shapes alone. `working` is rough, and the compiled program knows it better."""
-    actor, agent, rollout = setup.agent.actor, config.agent, setup.rollout_shapes
+    actor, planner, rollout = setup.agent.actor, planner_for(config), setup.rollout_shapes
     assert isinstance(actor, NetworkActor)
     weights, activations = _bytes(actor.shapes), _activations(actor)
     one_env = _bytes(actor.spec.zeros()) + 4 * actor.carry_size
@@ -54,13 +54,7 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
             k.removeprefix(ENV_PARAM): 0.0 for k in setup.setting_names if k.startswith(ENV_PARAM)
         }
         one_env += _bytes(jax.eval_shape(lambda p: env.reset(jax.random.key(0), p)[1], params))
-    samples = setup.steps * setup.num_envs
-    if isinstance(agent, DQNConfig):
-        length = window(config)
-        windows = max(1, agent.batch_size // length) // setup.shards.count
-        passes = setup.num_envs + 2 * windows * (length + agent.n_step - 1 + agent.burn_in)
-    else:
-        passes = samples
+    passes = planner.forward_passes(setup.steps, setup.num_envs)
     working = (
         3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * setup.num_envs * one_env
     )
@@ -73,7 +67,10 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
             host += (
                 3 * setup.num_envs * env.instance_bytes()
             )  # a checkpoint holds their pickles twice
-    learner = (4 if isinstance(agent, DQNConfig) else 3) * weights
+    rates: Any = dict.fromkeys(setup.setting_names, 1.0)
+    learner = _bytes(
+        jax.eval_shape(lambda w: setup.agent.init(jax.random.key(0), w, rates), actor.weight_shapes)
+    )
     evaluation = evaluated * (activations + 3 * one_env) + weights
     return Footprint(learner, replay, setup.num_envs * one_env, working, evaluation, host)
 
@@ -83,9 +80,17 @@ def _activations(actor: NetworkActor) -> int:
 
     def outputs(weights: Any) -> Any:
         features = actor.features(weights, actor.spec.zeros(1, 1))
-        inputs = (features, jnp.ones((1, 1), bool), jnp.zeros((1, actor.carry_size)))
-        variables = {"params": actor.params(weights.flat)}
-        return features, actor.network.apply(variables, *inputs, capture_intermediates=True)[1]
+        params, first = actor.by_network(actor.params(weights.flat)), jnp.ones((1, 1), bool)
+        return features, [
+            model.apply(
+                {"params": params[name]},
+                features,
+                first,
+                jnp.zeros((1, model.carry_size)),
+                capture_intermediates=True,
+            )[1]
+            for name, model in actor.models.items()
+        ]
 
     return _bytes(jax.eval_shape(outputs, actor.weight_shapes))
 
@@ -162,10 +167,7 @@ class MemoryEstimate(NamedTuple):
 
     def refusal(self, config: Config) -> ConfigError:
         member, count, capacity = self.member, self.population.padded, self.capacity
-        steps = (
-            "env.max_episode_steps" if config.collect.episodes_per_env else "collect.steps_per_env"
-        )
-        batch = "agent.batch_size" if isinstance(config.agent, DQNConfig) else steps
+        batch = planner_for(config).batch_key
         size, what, keys = max(
             (member.replay, "replay", ["agent.replay_capacity"]),
             (member.learner * 3, "the network", ["network.hidden", "network.core_size"]),

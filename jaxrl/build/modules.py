@@ -21,7 +21,7 @@ from jaxrl.config.values import suggestion
 from jaxrl.envs.construct import blame, label, own_copy
 from jaxrl.errors import ConfigError
 from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, refuse_state
-from jaxrl.networks.network import Network
+from jaxrl.networks.network import Model
 
 _STEPS, _BATCH = 2, 7  # of the trial, in which no other axis is likely to have the batch's size
 _SIZE_NAMES = ("features", "hidden_features", "hidden_size", "size", "units")
@@ -29,7 +29,7 @@ _INPUT_NAMES = ("in_features", "input_shape")  # what an NNX module may ask abou
 _DEFAULT_SIZE = NetworkConfig().core_size
 
 
-def with_custom_modules(network: Network, features: Any) -> Network:
+def with_custom_modules(network: Model, features: Any) -> Model:
     """Give a network the torso and the cell that its config names, if they are the user's own.
 
     Args:
@@ -204,7 +204,7 @@ def _try_torso(torso: nn.Module, features: Any) -> None:
         )
 
 
-def _try_cell(network: Network, features: Any) -> int:
+def _try_cell(network: Model, features: Any) -> int:
     """Run the network on sequences, and return the size of one tower's carry."""
     cell, size = network.custom.cell, network.config.core_size
     assert cell is not None

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from jaxrl import kernels
 from jaxrl.build import checks
 from jaxrl.build.groups import CompileGroup
+from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import CUDA, TRITON, make_setup
 from jaxrl.build.trials import KernelTrial
-from jaxrl.config.agents import OnPolicyConfig
+from jaxrl.config.values import in_words
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.kernels import cuda
@@ -52,8 +53,12 @@ def choose(
     before: Recorded | None = None,
     *,
     check: bool = True,
+    xla: TrainingSetup | None = None,
 ) -> KernelChoice:
-    """The setup for `members` on each device. `before` are the paths of a run that is resumed."""
+    """The setup for `members` on each device. `before` are the paths of a run that is resumed.
+
+    `xla` is the group's setup without kernels, if that has been made already.
+    """
     mode, target = group.config.runtime.kernels, None
     kept = None if before is None else {stage: _language(before.get(stage)) for stage in STAGES}
     try:
@@ -70,14 +75,13 @@ def choose(
         stages = {
             p.reason: [s for s in paths if paths[s].reason == p.reason] for p in paths.values()
         }
-        reasons = "; ".join(f"{_listed(names)}: {reason}" for reason, names in stages.items())
+        reasons = "; ".join(f"{in_words(names)}: {reason}" for reason, names in stages.items())
         raise ConfigError(
             f"runtime.kernels: no kernel applies to this run ({reasons}). Set it to auto."
         )
     fuse = {stage: path.language for stage, path in paths.items() if path.language}
-    return KernelChoice(
-        make_setup(group, device.platform, fuse, target), paths, [*_warnings(paths, kept)]
-    )
+    setup = xla if xla and not fuse else make_setup(group, device.platform, fuse, target)
+    return KernelChoice(setup, paths, [*_warnings(paths, kept)])
 
 
 def _language(recorded: Mapping[str, Any] | None) -> str | None:
@@ -91,7 +95,7 @@ def _absent(group: CompileGroup, stage: str) -> str | None:
         return "the network has no core"
     if stage == "rollout" and not isinstance(group.env, JaxEnv):
         return "Python envs step on the host"
-    if stage in ("values", "update") and not isinstance(group.config.agent, OnPolicyConfig):
+    if stage in ("values", "update") and not planner_for(group.config).trains_on_rollouts:
         return "this kernel is for agents that train in epochs on a rollout"
     return None
 
@@ -179,15 +183,11 @@ def _warnings(paths: dict[str, StagePath], kept: dict[str, str | None] | None) -
         if (path.failed or changed) and not covered:
             causes.setdefault((changed, path.reason), []).append(stage)
     for (changed, reason), stages in causes.items():
-        names = f"{_listed(stages)} kernel{'s' * (len(stages) > 1)}"
+        names = f"{in_words(stages)} kernel{'s' * (len(stages) > 1)}"
         if changed:
             yield (
-                f"This run cannot keep the path of its {_listed(stages)}: {reason}. From here "
+                f"This run cannot keep the path of its {in_words(stages)}: {reason}. From here "
                 "on its results differ by rounding from those of an unbroken run."
             )
         else:
             yield f"XLA takes the place of the {names}: {reason}."
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxrl.build.agents import make_split
 from jaxrl.build.groups import configs_of, settings_of, time_limit
-from jaxrl.build.interface import images, interface_warnings
+from jaxrl.build.interface import images, interface_warnings, network_warnings
 from jaxrl.build.programs import MemberBatch
+from jaxrl.build.regimes import planner_for
 from jaxrl.build.totals import totals
 from jaxrl.build.warnings import warnings_for
-from jaxrl.config.agents import DQNConfig
-from jaxrl.config.schema import Config, window
+from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.validation import config_warnings
 from jaxrl.config.values import Schedule
+from jaxrl.learning.losses import function_name
+from jaxrl.learning.updates import BoundUpdate
 
 
 def make_plan(batches: Sequence[MemberBatch]) -> dict[str, Any]:
@@ -31,6 +30,7 @@ def make_plan(batches: Sequence[MemberBatch]) -> dict[str, Any]:
         for text in (*interface_warnings(c, batch.group.env), *warnings_for(c))
     ]
     warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
+    warnings += [text for batch in batches for text in network_warnings(batch.actor)]
     return {
         "members": sum(len(batch.group.members) for batch in batches),
         "compiles": len({id(batch.program) for batch in batches}),
@@ -47,7 +47,9 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
     swept = {id(member.config): member.settings for member in group.members}
     return {
         "members": [member.number for member in group.members],
-        "agent": config.agent.name,
+        "agent": to_data(config.agent.name),
+        "agent_class": config.agent.definition.__name__,
+        "regime": config.agent.regime,
         "env": to_data(config.env.id),
         "observation": str(jax.tree.map(str, spec.observation)).replace("'", ""),
         "action": str(spec.action),
@@ -58,6 +60,7 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
         "iteration": _iteration(config),
         "settings": [_point(each, swept[id(each)], batch) for each in configs_of(group.members)],
         "pbt": to_data(config.pbt),
+        "updates": [_update(update) for update in batch.step.updates],
         "layers": parameter_shapes(batch.actor.shapes),
         "activation": config.network.activation,
         "parameters": batch.actor.weight_shapes.flat.size,
@@ -84,31 +87,19 @@ def _point(config: Config, swept: dict[str, Any], batch: MemberBatch) -> dict[st
 
 
 def _iteration(config: Config) -> dict[str, Any]:
-    agent, steps, length = config.agent, config.steps_per_iteration, window(config)
-    common = {**to_data(config.collect), "env_steps": steps, "sequence_length": length}
-    if isinstance(agent, DQNConfig):
-        keys = (
-            "env_steps_per_update warmup_env_steps target_every_env_steps replay_capacity loss "
-            "n_step"
-        )
-        return common | {
-            **{key: getattr(agent, key) for key in keys.split()},
-            "target_tau": to_data(agent.target_tau),
-            "options": [key for key in ("double", "dueling", "prioritized") if getattr(agent, key)],
-            "batch_windows": max(1, agent.batch_size // length),
-            "gradient_steps": float((steps or 0) / agent.update_period),
-        }
-    split, shards = make_split(config), config.runtime.env_shards
-    common |= {
-        "minibatch_windows": split.size and split.size * shards,
-        "num_minibatches": split.count,
-        "shuffle": split.shuffle,
+    sizes = {"env_steps": config.steps_per_iteration, "sequence_length": config.window_length}
+    return {**to_data(config.collect), **sizes, **planner_for(config).iteration()}
+
+
+def _update(update: BoundUpdate) -> dict[str, Any]:
+    return {
+        "networks": list(update.loss.trained),
+        "optimizer": update.optimizer.name,
+        "kwargs": to_data(getattr(update.optimizer.factory, "keywords", {})),
+        "learning_rate": update.learning_rate,
+        "every": update.every,
+        "extra_loss": update.loss.extra and function_name(update.loss.extra),
     }
-    if config.collect.steps_per_env is None:
-        return common | {"minibatches": None}
-    windows = config.collect.num_envs // shards * math.ceil(config.collect.steps_per_env / length)
-    _, sizes = split.spans(windows, np.arange(split.shape(windows)[0]))
-    return common | {"minibatches": (sizes * shards).tolist()}
 
 
 def parameter_shapes(params: Any) -> dict[str, list[int]]:

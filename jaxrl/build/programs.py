@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl.agents.actor import NetworkActor
 from jaxrl.build.capacity import Capacity
 from jaxrl.build.groups import (
     CompileGroup,
@@ -23,12 +22,13 @@ from jaxrl.build.groups import (
 )
 from jaxrl.build.memory import Footprint, MemoryEstimate, footprint
 from jaxrl.build.paths import KernelChoice, Recorded, choose
+from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import make_setup
-from jaxrl.config.agents import DQNConfig
 from jaxrl.config.sweeps import Member
-from jaxrl.config.values import values_of
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.errors import ConfigError
+from jaxrl.learning.actor import NetworkActor
+from jaxrl.learning.updates import GradientStep
 from jaxrl.training.host import HostProgram
 from jaxrl.training.population import Population
 from jaxrl.training.program import Program
@@ -62,6 +62,11 @@ class MemberBatch:
         actor = self.program.setup.agent.actor
         assert isinstance(actor, NetworkActor)
         return actor
+
+    @property
+    def step(self) -> GradientStep:
+        regime: Any = self.program.setup.agent
+        return regime.step
 
 
 class Builder:
@@ -142,8 +147,8 @@ class Builder:
         key = (group.structure, population)
         if key not in self._programs:
             members, began = population.each if population.together else 1, time.perf_counter()
-            before = self._paths.get(group.members[0].number)
-            choice = choose(group, jax.local_devices()[0], members, before)
+            before, xla = self._paths.get(group.members[0].number), self._parts.get(key[0])
+            choice = choose(group, jax.local_devices()[0], members, before, xla=xla and xla.setup)
             self._compile_seconds += time.perf_counter() - began
             kind = HostProgram if isinstance(group.env, HostEnv) else Program
             self._programs[key] = kind(choice.setup, population, self.evaluation_env(group)), choice
@@ -215,12 +220,11 @@ def devices_for(group: CompileGroup) -> list[Any]:
 
 def _population(group: CompileGroup, members: int) -> Population:
     devices = devices_for(group)
-    # A CPU core is fastest on one member at a time, which stays in its cache. But Python envs
-    # step together, and taking turns would copy each member's replay out and back.
+    # Python envs step together, whatever the regime.
     together = (
         devices[0].platform != "cpu"
         or isinstance(group.env, HostEnv)
-        or isinstance(group.config.agent, DQNConfig)
+        or not planner_for(group.config).members_take_turns
     )
     return Population.plan(members, devices, group.config.runtime.env_shards, together)
 
@@ -228,13 +232,7 @@ def _population(group: CompileGroup, members: int) -> Population:
 def _check_counts(group: CompileGroup) -> None:
     """One iteration's counts are int32."""
     for config in configs_of(group.members):
-        agent, steps = config.agent, group.structure.steps * config.collect.num_envs
-        if isinstance(agent, DQNConfig):
-            samples = (steps / agent.env_steps_per_update + 1) * max(
-                agent.batch_size, agent.sequence_length
-            )
-        else:
-            samples = steps * max(values_of(config.settings["epochs"] or 1))
+        samples = planner_for(config).most_samples(group.structure.steps * config.collect.num_envs)
         if samples >= 2**31:
             raise ConfigError(
                 f"collect.num_envs: one iteration could train on {samples:,.0f} samples, and the "

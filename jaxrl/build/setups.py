@@ -8,16 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl import kernels
-from jaxrl.agents import fused, fused_loops
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.descent import autodiff
-from jaxrl.agents.epochs import Epochs
-from jaxrl.agents.values import Valuation
-from jaxrl.build.agents import make_actor, make_agent
+from jaxrl.build.agents import make_actor, make_regime
 from jaxrl.build.groups import CompileGroup
-from jaxrl.config.agents import DQNConfig
-from jaxrl.config.schema import Config
+from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import Backend
 from jaxrl.core.reductions import Shards
+from jaxrl.learning import fused, fused_loops
+from jaxrl.learning.epochs import Epochs
+from jaxrl.learning.updates import GradientStep
+from jaxrl.learning.values import Valuation
 from jaxrl.networks.cores import TimeLoops
 from jaxrl.training.setup import TrainingSetup
 
@@ -35,25 +34,27 @@ def make_setup(
     """`target` is the device that the CUDA kernels among `fuse` are laid out for."""
     config, structure = group.config, group.structure
     fuse, target = fuse or {}, target or kernels.Target()
-    if "core" in fuse and config.network.has_custom_core:
-        raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
     loops = (
         TimeLoops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
     )
     actor, rollout = make_actor(config, group.env.spec, loops), _ROLLOUTS.get(fuse.get("rollout"))
+    if "core" in fuse and any(model.custom.cell for model in actor.models.values()):
+        raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
     num_envs = config.collect.num_envs // config.runtime.env_shards
     epochs = functools.partial(
         fused_loops.KernelEpochs, target=target, samples=structure.steps * num_envs
     )
-    agent: Any = make_agent(
-        config,
-        actor,
-        structure.fixed_epochs,
+    backend = Backend(
         platform,
-        fused.gradient if fuse.get("gradient") == TRITON else autodiff,
+        structure.fixed_epochs,
         epochs if "update" in fuse else Epochs,
         fused_loops.valuation(target) if "values" in fuse else Valuation(),
     )
+    gradient = fused.gradient if fuse.get("gradient") == TRITON else None
+    agent: Any = make_regime(config, actor, backend, gradient)
+    if gradient or "update" in fuse:
+        _check_step(agent.step, whole="update" in fuse)
+    samples = math.inf if fuse else planner_for(config).samples_per_inlined_step()
     return TrainingSetup(
         env=group.env,
         agent=agent,
@@ -66,15 +67,18 @@ def make_setup(
         watch_return=structure.watch_return,
         pbt=config.pbt,
         unroll=1 if platform == "cpu" else 4,
-        gradient_work=_gradient_work(config, actor, fuse),
+        gradient_work=samples * actor.weight_shapes.flat.size,
         fused_rollout=rollout and functools.partial(rollout, actor),
         undoes_faults="update" in fuse and agent.epochs.undoes_faults,
     )
 
 
-def _gradient_work(config: Config, actor: NetworkActor, fuse: Fused) -> float:
-    # Only DQN's iterations are short enough to gain, and a kernel cannot hold every user's layer.
-    plain = config.network.torso == "mlp" and not config.network.has_custom_core
-    if not isinstance(config.agent, DQNConfig) or not plain or fuse:
-        return math.inf
-    return (config.agent.batch_size + config.collect.num_envs) * actor.weight_shapes.flat.size
+def _check_step(step: GradientStep, whole: bool) -> None:
+    """Decline updates whose gradient, or if `whole` whose optimiser too, a kernel cannot take."""
+    if obstacle := step.kernel_obstacle():
+        raise kernels.Unsupported(obstacle)
+    if whole and not (optimizer := step.updates[0].optimizer).elementwise:
+        raise kernels.Unsupported(
+            f"this kernel takes an optimiser that moves each weight on its own, which jaxrl does "
+            f"not know of {optimizer.name} with these arguments"
+        )

@@ -12,18 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.ppo import PPO
-from jaxrl.agents.pqn import PQN
 from jaxrl.build.groups import CompileGroup
+from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import Fused, make_setup
-from jaxrl.config.agents import DQNConfig
-from jaxrl.config.schema import window
 from jaxrl.core import schedules
 from jaxrl.core.reductions import ENV_AXIS
 from jaxrl.core.spaces import ACTION_MASK, Discrete
 from jaxrl.core.types import Rollout, Settings, Weights
 from jaxrl.kernels import Target
+from jaxrl.learning.actor import NetworkActor
+from jaxrl.learning.epoch_regime import EpochRegime
 from jaxrl.training import iteration
 from jaxrl.training.collect import collect
 from jaxrl.training.setup import TrainingSetup
@@ -35,7 +33,7 @@ _TOLERANCE, _FLOOR = 0.1, 2e-3  # of an array's norm, and of the norm of all tho
 # Rounding can flip an action or a ReLU, so that a case differs although the kernel is right.
 _MAY_DIFFER = 0.25
 # Few and small steps, since those of a whole iteration would magnify rounding.
-_SETTINGS = {"learning_rate": 3e-5, "epochs": 2, "target_kl": np.inf, "epsilon": 0.25}
+_SETTINGS = {"learning_rate": 3e-5, "epsilon": 0.25}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,14 +52,12 @@ class KernelTrial:
     @functools.cached_property
     def setup(self) -> TrainingSetup:
         member, structure = self.group.members[0], self.group.structure
-        config, agent = member.config, member.config.agent
-        if isinstance(agent, DQNConfig) and self.stage != "rollout":
-            # One rollout fills a small replay with whole windows, and makes two gradient steps due.
-            structure = dataclasses.replace(structure, steps=2 * (window(config) + agent.n_step))
-            steps = structure.steps * config.collect.num_envs
-            changes = {"warmup_env_steps": 0, "env_steps_per_update": steps / 2}
-            agent = agent.model_copy(update={**changes, "replay_capacity": steps})
-            member = member._replace(config=config.model_copy(update={"agent": agent}))
+        if self.stage != "rollout":
+            config, steps = planner_for(member.config).for_trial(structure.steps)
+            member, structure = (
+                member._replace(config=config),
+                dataclasses.replace(structure, steps=steps),
+            )
         group = dataclasses.replace(self.group, members=[member], structure=structure)
         return make_setup(group, self.platform, self.fuse, self.target)
 
@@ -76,7 +72,7 @@ class KernelTrial:
 
         def member(hparams: HParams, flat: Array, rollout: Rollout) -> Any:
             weights = _actor(self.setup).untrained(flat)
-            run = functools.partial(stage, self.setup, hparams, weights)
+            run = functools.partial(stage, self.setup, hparams, self._settings(hparams), weights)
             return jax.vmap(run, axis_name=ENV_AXIS)(rollout)
 
         def shape(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
@@ -88,6 +84,15 @@ class KernelTrial:
         )
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.vmap(member)).trace(self._hparams(0), flat, rollout)
+
+    def _settings(self, hparams: HParams) -> Settings:
+        values = schedules.read(hparams.table, jnp.int32(0), jnp.zeros(2, jnp.int32))
+        fixed = _SETTINGS | planner_for(self.group.config).trial_settings()
+        # They stay traced, so that the kernel's source stays the one that training uses.
+        return {
+            name: jnp.where(x == x, fixed[name], x) if name in fixed else x
+            for name, x in self.setup.named(values).items()
+        }
 
     def _hparams(self, seed: int) -> HParams:
         members = [self.group.members[0]._replace(seed=seed + i) for i in range(self.members)]
@@ -136,20 +141,12 @@ def _made_up_rollout(
     )
 
 
-def _settings(setup: TrainingSetup, hparams: HParams) -> Settings:
-    settings = setup.named(schedules.read(hparams.table, jnp.int32(0), jnp.zeros(2, jnp.int32)))
-    # They stay traced, so that the kernel's source stays the one that training uses.
-    return {
-        k: jnp.where(x == x, _SETTINGS[k], x) if k in _SETTINGS else x for k, x in settings.items()
-    }
-
-
 def _rollout(
-    setup: TrainingSetup, hparams: HParams, weights: Weights, unused: Rollout
+    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, unused: Rollout
 ) -> list[Any]:
     state = iteration.init(setup, hparams, weights)
     inputs = iteration.begin(setup, state, hparams, jnp.array(True))
-    values = jnp.stack(list(_settings(setup, hparams).values()))
+    values = jnp.stack(list(settings.values()))
     _, rollout, info = collect(setup, weights, state.envs, inputs._replace(values=values))
     valid = rollout.valid[:_STEPS]
 
@@ -161,9 +158,9 @@ def _rollout(
 
 
 def _values(
-    setup: TrainingSetup, hparams: HParams, weights: Weights, rollout: Rollout
+    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
 ) -> list[Any]:
-    assert isinstance(setup.agent, PPO | PQN)
+    assert isinstance(setup.agent, EpochRegime)
     valuation = setup.agent.valuation
     outputs, value, next_value = valuation.values(setup.agent.actor, weights, rollout)
     decay = jnp.where(rollout.done, 0.0, 0.9)
@@ -173,10 +170,10 @@ def _values(
 
 
 def _learning(
-    setup: TrainingSetup, hparams: HParams, weights: Weights, rollout: Rollout
+    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
 ) -> list[Any]:
     key, agent = jax.random.key(hparams.seed), setup.agent
-    start = agent.init(key, weights)
+    start = agent.init(key, weights, settings)
     # A new optimiser's step follows only the gradient's sign, which rounding can flip.
     warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), start.optimizer)
     learner, _, report = agent.learn(
@@ -184,7 +181,7 @@ def _learning(
         start._replace(optimizer=warm),
         agent.init_memory(rollout),
         rollout,
-        _settings(setup, hparams),
+        settings,
     )
     moved = _actor(setup).params(learner.weights.flat - weights.flat)
     counts = [report.gradient_steps, report.samples_trained]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import typing
 from collections.abc import Iterator
 
-from jaxrl.config.agents import AGENTS
+from jaxrl.config.agents import AgentConfig
+from jaxrl.config.definitions import built_in_sections
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.values import suggestion
@@ -114,19 +115,23 @@ def subsection(annotation: typing.Any) -> type[Section] | None:
     return next(filter(None, map(subsection, typing.get_args(annotation))), None)
 
 
-def all_keys(agent: str, section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+def all_keys(
+    agent: type[AgentConfig], section: type[Section] = Config, prefix: str = ""
+) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        inner = AGENTS[agent] if prefix + name == "agent" else subsection(field.annotation)
+        inner = agent if prefix + name == "agent" else subsection(field.annotation)
         if inner:
             yield from all_keys(agent, inner, f"{prefix}{name}.")
 
 
-def unknown_key(key: str, agent: str) -> str:
-    agent = agent if agent in AGENTS else "ppo"
+def unknown_key(key: str, section: type[AgentConfig]) -> str:
+    """The message for a dotted key that a config with this `agent` section does not have."""
+    built_in = built_in_sections()
+    agent = next((k for k in built_in if built_in[k] is section), section.definition.__name__)
     parent, _, name = key.rpartition(".")
-    keys = list(all_keys(agent))
-    owners = [other for other, section in AGENTS.items() if name in section.model_fields]
+    keys = list(all_keys(section))
+    owners = [other for other, each in built_in.items() if name in each.model_fields]
     word = name.lower().replace("-", "_")
     named = [ours for ours, names in FOREIGN.items() if word in names.split()]
     ours = next((other for other in named if other in keys), None)

@@ -22,6 +22,7 @@ _FREE = (
     ("env", "params"),
     ("network", "kwargs"),
     ("network", "core_kwargs"),
+    ("agent", "optimizer", "kwargs"),
     *DOTTED,
 )
 _SECTIONS = (
@@ -35,7 +36,18 @@ _SECTIONS = (
     "checkpoint",
     "runtime",
 )
-_NAMES = ("env.id", "network.torso", "network.core", "env.wrappers", "env.wrappers.id", "callbacks")
+_NAMES = (
+    "env.id",
+    "network.torso",
+    "network.core",
+    "env.wrappers",
+    "env.wrappers.id",
+    "agent.name",
+    "agent.optimizer",
+    "agent.optimizer.id",
+    "agent.extra_loss",
+    "callbacks",
+)
 _BITS_PER_DIGIT = 3.33
 _PAIRS = [
     ("collect", "steps_per_env", "episodes_per_env"),
@@ -50,6 +62,7 @@ _RIVAL: dict[KeyPath, str] = {
 class ConfigLayer(NamedTuple):
     data: dict[str, Any]
     places: dict[KeyPath, str]  # where each key was written; () holds the place of the rest
+    imports: bool = True  # false leaves a user's agent unimported, and its keys unchecked
 
 
 def place_of(places: Mapping[KeyPath, str], key: str) -> str:
@@ -116,7 +129,7 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
         path = (*prefix, *str(key).strip().split("."))
         dotted = next((root for root in DOTTED if path[: len(root)] == root != path), None)
         is_domain = dotted and isinstance(value, dict) and {"low", "high", "choices"} & set(value)
-        opaque = is_domain or (path[:2] in _FREE and len(path) > 2 and not dotted)
+        opaque = is_domain or (not dotted and any(path[: len(x)] == x != path for x in _FREE))
         if isinstance(value, dict) and value and "unit" not in value and not opaque:
             yield from _entries(value, path)
         elif dotted:
@@ -165,6 +178,10 @@ def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:
 def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
     if path == ("init_from",) and isinstance(base, str) and isinstance(top, dict):
         base = {"run": base}
+    if path == ("agent", "optimizer") and isinstance(top, dict) and not is_null(base):
+        base = base if isinstance(base, dict) else {"id": base}
+        # Another optimiser would not take the old one's arguments.
+        base = base if top.get("id", base.get("id")) == base.get("id") else {}
     if not isinstance(base, dict) or not isinstance(top, dict):
         return top
     is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)

@@ -32,6 +32,11 @@ def load_config(source: Source, overrides: Overrides | None = None) -> Config:
     return validate_with_sweep(load_layer(source, overrides))
 
 
+def load_record(path: Path) -> Config:
+    """The config that a run folder holds. This runs none of the user's code."""
+    return validate_with_sweep(load_layer(path)._replace(imports=False))
+
+
 def load_layer(source: Source, overrides: Overrides | None = None) -> ConfigLayer:
     if isinstance(source, Config):
         layer = layer_of(source)

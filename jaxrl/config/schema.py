@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, PrivateAttr, model_validator
+from pydantic import Field, PlainValidator, PrivateAttr, ValidationInfo, model_validator
 
-from jaxrl.config.agents import AGENTS, WITHOUT_BUDGET, AgentConfig, DQNConfig, OnPolicyConfig
+from jaxrl.config.agents import AgentConfig
+from jaxrl.config.definitions import read_agent, section_for
+from jaxrl.config.regimes import MAX_STEPS_PER_ITERATION
 from jaxrl.config.section import ONE_OR_MORE, Conflict, Name, Section
 from jaxrl.config.sections import (
     Budget,
@@ -28,31 +29,22 @@ from jaxrl.config.values import (
     NONE_IF_NULL,
     Schedule,
     count,
-    shown,
     suggestion,
-    to_choice,
 )
 
 MAX_MEMBERS = 100_000
-MAX_STEPS_PER_ITERATION = 2**30
 
 
-def _agent_class(data: Any) -> type[AgentConfig]:
-    if not isinstance(data, Mapping):
-        raise ValueError(f"expected keys like {{name: ppo}}, got {shown(data)}")
-    if "name" not in data:
-        raise Conflict("name", f"set this to one of {', '.join(AGENTS)}")
-    try:
-        return AGENTS[to_choice(data["name"], tuple(AGENTS))]
-    except ValueError as error:
-        raise Conflict("name", str(error)) from None
+def _may_import(info: ValidationInfo) -> bool:
+    """Whether a user's agent is imported to check its keys. See `ConfigLayer.imports`."""
+    return (info.context or {}).get("imports", True)
 
 
 class Config(Section):
     """A validated, immutable config. Its fields are the keys of a config file."""
 
     env: EnvConfig
-    agent: Annotated[AgentConfig, PlainValidator(lambda v: _agent_class(v).model_validate(v))]
+    agent: Annotated[AgentConfig, PlainValidator(lambda v, info: read_agent(v, _may_import(info)))]
     network: NetworkConfig = NetworkConfig()
     collect: CollectConfig = CollectConfig()
     stop: StopConfig = StopConfig()
@@ -77,20 +69,21 @@ class Config(Section):
     tune: Annotated[TuneConfig | None, NONE_IF_NULL] = None
     """The search that `jaxrl tune` runs. `jaxrl train` does not read it."""
     pbt: Annotated[PBTConfig | None, NONE_IF_NULL] = None
-    """Population-based training, for PPO and PQN."""
+    """Population-based training, for agents without replay."""
 
     # What the user wrote, without defaults: a sweep or an override may change the defaults too.
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
     _places: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
+    _imports: bool = PrivateAttr(default=True)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _resolve(cls, data: Any, validate: Any) -> Config:
+    def _resolve(cls, data: Any, validate: Any, info: ValidationInfo) -> Config:
         if not isinstance(data, dict):
             return validate(data)
-        config = validate(_with_defaults(data))
-        config._given = data
-        for check in (_check_stop, _check_collect, _check_shards, _check_pbt):
+        config = validate(_with_defaults(data, _may_import(info)))
+        config._given, config._imports = data, _may_import(info)
+        for check in (_check_stop, _check_agent, _check_shards, _check_pbt):
             check(config)
         return config
 
@@ -104,6 +97,13 @@ class Config(Section):
         """None where whole episodes are collected."""
         steps = self.collect.steps_per_env
         return None if steps is None else steps * self.collect.num_envs
+
+    @property
+    def window_length(self) -> int:
+        """The consecutive steps in one training window: 1 without a core."""
+        if self.network.core == "none":
+            return 1
+        return self.agent.window_length(self.collect.steps_per_env)
 
     def iterations_of(self, budget: Budget) -> int | None:
         """The iterations after which a budget is met, if that is known in advance."""
@@ -124,9 +124,9 @@ def has_budget(budget: Budget) -> bool:
     return bool(budget.iterations or budget.env_steps)
 
 
-def _with_defaults(data: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(data: dict[str, Any], imports: bool) -> dict[str, Any]:
     try:
-        agent = _agent_class(data.get("agent"))
+        agent = section_for(data.get("agent"), imports)
     except ValueError:
         return data  # reported by the field
     network, collect = data.get("network") or {}, data.get("collect") or {}
@@ -137,16 +137,17 @@ def _with_defaults(data: dict[str, Any]) -> dict[str, Any]:
     by_torso = {"mlp": {}, "cnn": {"hidden": (128,), "activation": "relu"}}.get(
         torso, {"hidden": ()}
     )
-    by_agent = dict(agent.collect_defaults)
-    if collect.get("episodes_per_env") is not None:
+    by_agent = dict(agent.section_defaults["collect"])
+    if collect.get("steps_per_env") is not None:
+        by_agent.pop("episodes_per_env", None)
+    if (by_agent | collect).get("episodes_per_env") is not None:
         del by_agent["steps_per_env"]
     budgets = [data.get(name) for name in ("stop", "schedule_budget")]
     budgeted = any(b.get(k) for b in budgets if isinstance(b, dict) for k in Budget.model_fields)
-    unbudgeted = {k: v for k, v in WITHOUT_BUDGET.items() if k in agent.model_fields}
     return {
         **data,
-        "agent": {**({} if budgeted else unbudgeted), **data["agent"]},
-        "network": {**agent.network_defaults, **by_torso, **network},  # type: ignore[dict-item]
+        "agent": {**({} if budgeted else agent.unbudgeted_defaults), **data["agent"]},
+        "network": {**agent.section_defaults["network"], **by_torso, **network},  # type: ignore[dict-item]
         "collect": {**by_agent, **collect},
     }
 
@@ -174,49 +175,15 @@ def _check_stop(config: Config) -> None:
                 )
 
 
-def _check_collect(config: Config) -> None:
-    agent, steps = config.agent, config.steps_per_iteration
-    if isinstance(agent, DQNConfig):
-        if steps is None:
-            raise Conflict(
-                "collect.episodes_per_env",
-                "DQN collects steps, not whole episodes. Set collect.steps_per_env, and "
-                "stop.episodes to train for a number of episodes; or use agent.name ppo or pqn",
-            )
-        if steps * agent.update_period.denominator > MAX_STEPS_PER_ITERATION:
-            raise Conflict(
-                "collect", "too many steps per iteration. Lower num_envs or steps_per_env"
-            )
-        if agent.burn_in and config.network.core == "none":
-            raise Conflict("agent.burn_in", "this needs a core. Set network.core to gru or lstm")
-    if (steps or 0) > MAX_STEPS_PER_ITERATION:
+def _check_agent(config: Config) -> None:
+    config.agent.check_against(config)
+    if (config.steps_per_iteration or 0) > MAX_STEPS_PER_ITERATION:
         raise Conflict("collect", "num_envs times steps_per_env is above 2^30. Lower one of them")
-    if isinstance(agent, OnPolicyConfig) and steps and agent.num_minibatches:
-        units = config.collect.num_envs * -(-(steps // config.collect.num_envs) // window(config))
-        # The default of 4 gives way in a tiny batch; a number that the user chose does not.
-        if agent.num_minibatches > max(units, 4):
-            what = "samples" if window(config) == 1 else f"windows of {window(config)} steps"
-            raise Conflict(
-                "agent.num_minibatches", f"an iteration has only {units} {what}. Use at most that"
-            )
-
-
-def window(config: Config) -> int:
-    """The length of a training window: 1 without a core, and never more than a rollout."""
-    if config.network.core == "none":
-        return 1
-    rollout = config.collect.steps_per_env if isinstance(config.agent, OnPolicyConfig) else None
-    return min(config.agent.sequence_length, rollout or config.agent.sequence_length)
 
 
 def _check_shards(config: Config) -> None:
-    shards, length = config.runtime.env_shards, window(config)
-    sizes = {"collect.num_envs": config.collect.num_envs}
-    for key in ("minibatch_size", "batch_size"):
-        if size := getattr(config.agent, key, None):
-            sizes[f"agent.{key}"] = max(1, size // length)
-    if isinstance(config.agent, DQNConfig):
-        sizes["agent.replay_capacity"] = config.agent.replay_capacity
+    shards, sizes = config.runtime.env_shards, {"collect.num_envs": config.collect.num_envs}
+    sizes |= config.agent.sizes_to_shard(config.window_length)
     for key, size in sizes.items():
         if size % shards:
             raise Conflict(
@@ -227,10 +194,8 @@ def _check_shards(config: Config) -> None:
 
 
 def _check_pbt(config: Config) -> None:
-    if config.pbt is None:
+    if config.pbt is None or config.agent.definition is None:
         return
-    if not isinstance(config.agent, OnPolicyConfig):
-        raise Conflict("pbt", "population-based training needs agent.name ppo or pqn")
     traced = {f"agent.{name}": mark for name, mark in config.agent.traced().items()}
     for key, bounds in config.pbt.space.items():
         if key not in traced:

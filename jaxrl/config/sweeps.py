@@ -62,12 +62,13 @@ def validate_with_sweep(layer: ConfigLayer) -> Config:
 
 
 def layer_of(config: Config) -> ConfigLayer:
-    return ConfigLayer(config._given, {(): "config", **config._places})
+    return ConfigLayer(config._given, {(): "config", **config._places}, config._imports)
 
 
-def members(config: Config) -> list[Member]:
-    """Every member, in sweep order with seeds fastest."""
-    pairs = itertools.product(_points(layer_of(config)), range(config.num_seeds))
+def members(config: Config, imports: bool = True) -> list[Member]:
+    """Every member, in sweep order with seeds fastest. `imports` is that of `ConfigLayer`."""
+    points = _points(layer_of(config)._replace(imports=imports))
+    pairs = itertools.product(points, range(config.num_seeds))
     return [Member(n, point.config.seed + i, *point) for n, (point, i) in enumerate(pairs)]
 
 
@@ -86,7 +87,7 @@ def _points(layer: ConfigLayer) -> list[SweepPoint]:
             )
     _check_size(layer.data, sweep, place_of(places, "sweep"))
     grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
-    points = [point_at(ConfigLayer(layer.data, places), settings) for settings in grid]
+    points = [point_at(layer._replace(places=places), settings) for settings in grid]
     _refuse_repeats(points, places)
     return points
 
@@ -111,7 +112,7 @@ def _check_size(data: dict[str, Any], sweep: dict[str, list[Any]], where: str) -
 def point_at(layer: ConfigLayer, settings: Mapping[str, Any]) -> SweepPoint:
     """The config with some dotted keys changed."""
     change = make_layer(settings, layer.places, Path()).data
-    config = validate(ConfigLayer(merge(layer.data, change), layer.places))
+    config = validate(layer._replace(data=merge(layer.data, change)))
     return SweepPoint({key: _read(config, key, value) for key, value in settings.items()}, config)
 
 

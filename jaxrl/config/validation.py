@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pydantic import ValidationError
 
+from jaxrl.config.agents import AgentConfig
 from jaxrl.config.ambiguity import ambiguities_in
+from jaxrl.config.definitions import section_for
 from jaxrl.config.hints import unknown_key
 from jaxrl.config.layers import ConfigLayer, place_of
 from jaxrl.config.schema import Config
@@ -22,25 +24,31 @@ _EXAMPLES = {"env": "{id: CartPole-v1}", "agent": "{name: ppo}", "stop": "{env_s
 
 def validate(layer: ConfigLayer) -> Config:
     try:
-        config = Config.model_validate(layer.data)
+        config = Config.model_validate(layer.data, context={"imports": layer.imports})
     except ValidationError as error:
-        agent = layer.data.get("agent")
-        name = str(agent.get("name")).lower() if isinstance(agent, dict) else "ppo"
         # An unknown key is often why another is missing, so it comes first.
         found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        problems = [_describe(problem, name) for problem in found[:_MAX_PROBLEMS]]
+        problems = [_describe(problem, layer) for problem in found[:_MAX_PROBLEMS]]
         lines = [f"{place_of(layer.places, key)}: {key}: {text}" for key, text in problems]
         raise ConfigError("\n".join(s if s[-1] in ".?" else f"{s}." for s in lines)) from None
     config._places = layer.places
     return config
 
 
-def _describe(problem: Mapping[str, Any], agent: str) -> tuple[str, str]:
+def _agent_section(layer: ConfigLayer) -> type[AgentConfig]:
+    """That of the layer's agent, or PPO's if that is not known."""
+    with suppress(ValueError):
+        if (section := section_for(layer.data.get("agent"), layer.imports)).definition:
+            return section
+    return section_for({"name": "ppo"})
+
+
+def _describe(problem: Mapping[str, Any], layer: ConfigLayer) -> tuple[str, str]:
     key, kind = ".".join(map(str, problem["loc"])), problem["type"]
     cause = problem.get("ctx", {}).get("error")
     example = f" like {_EXAMPLES[key]}" if key in _EXAMPLES else ""
     if kind == "extra_forbidden":
-        return key, unknown_key(key, agent)
+        return key, unknown_key(key, _agent_section(layer))
     if kind == "missing":
         return key, f"this key is required. Add it{example and ','}{example}"
     if kind in ("model_type", "dict_type"):

@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BeforeValidator, PlainValidator
@@ -41,6 +41,17 @@ def _is_word(value: Any) -> bool:
 def label(settings: Mapping[str, Any]) -> str:
     """The name of a point of a sweep."""
     return " ".join(f"{key}={value}".replace("'", "") for key, value in settings.items())
+
+
+def counted(count: float, noun: str) -> str:
+    """A count with its noun: `1 epoch`, `4 minibatches`."""
+    number = f"{count:,}" if isinstance(count, int) else f"{count:,.4g}"
+    return f"{number} {noun}{'' if count == 1 else 'es' if noun.endswith('batch') else 's'}"
+
+
+def in_words(names: Sequence[str], joint: str = "and") -> str:
+    """A list as a sentence has it: `a, b and c`."""
+    return f" {joint} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def by_setting(members: Iterable[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:

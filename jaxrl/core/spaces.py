@@ -23,15 +23,23 @@ UNBOUNDED, _UNBOUNDED_INTEGER = 1e18, 2e9
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """An array of numbers. MultiBinary is a Box of bool."""
+    """An array of numbers. Gymnasium's MultiBinary is a Box of bool.
+
+    Attributes:
+        shape: The array's shape.
+        dtype: The name of its dtype. An observation's is float32, int32, uint8 or bool.
+        pixels: Whether it is uint8 from 0 to 255, which networks see as 0 to 1.
+        rescaled: For an action, whether the agent's -1 to 1 is mapped onto the env's bounds.
+    """
 
     shape: tuple[int, ...]
-    dtype: str = "float32"  # an observation's is float32, int32, uint8 or bool
-    pixels: bool = False  # uint8 over 0..255, which networks see as 0..1
-    rescaled: bool = False  # of an action: the agent's -1..1 is mapped onto the bounds
+    dtype: str = "float32"
+    pixels: bool = False
+    rescaled: bool = False
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -40,10 +48,17 @@ class Box:
 
 @dataclasses.dataclass(frozen=True)
 class Discrete:
-    """One choice (shape `()`) or an array of choices, which is Gymnasium's MultiDiscrete."""
+    """One choice, or an array of choices, which is Gymnasium's MultiDiscrete.
 
-    sizes: tuple[int, ...]  # one per element, in row-major order
-    starts: tuple[int, ...]  # the lowest value of each element
+    Attributes:
+        sizes: The number of choices of each element, in row-major order.
+        starts: The lowest value of each element in the env. An agent counts its choices from 0.
+        shape: The array's shape, which is `()` for one choice.
+        dtype: The name of its dtype.
+    """
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]
     shape: tuple[int, ...] = ()
     dtype: str = "int32"
 
@@ -128,14 +143,22 @@ def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str,
     return None
 
 
+def _largest_bound(space: Box) -> float:
+    return _UNBOUNDED_INTEGER if space.dtype in ("int32", "uint32") else UNBOUNDED
+
+
+def is_bounded(space: Box, bounds: tuple[Any, Any]) -> Any:
+    """Which elements of a Box action have both bounds, from its flat bounds `[A]`."""
+    return (bounds[0] > -_largest_bound(space)) & (bounds[1] < _largest_bound(space))
+
+
 def action_frame(space: Box, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
     """The centre and the half width of each element of a Box action, from its flat bounds `[A]`.
 
     An element that lacks a bound is centred on its value nearest to zero, with a half width of 1.
     """
-    largest = _UNBOUNDED_INTEGER if space.dtype in ("int32", "uint32") else UNBOUNDED
-    low, high = (bound.clip(-largest, largest) for bound in bounds)
-    bounded = (low > -largest) & (high < largest)
+    low, high = (bound.clip(-_largest_bound(space), _largest_bound(space)) for bound in bounds)
+    bounded = is_bounded(space, (low, high))
     nearest = low.clip(min=0) + high.clip(max=0)
     return bounded * (low + high) / 2 + ~bounded * nearest, bounded * (high - low) / 2 + ~bounded
 

@@ -1,4 +1,4 @@
-"""The contract between an agent and the code that runs it.
+"""The contract between learning and the code that collects experience for it.
 
 Axis letters: `P` members, `T` time, `N` envs, `L` sequence length, `B` sequences in a minibatch,
 `A` action elements, `C` the carry's size (0 without a core), `W` weights.
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
 class Weights(NamedTuple):
     """All that a policy needs."""
 
-    flat: Array  # [W] the network's parameters
+    flat: Array  # [W] the parameters of all the agent's networks
     observations: dict[str, Moments]  # by observation leaf; empty unless normalised
     returns: Moments | None  # of the discounted return, if rewards are normalised
 
@@ -106,8 +106,8 @@ class Actor(Protocol):
         """The action `[..., A]`; the greedy one without noise."""
 
 
-class Agent(Protocol):
-    """A learning algorithm for one member, as pure functions."""
+class Regime(Protocol):
+    """An agent together with when and on what it learns, as pure functions for one member."""
 
     @property
     def actor(self) -> Actor: ...
@@ -115,7 +115,7 @@ class Agent(Protocol):
     @property
     def metrics(self) -> tuple[str, ...]: ...
 
-    def init(self, key: Array, weights: Weights | None = None) -> Learner:
+    def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
         """A new learner, with random weights unless some are given."""
 
     def init_memory(self, rollout: Rollout) -> Any:

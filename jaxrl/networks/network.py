@@ -1,9 +1,9 @@
-"""The one network of every agent: torso, dense layers, core and heads, on sequences."""
+"""The Flax module behind each of an agent's networks: torso, dense layers, core and heads."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -18,11 +18,9 @@ from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.custom import CustomCore, CustomModules
 from jaxrl.speedups import product
 
-_GAINS = {"policy": 0.01, "value": 1.0, "q": 1.0}
-
 
 def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
-    """CleanRL's: orthogonal for the on-policy agents, and PyTorch's default for DQN."""
+    """Orthogonal with zero biases, or PyTorch's default: the two that CleanRL uses."""
     if orthogonal:
         return {"kernel_init": nn.initializers.orthogonal(gain)}
 
@@ -34,34 +32,48 @@ def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
 
 
 class Tower(nn.Module):
+    """The layers from the observation to some of a network's heads."""
+
     config: NetworkConfig
     heads: Mapping[str, int]
-    orthogonal: bool
+    gains: Mapping[str, float] | None
     custom: CustomModules
     loops: TimeLoops
 
     @nn.compact
-    def __call__(self, features: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
+    def __call__(
+        self, features: Any, first: Array, carry: Array, inputs: Array | None
+    ) -> tuple[Outputs, Array]:
         config, steps = self.config, first.size
+
+        def joined(x: Array) -> Array:
+            return x if inputs is None else jnp.concatenate([x, inputs.reshape(steps, -1)], -1)
+
         x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), features)
         if self.custom.torso is not None:
             x = self.custom.torso_in(self)(x)
         elif config.torso == "cnn":
-            init = _initializers(self.orthogonal, math.sqrt(2), 1)["kernel_init"]
+            init = _initializers(self.gains is not None, math.sqrt(2), 1)["kernel_init"]
             x = torsos.CNN(config, init, name="torso")(x)
-        x = self.layers(torsos.flatten(x), config.hidden, "hidden")
         if config.core == "none":
+            x = self.layers(joined(torsos.flatten(x)), config.hidden, "hidden")
             carries = jnp.zeros((*first.shape, 0))
         else:
+            x = self.layers(torsos.flatten(x), config.hidden, "hidden")
             core = (
                 Core(config.core, config.core_size, self.loops, name="core")
                 if self.custom.cell is None
                 else CustomCore(self.custom, name="core")
             )
             x, carries = core(x.reshape(*first.shape, -1), first, carry)
-            x = x.reshape(steps, -1)
+            x = joined(x.reshape(steps, -1))
+            if inputs is not None and not config.head_hidden:  # or it would be linear in them
+                x = self.layers(x, config.hidden or (config.core_size,), "joined")
+        gains = self.gains or {}
         outputs = {
-            name: self.dense(self.layers(x, config.head_hidden, name), size, _GAINS[name], name)
+            name: self.dense(
+                self.layers(x, config.head_hidden, name), size, gains.get(name, 1.0), name
+            )
             for name, size in self.heads.items()
         }
         return {name: y.reshape(*first.shape, -1) for name, y in outputs.items()}, carries
@@ -72,7 +84,7 @@ class Tower(nn.Module):
             size,
             name=name,
             dot_general=product,
-            **_initializers(self.orthogonal, gain, x.shape[-1]),
+            **_initializers(self.gains is not None, gain, x.shape[-1]),
         )(x)
 
     @nn.nowrap
@@ -85,11 +97,15 @@ class Tower(nn.Module):
         return x
 
 
-class Network(nn.Module):
+class Model(nn.Module):
+    """One network on sequences. `learning.agent.Network` describes most of its fields."""
+
     config: NetworkConfig
     heads: Mapping[str, int]
-    orthogonal: bool
-    initial_log_std: float | None = None  # for a Gaussian policy
+    inputs: int
+    vectors: Mapping[str, Sequence[float]]
+    gains: Mapping[str, float] | None
+    separable: Mapping[str, Sequence[str]]  # the heads of each tower, if they are not shared
     loops: TimeLoops = TimeLoops()
     custom: CustomModules = CustomModules()  # see `build.modules.with_custom_modules`
 
@@ -98,9 +114,12 @@ class Network(nn.Module):
         """The heads of each tower. Towers share nothing."""
         config = self.config
         by_default = config.core != "none" or config.torso == "cnn"
-        if "policy" not in self.heads or (by_default if config.shared is None else config.shared):
-            return {"shared": self.heads}
-        return {"actor": {"policy": self.heads["policy"]}, "critic": {"value": 1}}
+        if not self.separable or (by_default if config.shared is None else config.shared):
+            return {"shared": self.heads} if self.heads else {}
+        return {
+            tower: {name: self.heads[name] for name in names}
+            for tower, names in self.separable.items()
+        }
 
     @property
     def carry_size(self) -> int:
@@ -110,21 +129,25 @@ class Network(nn.Module):
         return len(self.towers) * states * self.config.core_size
 
     @nn.compact
-    def __call__(self, features: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
-        """`features` and `first` are `[L, B, ...]`, `carry` `[B, C]`.
+    def __call__(
+        self, features: Any, first: Array, carry: Array, inputs: Array | None = None
+    ) -> tuple[Outputs, Array]:
+        """`features`, `first` and `inputs` are `[L, B, ...]`, and `carry` is `[B, C]`.
 
-        Returns the outputs `[L, B, K]` and the carry after each step `[L, B, C]`.
+        Returns the outputs `[L, B, K]` and the carry after each step `[L, B, C]`. The carry does
+        not depend on `inputs`, so a caller that wants only the carry can leave them out.
         """
+        if self.inputs and inputs is None:
+            inputs = jnp.zeros((*first.shape, self.inputs))
         outputs: Outputs = {}
         carries = []
-        parts = jnp.split(carry, len(self.towers), -1)
+        parts = jnp.split(carry, len(self.towers), -1) if self.towers else []
         for (name, heads), part in zip(self.towers.items(), parts, strict=True):
-            tower = Tower(self.config, heads, self.orthogonal, self.custom, self.loops, name=name)
-            more, after = tower(features, first, part)
+            tower = Tower(self.config, heads, self.gains, self.custom, self.loops, name=name)
+            more, after = tower(features, first, part, inputs)
             outputs |= more
             carries.append(after)
-        if self.initial_log_std is not None:
-            init = nn.initializers.constant(self.initial_log_std)
-            log_std = self.param("log_std", init, (self.heads["policy"],), jnp.float32)
-            outputs["log_std"] = jnp.broadcast_to(log_std, outputs["policy"].shape)
-        return outputs, jnp.concatenate(carries, -1)
+        for name, start in self.vectors.items():
+            vector = self.param(name, lambda _, start=start: jnp.asarray(start, jnp.float32))
+            outputs[name] = jnp.broadcast_to(vector, (*first.shape, len(start)))
+        return outputs, jnp.concatenate(carries or [jnp.zeros((*first.shape, 0))], -1)

@@ -1,6 +1,7 @@
-"""Rules that turn a network's outputs into actions. Any leading axes are allowed, or none.
+"""Policies that turn a network's outputs into actions.
 
-Choices are made with comparisons and sums, not gathers, so that a kernel can run the same code.
+Their methods take any leading axes, or none. They choose with comparisons and sums instead of
+gathers, so that a GPU kernel can run the same code.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.core.types import Outputs, Settings
+from jaxrl.core.types import Outputs
+from jaxrl.errors import ConfigError
 
 FORBIDDEN = -1e9  # finite, so that 0 times it is 0
+MAX_JOINT_ACTIONS = 100_000
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -38,79 +41,118 @@ def _parts(values: Array, sizes: tuple[int, ...]) -> list[Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Categorical:
-    """Independent softmax choices, one per action element."""
+    """A softmax policy on the head "policy", with an independent choice for each action element.
+
+    Args:
+        sizes: The number of choices of each element: a Discrete action space's `sizes`.
+    """
 
     sizes: tuple[int, ...]
 
     @property
     def heads(self) -> dict[str, int]:
-        return {"policy": sum(self.sizes), "value": 1}
+        """The heads that it needs from a network."""
+        return {"policy": sum(self.sizes)}
 
     def _logits(self, outputs: Outputs, mask: Array | None) -> list[Array]:
         masks = [None] * len(self.sizes) if mask is None else _parts(mask, self.sizes)
         return list(map(allowed, _parts(outputs["policy"], self.sizes), masks))
 
-    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.gumbel(key, (*shape, sum(self.sizes)))
+    def choose(self, outputs: Outputs, mask: Array | None, noise: Array | None) -> Array:
+        """Draw an action `[..., A]`, or take the likeliest if there is no noise.
 
-    def choose(
-        self, outputs: Outputs, mask: Array | None, noise: Array | None, settings: Settings
-    ) -> Array:
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None.
+            noise: Gumbel noise `[..., sum(sizes)]`, which is an agent's default; or None.
+        """
         scores = {"policy": outputs["policy"] if noise is None else outputs["policy"] + noise}
         return jnp.stack([part.argmax(-1) for part in self._logits(scores, mask)], -1)
 
     def log_prob_entropy(
         self, outputs: Outputs, mask: Array | None, action: Array
     ) -> tuple[Array, Array]:
+        """The log-probability of an action and the policy's entropy, each `[...]`.
+
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None.
+            action: Choices from 0, `[..., A]`.
+        """
         logs = [jax.nn.log_softmax(part) for part in self._logits(outputs, mask)]
         log_prob = sum(pick(log, action[..., i]) for i, log in enumerate(logs))
         return jnp.asarray(log_prob), -jnp.asarray(
             sum((jnp.exp(log) * log).sum(-1) for log in logs)
         )
 
-    def value(self, outputs: Outputs, mask: Array | None) -> Array:
-        return outputs["value"][..., 0]
-
 
 @dataclasses.dataclass(frozen=True)
 class Gaussian:
-    """A diagonal normal distribution. The env gets the clipped action, the loss the drawn one."""
+    """A diagonal normal policy, with its mean in the head "policy".
+
+    The network also needs "log_std", as a head or as one of its `vectors`. The env gets the action
+    clipped to its bounds, and the loss gets it as it was drawn.
+
+    Args:
+        size: The number of elements in an action: a Box action space's `size`.
+    """
 
     size: int
 
     @property
     def heads(self) -> dict[str, int]:
-        return {"policy": self.size, "value": 1}
+        """The heads that it needs from a network, beside "log_std"."""
+        return {"policy": self.size}
 
-    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(key, (*shape, self.size))
+    def choose(self, outputs: Outputs, mask: Array | None, noise: Array | None) -> Array:
+        """Draw an action `[..., A]`, or take the mean if there is no noise.
 
-    def choose(
-        self, outputs: Outputs, mask: Array | None, noise: Array | None, settings: Settings
-    ) -> Array:
+        Args:
+            outputs: The network's heads.
+            mask: Not used.
+            noise: Standard normal noise `[..., A]`, which is an agent's default; or None.
+        """
         mean = outputs["policy"]
         return mean if noise is None else mean + jnp.exp(outputs["log_std"]) * noise
 
     def log_prob_entropy(
         self, outputs: Outputs, mask: Array | None, action: Array
     ) -> tuple[Array, Array]:
+        """The log-density of an action and the policy's entropy, each `[...]`.
+
+        Args:
+            outputs: The network's heads.
+            mask: Not used.
+            action: `[..., A]`.
+        """
         deviation = (action - outputs["policy"]) * jnp.exp(-outputs["log_std"])
         normaliser = outputs["log_std"] + 0.5 * math.log(2 * math.pi)
         return -(0.5 * jnp.square(deviation) + normaliser).sum(-1), (normaliser + 0.5).sum(-1)
 
-    def value(self, outputs: Outputs, mask: Array | None) -> Array:
-        return outputs["value"][..., 0]
-
 
 @dataclasses.dataclass(frozen=True)
 class EpsilonGreedy:
-    """One Q-value for each combination of the action's elements."""
+    """An epsilon-greedy policy on the head "q", with a Q-value for each combination of choices.
+
+    Args:
+        sizes: The number of choices of each element: a Discrete action space's `sizes`.
+        dueling: Whether "q" holds advantages beside a head "value" (Wang et al. 2016).
+    """
 
     sizes: tuple[int, ...]
     dueling: bool = False
 
+    def __post_init__(self) -> None:
+        if math.prod(self.sizes) > MAX_JOINT_ACTIONS:
+            raise ConfigError(
+                f"agent.name: Q-learning needs a Q-value for each of the {math.prod(self.sizes):,} "
+                f"combinations of the choices {list(self.sizes)}, and the limit is "
+                f"{MAX_JOINT_ACTIONS:,}. Use ppo."
+            )
+
     @property
     def heads(self) -> dict[str, int]:
+        """The heads that it needs from a network."""
         return {"q": math.prod(self.sizes)} | ({"value": 1} if self.dueling else {})
 
     @property
@@ -126,23 +168,49 @@ class EpsilonGreedy:
         return joint
 
     def q_values(self, outputs: Outputs, mask: Array | None = None) -> Array:
+        """The Q-value of each combination of choices, `[..., prod(sizes)]`.
+
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None. The others get -1e9.
+        """
         q = outputs["q"]
         if self.dueling:  # Wang et al. 2016, equation 9
             q = outputs["value"] + q - q.mean(-1, keepdims=True)
         return allowed(q, self._joint(mask))
 
     def q_of(self, outputs: Outputs, action: Array) -> Array:
+        """The Q-value of an action, `[...]`.
+
+        Args:
+            outputs: The network's heads.
+            action: Choices from 0, `[..., A]`.
+        """
         return pick(self.q_values(outputs), (action * self._strides).sum(-1))
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        """The noise that `choose` takes, for an agent's `noise` to return.
+
+        Args:
+            key: A random key.
+            shape: The leading axes.
+        """
         return jax.random.uniform(key, (*shape, 2))
 
     def choose(
-        self, outputs: Outputs, mask: Array | None, noise: Array | None, settings: Settings
+        self, outputs: Outputs, mask: Array | None, noise: Array | None, epsilon: Array | float
     ) -> Array:
+        """Choose an action `[..., A]`: the best allowed one, or by chance any allowed one.
+
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None.
+            noise: From `noise`, or None for the best action.
+            epsilon: The chance of a random action.
+        """
         index = self.q_values(outputs, mask).argmax(-1)
         if noise is not None:
-            explore = noise[..., 0] < settings["epsilon"]
+            explore = noise[..., 0] < epsilon
             index = jnp.where(explore, self._uniform(noise[..., 1], self._joint(mask)), index)
         if len(self.sizes) == 1:
             return index[..., None]
@@ -152,9 +220,3 @@ class EpsilonGreedy:
         count = math.prod(self.sizes) if mask is None else mask.sum(-1)
         rank = jnp.minimum((draw * count).astype(jnp.int32), count - 1)
         return rank if mask is None else (jnp.cumsum(mask, -1) <= rank[..., None]).sum(-1)
-
-    def value(self, outputs: Outputs, mask: Array | None) -> Array:
-        return self.q_values(outputs, mask).max(-1)
-
-
-Rule = Categorical | Gaussian | EpsilonGreedy

@@ -38,7 +38,9 @@ def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, 
     rewards = np.fmax.reduce(stats.metrics["reward_size"]) * agent.reward_scale
     # Small rewards are often a step cost beside a rare large one, so their bound is wider.
     if (rewards > _FAR or rewards < 0.1 / _FAR) and not getattr(agent, "normalize_rewards", False):
-        other = ", or agent.normalize_rewards to true" if agent.name == "ppo" else ""
+        other = (
+            ", or agent.normalize_rewards to true" if hasattr(agent, "normalize_rewards") else ""
+        )
         yield (
             f"Rewards are about {rewards:.3g} in size, far from unit scale. Set "
             f"agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}.",

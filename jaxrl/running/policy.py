@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.agents.actor import NetworkActor
 from jaxrl.core.spaces import Discrete, Space, cast_action, conform, env_action, misfit
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
+from jaxrl.learning.actor import NetworkActor
 
 
 class Policy:

@@ -12,11 +12,11 @@ from jaxrl.build.groups import settings_of
 from jaxrl.build.paths import Recorded
 from jaxrl.build.programs import MemberBatch
 from jaxrl.config.layers import ConfigLayer, flatten, merge
-from jaxrl.config.loading import Overrides, Source, load_config, load_layer
+from jaxrl.config.loading import Overrides, Source, load_layer, load_record
 from jaxrl.config.schema import Config, has_budget
 from jaxrl.config.sections import Budget, RuntimeConfig
 from jaxrl.config.stored import changed_keys
-from jaxrl.config.sweeps import resolved_data, to_data, validate_with_sweep
+from jaxrl.config.sweeps import members, resolved_data, to_data, validate_with_sweep
 from jaxrl.config.values import Schedule, shown
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
@@ -48,7 +48,7 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     """The config with which a run goes on. `fraction` schedules keep the budget that they had."""
     old, layer = _stored_config(folder), load_layer(source, overrides)
     if _is_edited(folder):
-        old = load_config(folder.config_lock)
+        old = load_record(folder.config_lock)
     stop, pinned = (layer.data.get(name) for name in ("stop", "schedule_budget"))
     before = old.schedule_budget if has_budget(old.schedule_budget) else old.stop
     swept = [key for key in _BUDGETS if f"stop.{key}" in old.sweep]
@@ -83,9 +83,9 @@ def _is_edited(folder: RunFolder) -> bool:
 
 def _stored_config(folder: RunFolder) -> Config:
     """`config.yaml`, unless an edit would make it misdescribe the saved policies."""
-    config, free = load_config(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
+    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
     if _is_edited(folder) and (
-        changes := _forbidden_changes(load_config(folder.config_lock), config, free)
+        changes := _forbidden_changes(load_record(folder.config_lock), config, free)
     ):
         raise ConfigError(
             f"{folder.config} has been edited, and no longer describes this run:{changes}\nUndo "
@@ -200,7 +200,7 @@ def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
     layout = documents.read(folder.layout, documents.RunLayout)["groups"]
     config = _stored_config(folder)
     if _is_edited(folder) and (
-        changes := _forbidden_changes(load_config(folder.config_lock), config, _MAY_CHANGE)
+        changes := _forbidden_changes(load_record(folder.config_lock), config, _MAY_CHANGE)
     ):
         warn(f"{folder.config} has been edited since training, and these edits apply:{changes}")
     return Policies.in_folder(folder, config, layout, warn)
@@ -214,7 +214,7 @@ def first_weights(batch: MemberBatch, warn: Callable[[str], None]) -> Weights | 
     try:
         policies = open_policies(RunFolder.existing(origin.run), warn)
         policy = policies.get(origin.member, origin.best)
-        source = policies.members[origin.member].config
+        source = members(policies.config, imports=False)[origin.member].config
         pairs: list[tuple[str, Any, Any]] = [
             (f"network.{key}", getattr(source.network, key), getattr(config.network, key))
             for key in ("activation", "image_layout", "scale_images")

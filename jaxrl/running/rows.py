@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl.build.groups import configs_of, settings_of
 from jaxrl.build.programs import MemberBatch
+from jaxrl.build.regimes import planner_for
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import Schedule
@@ -33,9 +34,8 @@ _ALWAYS_LOGGED = ("learning_rate", "epsilon", "epochs")
 
 
 def _count_names(config: Config) -> tuple[str, ...]:
-    return tuple(
-        name for name in Counts._fields if name != "target_updates" or config.agent.name == "dqn"
-    )
+    has_targets = planner_for(config).has_target_networks
+    return tuple(name for name in Counts._fields if name != "target_updates" or has_targets)
 
 
 def batch_columns(batch: MemberBatch) -> list[str]:

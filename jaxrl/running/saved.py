@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.agents.actor import NetworkActor
 from jaxrl.build.groups import EnvCache, first_bounds
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.build.programs import MemberBatch
@@ -19,6 +18,7 @@ from jaxrl.config.sweeps import Member, members
 from jaxrl.core.spaces import Box, EnvSpec, action_frame
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
+from jaxrl.learning.actor import NetworkActor
 from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder

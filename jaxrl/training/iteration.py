@@ -40,7 +40,9 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None, obs: A
     return State(
         iteration=jnp.int32(0),
         counts=Counts(*[zero] * len(Counts._fields)),
-        learner=setup.agent.init(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0], weights),
+        learner=setup.agent.init(
+            keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0], weights, setup.named(values)
+        ),
         memory=setup.agent.init_memory(setup.rollout_shapes),
         envs=EnvStates(
             obs, env_state, jnp.ones(count, bool), carry, jnp.zeros(count), jnp.zeros(count)

@@ -14,8 +14,8 @@ from jax import Array
 
 from jaxrl.config.sections import PBTConfig
 from jaxrl.core.reductions import Shards
-from jaxrl.core.spaces import Discrete
-from jaxrl.core.types import Agent, Rollout, Settings
+from jaxrl.core.spaces import Discrete, EnvSpec
+from jaxrl.core.types import Regime, Rollout, Settings
 from jaxrl.envs.protocol import Env
 
 ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
@@ -24,7 +24,7 @@ ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingSetup:
     env: Env
-    agent: Agent
+    agent: Regime
     num_envs: int  # on one shard
     steps: int  # the rollout's length; with whole episodes, the most it can be
     episodes_per_env: int | None
@@ -44,18 +44,23 @@ class TrainingSetup:
 
     @functools.cached_property
     def rollout_shapes(self) -> Rollout:
-        spec, lead = self.env.spec, (self.steps, self.num_envs)
+        carry_size = self.agent.actor.carry_size
+        return rollout_shapes(self.env.spec, self.steps, self.num_envs, carry_size)
 
-        def array(dtype: Any, *shape: int) -> Any:
-            return jax.ShapeDtypeStruct((*lead, *shape), jnp.dtype(dtype))
 
-        obs = jax.tree.map(lambda space: array(space.dtype, *space.shape), spec.observation)
-        if isinstance(spec.action, Discrete):
-            action = array("int32", len(spec.action.sizes))
-        else:
-            action = array("float32", spec.action.size)
-        flag, carry = array(bool), array("float32", self.agent.actor.carry_size)
-        return Rollout(obs, flag, carry, action, array("float32"), flag, flag, obs, flag)
+def rollout_shapes(spec: EnvSpec, steps: int, num_envs: int, carry_size: int) -> Rollout:
+    """The shapes and dtypes of a rollout."""
+
+    def array(dtype: Any, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct((steps, num_envs, *shape), jnp.dtype(dtype))
+
+    obs = jax.tree.map(lambda space: array(space.dtype, *space.shape), spec.observation)
+    if isinstance(spec.action, Discrete):
+        action = array("int32", len(spec.action.sizes))
+    else:
+        action = array("float32", spec.action.size)
+    flag, carry = array(bool), array("float32", carry_size)
+    return Rollout(obs, flag, carry, action, array("float32"), flag, flag, obs, flag)
 
 
 def env_params(settings: Settings) -> Settings:

@@ -102,7 +102,7 @@ class Search:
             }
             try:
                 config = point_at(layer_of(self.space.config), changes).config
-                env = self.builder.envs.get(config.env)
+                env = self.builder.envs.get(config)
                 env.check({k: values_of(config.env.params[k])[0] for k in env.traced_params})
             except JaxrlError as error:
                 self.study.fail(trial, str(error))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from tests.probes import agent_for, rollout_of, with_params
+from tests.probes import agent_for, new_learner, rollout_of, with_params
 
 KEY = jax.random.key(0)
 
@@ -76,7 +76,7 @@ def test_it_follows_a_textbook_dqn_update_for_update(envs, tau, double, loss):
     truncated = (random.random(steps) < 0.2) & ~data["terminated"]
     learn, learner, memory = (
         jax.jit(functools.partial(agent.learn, record=1)),
-        agent.init(KEY),
+        new_learner(agent),
         None,
     )
     book = Textbook(agent.actor.params(learner.weights.flat), 1e-3, 0.9, double, loss == "huber")
@@ -113,9 +113,7 @@ def first_target(agent, learner, settings, rollout):
         replay = agent.replay(rollout)
         ring, _ = replay.write(replay.init(), rollout)
         window = replay.window(ring, jnp.zeros(1, int), 0, agent.config.n_step)
-        return agent.targets(
-            (learner.weights,) * 2, [jnp.zeros((1, 0))] * 2, replay, ring, window, settings
-        )
+        return agent.targets(KEY, learner, replay, ring, window, settings)[1]["target"]
 
     return compute(rollout).item()
 
@@ -157,7 +155,7 @@ def test_the_target_takes_only_allowed_actions(double):
 
 
 def test_the_target_starts_as_a_copy():
-    learner = agent_for("dqn", {"agent.target_tau": 0.01})[0].init(KEY)
+    learner = new_learner(agent_for("dqn", {"agent.target_tau": 0.01})[0])
     np.testing.assert_array_equal(learner.extra.target, learner.weights.flat)
 
 

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.agents.ppo import Sample
 from jaxrl.core.types import Minibatch
-from tests.probes import agent_for, rollout_of, with_params
+from jaxrl.learning.updates import Objective
+from tests.probes import agent_for, new_learner, ppo_samples, rollout_of, targets_of, with_params
 
 KEY = jax.random.key(0)
 
@@ -32,9 +32,9 @@ def boundary_fixture(name, terminated, truncated):
 )
 def test_advantages_and_q_targets_at_an_episodes_end(terminated, truncated, advantages):
     ppo, *inputs = boundary_fixture("ppo", terminated, truncated)
-    assert jax.jit(ppo.samples)(*inputs).advantage.ravel().tolist() == advantages
+    assert targets_of(ppo, *inputs)["advantage"].ravel().tolist() == advantages
     pqn, *inputs = boundary_fixture("pqn", terminated, truncated)
-    assert (jax.jit(pqn.targets)(*inputs).ravel() - np.array([2, 4, 8])).tolist() == advantages
+    assert (targets_of(pqn, *inputs)["target"].ravel() - np.array([2, 4, 8])).tolist() == advantages
 
 
 def test_the_last_step_of_a_budget_bootstraps():
@@ -42,12 +42,12 @@ def test_the_last_step_of_a_budget_bootstraps():
     rollout = rollout._replace(
         valid=jnp.array([[True], [True], [False]]), reward=jnp.array([[1], [1], [np.nan]])
     )
-    assert jax.jit(agent.samples)(weights, rollout, settings).advantage[:2, 0].tolist() == [1.5, 2]
+    assert targets_of(agent, weights, rollout, settings)["advantage"][:2, 0].tolist() == [1.5, 2]
 
 
 def test_padding_changes_no_gradient_and_an_empty_minibatch_nothing():
     agent, settings = agent_for("ppo")
-    learner, descent = agent.init(KEY), agent.epochs.descent
+    learner = new_learner(agent)
 
     @jax.jit
     def step(values, valid):
@@ -55,10 +55,10 @@ def test_padding_changes_no_gradient_and_an_empty_minibatch_nothing():
         batch = Minibatch(
             x[..., None], index > 0, jnp.zeros((len(values), 0)), valid[None], index, index
         )
-        sample = Sample(index[..., None], None, 0 * x - 0.7, x, x, x)
-        return descent.raw_gradient(agent.loss, learner.weights, batch, sample, settings)[
-            0
-        ], descent.step(agent.loss, learner, batch, sample, settings)[0]
+        samples = ppo_samples(index[..., None], 0 * x - 0.7, x, x, x)
+        objective = Objective(batch, samples, batch.valid / 2, settings)
+        gradient, _, _ = agent.step.gradient(0, learner.weights, objective, KEY)
+        return gradient, agent.step(learner, batch, samples, KEY, settings)[0]
 
     first_two = np.arange(4) < 2
     gradient = step(np.array([2, 4, 9, 9]), first_two)[0]
@@ -77,7 +77,7 @@ def test_a_lone_sample_in_the_last_minibatch_has_a_policy_gradient():
         "agent.entropy_coef": 0,
     }
     agent, settings = agent_for("ppo", changes)
-    learn, learner = jax.jit(agent.learn), agent.init(KEY)
+    learn, learner = jax.jit(agent.learn), new_learner(agent)
 
     def actor_after(last_reward):
         rollout = rollout_of(np.ones((1, 65)), reward=[0] * 64 + [last_reward], terminated=[1] * 65)
@@ -93,8 +93,21 @@ def test_normalised_rewards_are_divided_by_the_spread_of_the_discounted_return()
     agent, settings = agent_for("ppo", {"agent.normalize_rewards": True, "agent.gamma": 0.5})
     rollout = rollout_of(np.zeros((3, 1)), reward=[4, 4, 4], terminated=[0, 1, 0])
     weights, so_far, reward = agent.scale_rewards(
-        agent.init(KEY).weights, jnp.array([8.0]), rollout, settings
+        new_learner(agent).weights, jnp.array([8.0]), rollout, settings
     )
     np.testing.assert_allclose(reward, 4 / np.std([8, 8, 4]), rtol=1e-6)
     np.testing.assert_allclose(agent.actor.reward_unit(weights), np.std([8, 8, 4]), rtol=1e-6)
     assert so_far.tolist() == [4]
+
+
+def test_the_ratio_and_the_value_are_clipped():
+    regime, settings = agent_for("ppo", {"agent.clip_range": 0.5})
+    ratio, advantage = jnp.array([2, 2, 0.25, 0.25]), jnp.array([1.0, -1, 1, -1])
+    outputs = {"policy": jnp.zeros((4, 2)), "value": jnp.array([[3.0], [-3], [0.25], [0]])}
+    samples = ppo_samples(
+        jnp.zeros((4, 1), int), jnp.log(0.5 / ratio), jnp.zeros(4), advantage, jnp.full(4, 3.0)
+    )
+    _, terms = regime.step.updates[0].loss.on_outputs(outputs, samples, settings)
+    np.testing.assert_allclose(terms["policy_loss"], [-1.5, 2, -0.25, 0.5], rtol=1e-6)
+    assert (2 * terms["value_loss"]).tolist() == [2.5**2, 36, 2.75**2, 9]
+    assert terms["clip_fraction"].tolist() == [1] * 4

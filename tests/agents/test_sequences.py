@@ -9,7 +9,7 @@ import jaxrl
 from jaxrl.networks import cores
 from jaxrl.training import iteration
 from jaxrl.training.collect import collect
-from tests.probes import config_for, numbered
+from tests.probes import config_for, numbered, targets_of
 
 CORES = ["gru", "lstm"]
 
@@ -73,9 +73,9 @@ def test_a_core_that_counts_its_inputs(monkeypatch, core):
     weights = weights._replace(
         flat=jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(params)])
     )
-    samples = jax.jit(agent.samples)(weights, rollout, settings)
-    assert samples.value.ravel().tolist() == [1, 2, 3, 1, 2, 3]
-    assert samples.target.ravel().tolist() == [2, 3, 4, 2, 3, 4]
+    samples = targets_of(agent, weights, rollout, settings)
+    assert samples["value"].ravel().tolist() == [1, 2, 3, 1, 2, 3]
+    assert samples["target"].ravel().tolist() == [2, 3, 4, 2, 3, 4]
 
 
 def windows_of(batch):

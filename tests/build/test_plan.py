@@ -9,7 +9,7 @@ from jaxrl.build.agents import make_actor
 from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.build.setups import make_setup
 from jaxrl.build.warnings import warnings_for
-from jaxrl.config.agents import AGENTS
+from jaxrl.config.definitions import built_in_sections
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.sweeps import members
@@ -53,6 +53,8 @@ CONTEXT = {
 }
 STATIC = {
     "ppo": {
+        "optimizer": "sgd",
+        "extra_loss": lambda outputs, sample, settings: (outputs["value"][0], {}),
         "adam_epsilon": 1,
         "normalize_observations": True,
         "reward_scale": 3,
@@ -66,6 +68,8 @@ STATIC = {
         "initial_log_std": 1,
     },
     "dqn": {
+        "optimizer": "sgd",
+        "extra_loss": lambda outputs, sample, settings: (outputs["q"][0], {}),
         "adam_epsilon": 1,
         "normalize_observations": True,
         "reward_scale": 3,
@@ -147,17 +151,23 @@ def test_every_network_key_changes_the_networks_outputs():
         {},
         *({key: value} for key, value in NETWORK.items()),
         {"core": "gru", "core_size": 2},
+        {"core": "flax.linen:GRUCell", "core_kwargs": {"activation_fn": jax.nn.relu}},
         {"torso": Torso, "kwargs": {"width": 2}},
     ]
     assert {key for variant in variants for key in variant} == set(NetworkConfig.model_fields)
     assert len(set(map(text, variants))) == len(variants)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ["ppo", "dqn", "pqn"])
 def test_every_traced_key_changes_the_weights(name):
-    traced = AGENTS[name].traced()
+    traced = built_in_sections()[name].traced()
     inherited = set(STATIC["ppo"]) if name == "pqn" else set()  # the same code reads these
-    assert set(AGENTS[name].model_fields) <= {"name", *traced, *STATIC[name], *inherited}
+    assert set(built_in_sections()[name].model_fields) <= {
+        "name",
+        *traced,
+        *STATIC[name],
+        *inherited,
+    }
     points = [{}, *({key: {"epochs": 2, "target_kl": 1e-12}.get(key, 0.03)} for key in traced)]
     changes = {
         **CONTEXT[name],

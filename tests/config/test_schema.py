@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl import ConfigError
-from jaxrl.config.agents import AGENTS
+from jaxrl.config.definitions import built_in_sections
 from jaxrl.config.hints import FOREIGN, all_keys
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sweeps import members
 
-KEYS = sorted({key for agent in AGENTS for key in all_keys(agent)})
+AGENTS = built_in_sections()
+KEYS = sorted({key for agent in AGENTS.values() for key in all_keys(agent)})
 
 
 def load(*overrides, agent="ppo"):

@@ -44,7 +44,7 @@ def config_of(changes=None, **kwargs):
 
 
 def warned(config):
-    return " ".join(interface_warnings(config, EnvCache().get(config.env)))
+    return " ".join(interface_warnings(config, EnvCache().get(config)))
 
 
 class IntegerStart(jax_envs.Walk):

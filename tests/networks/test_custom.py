@@ -93,7 +93,7 @@ def actor_for(spec=SPEC, **network):
 
 
 def weights_of(actor, seed=0):
-    return jax.jit(actor.init_variables)(jax.random.key(seed, impl="rbg"))["params"]
+    return jax.jit(actor.init_params)(jax.random.key(seed, impl="rbg"))
 
 
 def run(actor, params, **options):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl.core.reductions import Shards
-from jaxrl.ops import losses, normalization, returns
+from jaxrl.ops import normalization, returns
 from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian
 from jaxrl.ops.rows import RowFormat
 
@@ -37,27 +37,9 @@ def test_episode_sums_part_the_ended_episodes_from_the_one_that_goes_on(ended, c
     assert [x.item() for x in sums] == [closed, going]
 
 
-@pytest.mark.parametrize("loss", [losses.squared, losses.huber])
-def test_equal_predictions_cost_nothing_and_shapes_never_broadcast(loss):
-    assert loss(jnp.array([0.0, 1]), jnp.array([0.0, 1])).tolist() == [0, 0]
-    with pytest.raises(AssertionError):
-        loss(column(0.0, 1), jnp.array([0.0, 1]))
-
-
-def test_losses():
-    assert losses.huber(jnp.array([0.5, 3]), jnp.zeros(2)).tolist() == [0.125, 2.5]
-    surrogate = losses.clipped_surrogate(
-        jnp.array([2, 2, 0.25, 0.25]), jnp.array([1.0, -1, 1, -1]), 0.5
-    )
-    assert surrogate.tolist() == [-1.5, 2, -0.25, 0.5]
-    assert losses.clipped_squared(
-        jnp.array([3.0, -3]), jnp.zeros(2), jnp.full(2, 3.0), 1
-    ).tolist() == [4, 36]
-
-
 def test_gaussian():
     outputs = {"policy": jnp.zeros(1), "log_std": jnp.zeros(1)}
-    action = Gaussian(1).choose(outputs, None, jnp.array([3.0]), {})
+    action = Gaussian(1).choose(outputs, None, jnp.array([3.0]))
     np.testing.assert_allclose(
         Gaussian(1).log_prob_entropy(outputs, None, action), [-5.419, 1.419], atol=1e-3
     )
@@ -70,16 +52,16 @@ def test_a_mask_takes_choices_out_of_the_softmax():
     np.testing.assert_allclose(
         [jnp.exp(log_prob), entropy], [0.75 / 2, 0.5623 + np.log(2)], atol=1e-4
     )
-    drawn = rule.choose(outputs, mask, rule.noise(jax.random.key(0), (4000,)), {})
+    drawn = rule.choose(outputs, mask, jax.random.gumbel(jax.random.key(0), (4000, 5)))
     np.testing.assert_allclose(np.bincount(drawn[:, 0]) / 4000, [0.25, 0, 0.75], atol=0.02)
 
 
 def test_epsilon_greedy_explores_allowed_combinations_evenly():
     rule, mask = EpsilonGreedy((3, 2)), jnp.array([1, 1, 0, 1, 1], bool)
     outputs = {"q": jnp.arange(6.0)}
-    assert rule.choose(outputs, mask, None, {}).tolist() == [1, 1]
-    assert (rule.value(outputs, mask), rule.q_of(outputs, jnp.array([2, 0]))) == (3, 4)
-    drawn = rule.choose(outputs, mask, rule.noise(jax.random.key(0), (8000,)), {"epsilon": 0.4})
+    assert rule.choose(outputs, mask, None, 0.4).tolist() == [1, 1]
+    assert (rule.q_values(outputs, mask).max(), rule.q_of(outputs, jnp.array([2, 0]))) == (3, 4)
+    drawn = rule.choose(outputs, mask, rule.noise(jax.random.key(0), (8000,)), 0.4)
     shares = np.bincount(drawn[:, 0] * 2 + drawn[:, 1], minlength=6) / 8000
     np.testing.assert_allclose(shares, [0.1, 0.1, 0.1, 0.7, 0, 0], atol=0.015)
 

@@ -8,33 +8,34 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.agents.ppo import Sample
 from jaxrl.build.totals import totals
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import Minibatch
-from tests.probes import agent_for, config_for
+from jaxrl.learning.epochs import standardize
+from tests.probes import agent_for, config_for, new_learner, ppo_samples
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 
 def test_the_raw_gradient_equals_one_devices_under_an_uneven_mask():
-    agent, settings = agent_for("ppo")
-    weights, random = agent.init(jax.random.key(0)).weights, np.random.default_rng(0)
+    agent, settings = agent_for("ppo", {"agent.optimizer": "sgd", "agent.max_grad_norm": None})
+    learner, random = new_learner(agent), np.random.default_rng(0)
     x, valid = (
         np.float32(random.normal(size=(5, 16))),
         np.arange(16) < 9,
     )  # 4, 4, 1 and 0 to a shard
 
     def gradient(shards, x, valid):
-        descent = dataclasses.replace(agent.epochs.descent, shards=Shards(shards))
-        ppo = dataclasses.replace(agent, epochs=dataclasses.replace(agent.epochs, descent=descent))
+        step = dataclasses.replace(agent.step, shards=Shards(shards))
+        epochs = dataclasses.replace(agent.epochs, step=step)
         index = jnp.int32(x[:1] > 0)
         batch = Minibatch(
             x[:1, :, None], index < 0, jnp.zeros((len(valid), 0)), valid[None], index, index
         )
-        sample = Sample(index[..., None], None, 0.1 * x[1:2] - 0.7, *x[2:, None])
-        sample = ppo.normalize_advantages(sample, ppo.advantage_statistics(sample, batch.valid))
-        return descent.raw_gradient(ppo.loss, weights, batch, sample, settings)[0]
+        samples = ppo_samples(index[..., None], 0.1 * x[1:2] - 0.7, *x[2:, None])
+        statistics = {"advantage": epochs.statistics(samples["advantage"], batch.valid)}
+        rest = standardize(samples, statistics), None, {**settings, "learning_rate": 1.0}
+        return learner.weights.flat - step(learner, batch, *rest)[0].weights.flat
 
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("env",))
     sharded = jax.shard_map(

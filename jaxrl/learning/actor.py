@@ -1,10 +1,11 @@
-"""From raw observations to actions and values: encoding, normalisation, network and rule."""
+"""From raw observations to actions and values: encoding, normalisation and the networks."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
-from jaxrl.networks.network import Network
+from jaxrl.errors import ConfigError
+from jaxrl.learning.agent import Agent
+from jaxrl.networks.network import Model
 from jaxrl.ops import normalization
-from jaxrl.ops.distributions import Rule
 
 
 def is_scaled(config: NetworkConfig, space: Space) -> bool:
@@ -40,35 +42,95 @@ def flatten_params(params: Any) -> Array:
     return jnp.concatenate([x.ravel() for x in jax.tree.leaves(params)])
 
 
+def unflatten_params(shapes: Any, flat: Any) -> Any:
+    """The tree of arrays with these shapes that a flat vector holds."""
+    leaves, tree = jax.tree.flatten(shapes)
+    pairs = zip(leaves, itertools.accumulate(leaf.size for leaf in leaves), strict=True)
+    return jax.tree.unflatten(tree, [flat[end - x.size : end].reshape(x.shape) for x, end in pairs])
+
+
+def on_single_steps(apply: Callable[..., Any], first: Array, carry: Array, *inputs: Any) -> Any:
+    """Call `apply(first, carry, *inputs)`, which takes sequences, on independent steps.
+
+    Every argument and result has the leading axes of `first`.
+    """
+
+    def reshaped(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+        return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
+
+    batch = (1, first.size)
+    starts, carry, inputs = reshaped((first, carry, inputs), first.shape, batch)
+    return reshaped(apply(starts, carry[0], *inputs), batch, first.shape)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class NetworkActor:
+    """An agent's networks, with its action rule and the statistics of their inputs.
+
+    With several networks, the parameters are a dict with an entry for each, and the carry is
+    theirs side by side. Each is kept up while acting, so training starts any window from the
+    carry that the network really had there.
+    """
+
     spec: EnvSpec
     config: AgentConfig
-    network: Network
-    rule: Rule
+    agent: Agent
+    models: dict[str, Model]  # the first acts
+
+    @property
+    def acting(self) -> str:
+        return next(iter(self.models))
+
+    @property
+    def network(self) -> Model:
+        """The one that acts."""
+        return self.models[self.acting]
 
     @property
     def carry_size(self) -> int:
-        return self.network.carry_size
+        return sum(model.carry_size for model in self.models.values())
+
+    @property
+    def is_plural(self) -> bool:
+        """Whether there are several networks, so that the parameters are a dict by network."""
+        return len(self.models) > 1
+
+    def by_network(self, params: Any) -> dict[str, Any]:
+        return params if self.is_plural else {self.acting: params}
+
+    def carry_of(self, name: str, carry: Array) -> Array:
+        """One network's part of a carry."""
+        if not self.is_plural:
+            return carry
+        before = itertools.takewhile(lambda other: other != name, self.models)
+        start = sum(self.models[other].carry_size for other in before)
+        return carry[..., start : start + self.models[name].carry_size]
 
     @functools.cached_property
     def shapes(self) -> Any:
         """The parameters' shapes. `Weights.flat` holds them in this tree's order."""
-        return jax.eval_shape(lambda: self.init_variables(jax.random.key(0)))["params"]
+        return jax.eval_shape(lambda: self.init_params(jax.random.key(0)))
 
-    def init_variables(self, key: Array) -> Any:
-        features = self.encoded(self.spec.zeros(1, 1), {})
-        return self.network.init(
-            key, features, jnp.ones((1, 1), bool), jnp.zeros((1, self.carry_size))
-        )
+    def init_params(self, key: Array) -> Any:
+        features, first = self.encoded(self.spec.zeros(1, 1), {}), jnp.ones((1, 1), bool)
 
-    @property
+        def init(model: Model, key: Array) -> Any:
+            return model.init(key, features, first, jnp.zeros((1, model.carry_size)))["params"]
+
+        if not self.is_plural:
+            return init(self.network, key)
+        return {
+            name: init(model, jax.random.fold_in(key, i))
+            for i, (name, model) in enumerate(self.models.items())
+        }
+
+    @functools.cached_property
     def weight_shapes(self) -> Weights:
         size = sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
         return jax.eval_shape(lambda: self.untrained(jnp.zeros(size)))
 
     def init(self, key: Array) -> Weights:
-        return self.untrained(flatten_params(self.init_variables(key)["params"]))
+        return self.untrained(flatten_params(self.init_params(key)))
 
     def untrained(self, flat: Array) -> Weights:
         spaces = enumerate(jax.tree.leaves(self._visible(self.spec.observation)))
@@ -84,15 +146,15 @@ class NetworkActor:
 
     def params(self, flat: Any) -> Any:
         """The Flax parameters that a flat vector holds."""
-        leaves, tree = jax.tree.flatten(self.shapes)
-        ends = itertools.accumulate(leaf.size for leaf in leaves)
-        pairs = zip(leaves, ends, strict=True)
-        return jax.tree.unflatten(
-            tree, [flat[end - x.size : end].reshape(x.shape) for x, end in pairs]
-        )
+        return unflatten_params(self.shapes, flat)
 
     def remapped(self, weights: Weights, shift: Any, scale: Any) -> Weights:
         """Weights whose Gaussian action is `shift + scale * action`, with both `[A]`."""
+        if self.is_plural or "log_std" not in self.network.vectors:
+            raise ConfigError(
+                "its actions are mapped onto the env's bounds in another way than this run's. "
+                "Use an env with the same bounds."
+            )
         params = self.params(weights.flat)
         head = params[next(iter(self.network.towers))]["policy"]
         head.update(kernel=head["kernel"] * scale, bias=shift + head["bias"] * scale)
@@ -137,32 +199,36 @@ class NetworkActor:
     def apply(
         self, params: Any, features: Any, first: Array, carry: Array
     ) -> tuple[Outputs, Array]:
-        result: Any = self.network.apply({"params": params}, features, first, carry)
-        return result
+        """The acting network's outputs, and the carry of all networks after each step."""
+        results: list[Any] = [
+            model.apply(
+                {"params": self.by_network(params)[name]},
+                features,
+                first,
+                self.carry_of(name, carry),
+            )
+            for name, model in self.models.items()
+            if name == self.acting or model.carry_size
+        ]
+        return results[0][0], jnp.concatenate([after for _, after in results], -1)
 
     def bind(self, weights: Weights) -> Forward:
         params = self.params(weights.flat)  # here, so that a loop does not do it at every step
 
-        def reshaped(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
-            return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
+        def apply(first: Array, carry: Array, obs: Any) -> tuple[Outputs, Array]:
+            return self.apply(params, self.features(weights, obs), first, carry)
 
-        def forward(obs: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
-            batch = (1, first.size)
-            obs, starts, carry = reshaped((obs, first, carry), first.shape, batch)
-            result = self.apply(params, self.features(weights, obs), starts, carry[0])
-            return reshaped(result, batch, first.shape)
-
-        return forward
+        return lambda obs, first, carry: on_single_steps(apply, first, carry, obs)
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.rule.noise(key, shape)
+        return self.agent.noise(key, shape)
 
     def choose(self, outputs: Outputs, obs: Any, noise: Array | None, settings: Settings) -> Array:
-        return self.rule.choose(outputs, self.mask(obs), noise, settings)
+        return self.agent.act(outputs, self.mask(obs), noise, settings)
 
     def value(self, outputs: Outputs, obs: Any) -> Array:
         """V, or max Q, in the units of the scaled reward."""
-        return self.rule.value(outputs, self.mask(obs))
+        return self.agent.value(outputs, self.mask(obs))
 
     def reward_unit(self, weights: Weights) -> Array | float:
         """How much of the env's reward one unit of the scaled reward is."""

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import kernels
-from jaxrl.agents.actor import NetworkActor, flatten_params
-from jaxrl.agents.descent import Loss, Objective, Terms
 from jaxrl.core.types import Settings, Weights
+from jaxrl.learning.actor import NetworkActor, flatten_params
+from jaxrl.learning.agent import Terms
+from jaxrl.learning.updates import Objective
 from jaxrl.networks.torsos import flatten
 from jaxrl.ops.rows import merge_axes
 
 
 def towers_of(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ...], dict[str, Any]]:
-    """The towers, and the outputs that are parameters themselves."""
-    config = actor.network.config
-    if config.torso != "mlp" or config.core != "none" or config.head_hidden:
+    """The acting network's towers, and its outputs that are parameters themselves."""
+    config, params = actor.network.config, actor.by_network(params)[actor.acting]
+    if config.torso != "mlp" or actor.carry_size or config.head_hidden:
         raise kernels.Unsupported(
             "this kernel takes an MLP with no core and no network.head_hidden"
         )
@@ -42,9 +43,9 @@ def towers_of(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ..
 
 
 def gradient(
-    actor: NetworkActor, loss: Loss, weights: Weights, objective: Objective
+    actor: NetworkActor, loss: Callable[..., Any], weights: Weights, objective: Objective
 ) -> tuple[Array, Terms]:
-    """`descent.autodiff` as one kernel."""
+    """`BoundUpdate.gradient` as one kernel."""
     params, shape = actor.params(weights.flat), objective.weight.shape
     towers, free = towers_of(actor, params)
     obs, samples, weight = merge_axes((objective.batch.obs, objective.samples, objective.weight))

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.agents.actor import NetworkActor
-from jaxrl.agents.descent import Totals
-from jaxrl.agents.epochs import Epochs, Lesson, Progress, Train
-from jaxrl.agents.fused import towers_of
-from jaxrl.agents.values import Valuation, Values, has_own_successor
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Learner, Outputs, Rollout, Settings, Weights
 from jaxrl.kernels import Target, cuda
+from jaxrl.learning.actor import NetworkActor
+from jaxrl.learning.epochs import Epochs, EpochState, Samples, Train, standardize
+from jaxrl.learning.fused import towers_of
+from jaxrl.learning.updates import StepSums
+from jaxrl.learning.values import Valuation, Values, has_own_successor
 from jaxrl.networks.torsos import flatten
 from jaxrl.ops.rows import merge_axes
 
@@ -76,7 +76,7 @@ class KernelEpochs(Epochs):
 
     @functools.cached_property
     def network(self) -> cuda.MLP:
-        return _network(self.descent.actor)
+        return _network(self.step.actor)
 
     @property
     def blocks(self) -> int:
@@ -87,7 +87,7 @@ class KernelEpochs(Epochs):
     def resident(self) -> bool:
         """Whether the weights stay on chip between gradient steps. If a gradient must first be
         added up over blocks or over devices, each step is a launch."""
-        return self.blocks == 1 and self.descent.shards.count == 1
+        return self.blocks == 1 and self.step.shards.count == 1
 
     @property
     def stride(self) -> int:
@@ -102,53 +102,60 @@ class KernelEpochs(Epochs):
         return self.resident and self.stride == self.fixed
 
     def trainer(
-        self, key: Array, rollout: Rollout, lesson: Lesson, settings: Settings, record: int
+        self, key: Array, rollout: Rollout, samples: Samples, settings: Settings, record: int
     ) -> tuple[Train, int]:
         if record:
-            return super().trainer(key, rollout, lesson, settings, record)
+            return super().trainer(key, rollout, samples, settings, record)
 
         def loss(outputs: Outputs, sample: Any, statistics: Any) -> tuple[Array, list[Array]]:
-            value, terms = lesson.loss(outputs, lesson.prepare(sample, statistics), settings)
-            return value, [terms[name] for name in self.descent.terms]
+            update = self.step.updates[0]
+            value, terms = update.loss.on_outputs(
+                outputs, standardize(sample, statistics), settings
+            )
+            return value, [terms[name] for name in update.terms]
 
-        def train(progress: Progress, first: Array) -> tuple[Progress, None]:
-            left = jnp.where(progress.ended, 0, jnp.int32(rounded(settings["epochs"])) - first)
+        def train(state: EpochState, first: Array) -> tuple[EpochState, None]:
+            left = jnp.where(state.ended, 0, jnp.int32(rounded(settings["epochs"])) - first)
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(self.stride))
-            data = self._minibatches(keys, progress.learner.weights, rollout, lesson)
+            data = self._minibatches(keys, state.learner.weights, rollout, samples)
             run = self._in_one_launch if self.resident else self._step_by_step
-            return run(progress, data, left, loss, lesson, settings), None
+            return run(state, data, left, loss, settings), None
 
         return train, self.stride
 
     def _minibatches(
-        self, keys: Array, weights: Weights, rollout: Rollout, lesson: Lesson
+        self, keys: Array, weights: Weights, rollout: Rollout, samples: Samples
     ) -> cuda.Minibatches:
         """Those of an epoch for each key."""
-        obs, samples, usable = merge_axes((rollout.obs, lesson.samples, rollout.valid))
-        features = flatten(self.descent.actor.features(weights, obs))
-        shuffle = functools.partial(self.shuffle, rollout=rollout, lesson=lesson)
+        obs, rows_of_samples, usable = merge_axes((rollout.obs, samples, rollout.valid))
+        features = flatten(self.step.actor.features(weights, obs))
+        shuffle = functools.partial(self.shuffle, rollout=rollout, samples=samples)
         together = self.samples <= _SHORT_SORT
         chosen = merge_axes(jax.vmap(shuffle)(keys) if together else jax.lax.map(shuffle, keys))
         rows, valid = chosen.rows[:, 0], chosen.valid[:, 0]
         return cuda.Minibatches(
             features,
-            samples,
+            rows_of_samples,
             jnp.where(usable[:, None], jnp.abs(features), 0).max(),
             jnp.where(valid, rows, -1),
-            self.descent.shards.sum(valid.sum(1)),
+            self.step.shards.sum(valid.sum(1)),
             chosen.statistics,
         )
 
     def _in_one_launch(
         self,
-        progress: Progress,
+        state: EpochState,
         data: cuda.Minibatches,
         left: Array,
         loss: Any,
-        lesson: Lesson,
         settings: Settings,
-    ) -> Progress:
-        learner = progress.learner
+    ) -> EpochState:
+        learner = state.learner
+
+        def is_last(terms: Array, samples: Array) -> Array | bool:
+            steps = jnp.int32(len(data.counts) // self.stride)
+            return not self.fixed and self.is_last(StepSums(steps, samples, terms), settings)
+
         done = cuda.update(
             self.network,
             self.target,
@@ -156,42 +163,41 @@ class KernelEpochs(Epochs):
             learner.optimizer,
             data,
             loss,
-            functools.partial(self.descent.move, settings=settings),
+            functools.partial(self.step.updates[0].move, settings=settings),
             left,
             len(data.counts) // self.stride,
-            (lambda *_: False) if self.fixed else functools.partial(self.is_enough, lesson),
+            is_last,
         )
-        return Progress(
+        return EpochState(
             Learner(learner.weights._replace(flat=done.weights), done.optimizer, learner.extra),
-            progress.totals.plus(Totals(done.steps, done.samples, done.sums)),
-            progress.epochs + done.epochs,
+            state.sums.plus(StepSums(done.steps, done.samples, done.sums)),
+            state.epochs + done.epochs,
             done.ended,
         )
 
     def _step_by_step(
         self,
-        progress: Progress,
+        state: EpochState,
         data: cuda.Minibatches,
         left: Array,
         loss: Any,
-        lesson: Lesson,
         settings: Settings,
-    ) -> Progress:
+    ) -> EpochState:
         numbers = jnp.arange(self.stride)
         counts = jnp.where(numbers[:, None] < left, data.counts.reshape(self.stride, -1), 0)
         gradient = cuda.Spread(self.network, self.target, self.blocks, data, loss, counts.shape[1])
 
-        def epoch(progress: Progress, inputs: tuple[Array, Array]) -> tuple[Progress, None]:
+        def epoch(state: EpochState, inputs: tuple[Array, Array]) -> tuple[EpochState, None]:
             number, counts = inputs
 
-            def step(learner: Learner, inputs: tuple[Array, Array]) -> tuple[Learner, Totals]:
+            def step(learner: Learner, inputs: tuple[Array, Array]) -> tuple[Learner, StepSums]:
                 minibatch, count = inputs
                 found = gradient(learner.weights.flat, number, minibatch)
-                flat, sums = self.descent.shards.sum(found)
-                return self.descent.apply(
+                flat, sums = self.step.shards.sum(found)
+                return self.step.apply(
                     learner, flat, jnp.where(count > 0, sums, 0), count, settings
                 )
 
-            return self.descend(progress, lesson, number < left, step, counts, counts > 0), None
+            return self.descend(state, number < left, step, counts, counts > 0, settings), None
 
-        return jax.lax.scan(epoch, progress, (numbers, counts))[0]
+        return jax.lax.scan(epoch, state, (numbers, counts))[0]

@@ -1,4 +1,4 @@
-"""The values of a rollout's steps and of their true successors, for the on-policy agents."""
+"""The values of a rollout's steps and of their true successors, for the epochs regime."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.agents.actor import NetworkActor
 from jaxrl.core.control import scan
 from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.learning.actor import NetworkActor
 from jaxrl.ops import returns
 
 _FULL_BATCH = 64  # envs that keep a CPU busy; more rows at once only fall out of its cache

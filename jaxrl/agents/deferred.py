@@ -1,0 +1,27 @@
+"""JAX and optax, imported on first use.
+
+Reading a config imports the agent's file for its keys, and an error in a config should not wait
+for JAX. An agent of your own can simply import them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+
+class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._module), name)
+
+
+if TYPE_CHECKING:
+    import jax.numpy as jnp
+    import optax
+else:
+    jnp, optax = _Deferred("jax.numpy"), _Deferred("optax")
+
+__all__ = ["jnp", "optax"]

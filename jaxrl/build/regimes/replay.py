@@ -1,0 +1,189 @@
+"""Planning and building the replay regime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.build.contract import calling, check_targets
+from jaxrl.build.regimes.planner import Backend, Plan, PlannedCounts, Planner
+from jaxrl.config.regimes import ReplayConfig
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import to_data
+from jaxrl.config.values import counted, in_words, values_of
+from jaxrl.core.types import Learner, Rollout, Settings
+from jaxrl.errors import ConfigError
+from jaxrl.learning.agent import ReplayAgent
+from jaxrl.learning.replay_regime import PRIORITY_TERM, ReplayRegime
+from jaxrl.learning.updates import GradientStep
+from jaxrl.ops.replay import Window
+
+_FEW_GRADIENT_STEPS = 5000
+_SPARSE_UPDATES = 16  # env steps per gradient step
+_LARGE_LAG = 0.02  # of the steps after warm-up; a value spreads back about one step per lag
+_PLANNED_KEYS = (
+    "env_steps_per_update",
+    "warmup_env_steps",
+    "target_every_env_steps",
+    "replay_capacity",
+    "n_step",
+    "target_tau",
+)
+
+
+class ReplayPlanner(Planner):
+    has_target_networks, trains_on_rollouts, members_take_turns = True, False, False
+
+    @property
+    def keys(self) -> ReplayConfig:
+        assert isinstance(self.config.agent, ReplayConfig)
+        return self.config.agent
+
+    def build(
+        self, step: GradientStep, backend: Backend, diagnostics: Sequence[str]
+    ) -> ReplayRegime:
+        agent, length = step.actor.agent, self.config.window_length
+        assert isinstance(agent, ReplayAgent)
+        return ReplayRegime(agent, self.keys, step, length, backend.platform == "cpu")
+
+    def example_targets(
+        self, step: GradientStep, learner: Learner, rollout: Rollout, settings: Settings
+    ) -> tuple[dict[str, Any], Sequence[str]]:
+        # The agent is given the same shapes with any `n_step` and `burn_in`.
+        keys = self.keys.model_copy(update={"n_step": 1, "burn_in": 0})
+        agent, index, unused = step.actor.agent, jnp.zeros(rollout.valid.shape, jnp.int32), None
+        assert isinstance(agent, ReplayAgent)
+        regime: Any = ReplayRegime(agent, keys, step, len(index), True)
+        learner, window = regime.with_targets(learner), Window(rollout, index, index, index)
+        with calling(agent, "targets(networks, target_networks, batch, key, settings)"):
+            _, targets = regime.targets(
+                jax.random.key(0), learner, unused, unused, window, settings
+            )
+        check_targets(agent, targets, index.shape)
+        return targets, ()
+
+    def check_terms(self, step: GradientStep) -> None:
+        logged = [name for update in step.updates if update.every == 1 for name in update.terms]
+        if self.keys.prioritized and PRIORITY_TERM not in logged:
+            raise ConfigError(
+                f"agent.prioritized: priorities are made from a logged value {PRIORITY_TERM}, and "
+                f"{self.keys.definition.__name__} logs none on every gradient step. Return it from "
+                "the loss, or turn this off."
+            )
+
+    def training_counts(self, counts: PlannedCounts) -> PlannedCounts:
+        keys = self.keys
+        learning = max(0, (counts.env_steps or 0) - keys.warmup_env_steps)
+        updates = int(learning / keys.update_period)
+        return counts._replace(
+            gradient_steps=updates,
+            # With a core, a window that reaches the newest step is shorter.
+            samples_trained=updates * keys.batch_size if self.config.window_length == 1 else None,
+            target_updates=learning // keys.target_every_env_steps,
+        )
+
+    def warnings(self, counts: PlannedCounts) -> Iterator[str]:
+        agent = self.keys
+        if agent.replay_capacity < agent.batch_size:
+            yield (
+                f"Replay holds {agent.replay_capacity:,} steps, fewer than a batch of "
+                f"{agent.batch_size:,}. Raise agent.replay_capacity."
+            )
+        tau = max(values_of(agent.target_tau))
+        lag = agent.target_every_env_steps / tau
+        lag_text = (
+            f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps "
+            f"{agent.target_every_env_steps:,} / target_tau {tau:g})"
+        )
+        lag_fix = (
+            f"{'Set agent.target_tau to 1, or lower' if tau < 1 else 'Lower'} "
+            "agent.target_every_env_steps."
+        )
+        if counts.env_steps is None or counts.gradient_steps is None:
+            # The run's length is not known, so only what is large for any run is reported.
+            if tau < 1 and lag > 20_000:
+                yield f"{lag_text}, so values spread back very slowly. {lag_fix}"
+            if agent.env_steps_per_update > _SPARSE_UPDATES:
+                yield (
+                    f"Only one gradient step is made per {agent.env_steps_per_update:g} env steps. "
+                    "Lower agent.env_steps_per_update."
+                )
+            return
+        learning = counts.env_steps - agent.warmup_env_steps
+        if learning <= 0:
+            yield (
+                f"Warm-up lasts {agent.warmup_env_steps:,} env steps and the run "
+                f"{counts.env_steps:,}, so no gradient step is made. Lower agent.warmup_env_steps."
+            )
+            return
+        if lag > _LARGE_LAG * learning:
+            yield (
+                f"{lag_text}, which is {lag / learning:.0%} of the run after warm-up, so values "
+                f"cannot spread back far. {lag_fix}"
+            )
+        if counts.gradient_steps < _FEW_GRADIENT_STEPS:
+            yield (
+                f"The run makes only {counts.gradient_steps:,} gradient steps, one per "
+                f"{agent.env_steps_per_update:g} env steps. Lower agent.env_steps_per_update, or "
+                "raise the budget."
+            )
+
+    def iteration(self) -> dict[str, Any]:
+        keys, steps = self.keys, self.config.steps_per_iteration or 0
+        own = {name: getattr(keys, name) for name in (*keys.own_keys, "prioritized")}
+        words = {name: value for name, value in own.items() if isinstance(value, str)}
+        return words | {
+            **{name: to_data(getattr(keys, name)) for name in _PLANNED_KEYS},
+            "choices": words,
+            "options": [name for name, value in own.items() if value is True],
+            "options_off": [name for name, value in own.items() if value is False],
+            "batch_windows": keys.batch_windows(self.config.window_length),
+            "gradient_steps": float(steps / keys.update_period),
+        }
+
+    @staticmethod
+    def explain(iteration: Plan, points: Sequence[Plan]) -> Iterator[str]:
+        length, tau = iteration["sequence_length"], iteration["target_tau"]
+        unit = "sample" if length == 1 else f"{length}-step window"
+        yield (
+            f"After a warm-up of {counted(iteration['warmup_env_steps'], 'env step')}, it makes "
+            f"one gradient step per {counted(iteration['env_steps_per_update'], 'env step')} "
+            f"({iteration['gradient_steps']:.4g} per iteration), on "
+            f"{counted(iteration['batch_windows'], unit)} from the last "
+            f"{iteration['replay_capacity']:,} steps."
+        )
+        how = "a scheduled share" if isinstance(tau, dict) else "a copy" if tau == 1 else f"{tau:g}"
+        details = [f"{iteration['n_step']}-step targets"]
+        details += [f"{word} {name}" for name, word in iteration["choices"].items()]
+        details += iteration["options"] or [f"no {in_words(iteration['options_off'], 'or')}"]
+        yield (
+            f"The target network takes {how} of the online one every "
+            f"{counted(iteration['target_every_env_steps'], 'env step')}; {', '.join(details)}."
+        )
+
+    def most_samples(self, steps: int) -> float:
+        keys = self.keys
+        return (steps / keys.env_steps_per_update + 1) * max(keys.batch_size, keys.sequence_length)
+
+    def forward_passes(self, steps: int, num_envs: int) -> int:
+        keys, length = self.keys, self.config.window_length
+        windows = keys.batch_windows(length) // self.config.runtime.env_shards
+        return num_envs + 2 * windows * (length + keys.n_step - 1 + keys.burn_in)
+
+    @property
+    def batch_key(self) -> str:
+        return "agent.batch_size"
+
+    def samples_per_inlined_step(self) -> float:
+        return self.keys.batch_size + self.config.collect.num_envs
+
+    def for_trial(self, steps: int) -> tuple[Config, int]:
+        # One rollout fills a small replay with whole windows, and makes two gradient steps due.
+        length = 2 * (self.config.window_length + self.keys.n_step)
+        size = length * self.config.collect.num_envs
+        changes = {"warmup_env_steps": 0, "env_steps_per_update": size / 2, "replay_capacity": size}
+        keys = self.keys.model_copy(update=changes)
+        return self.config.model_copy(update={"agent": keys}), length

@@ -1,0 +1,72 @@
+"""The config keys that an agent declares for itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from jaxrl.config.section import Flag, to_text
+from jaxrl.config.values import NumberLimits, Traced, choice, listed, reads, shown
+
+_LARGEST_WHOLE = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """One key of an agent's own in the `agent` section. Its default decides its kind.
+
+    A float or a schedule makes a traced key, which takes schedules and is swept without another
+    compile. So does None, which stands for "no limit" and reaches the agent as infinity. The agent
+    reads a traced key as `settings[name]`.
+
+    A bool, an int, a string or a list of ints makes a static key, which may decide shapes and
+    branches. The agent reads it as `self.config.name`.
+
+    Args:
+        default: The value when the config does not set the key.
+        doc: What the key means.
+        low: The smallest number allowed.
+        high: The largest number allowed.
+        above: Whether `low` itself is refused.
+        choices: The words allowed, for a string.
+        static: Makes a float static.
+        without_budget: What replaces a default schedule in `fraction` when a run has no step or
+            iteration budget. If it is None, the schedule's first value does.
+    """
+
+    default: Any
+    doc: str = ""
+    _: dataclasses.KW_ONLY
+    low: float = -math.inf
+    high: float = math.inf
+    above: bool = False
+    choices: Sequence[str] = ()
+    static: bool = False
+    without_budget: Any = None
+
+
+def annotation_of(key: Key) -> Any:
+    """The pydantic type that reads and checks a key's values."""
+    default, limits = key.default, NumberLimits(key.low, key.high, key.above)
+    whole = NumberLimits(
+        max(key.low, -_LARGEST_WHOLE), min(key.high, _LARGEST_WHOLE), key.above, whole=True
+    )
+    if isinstance(default, bool):
+        return Flag
+    if isinstance(default, str):
+        return Annotated[Any, choice(*key.choices) if key.choices else reads(to_text)]
+    if isinstance(default, int):
+        return Annotated[Any, reads(whole)]
+    if isinstance(default, list | tuple):
+        return Annotated[Any, listed(whole)]
+    if default is None or isinstance(default, float | Mapping):
+        optional = default is None
+        return Annotated[
+            Any, reads(limits, optional=optional) if key.static else Traced(limits, optional)
+        ]
+    raise ValueError(
+        f"expected a number, a schedule, a bool, a string, a list of ints or None as the default; "
+        f"got {shown(default)}"
+    )
