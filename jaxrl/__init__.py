@@ -9,6 +9,7 @@ from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.version import VERSION
 
 if TYPE_CHECKING:
+    from jaxrl.api.member import MemberProgram, make
     from jaxrl.api.run import Run, load, train
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
@@ -20,22 +21,26 @@ __all__ = [
     "Config",
     "ConfigError",
     "JaxrlError",
+    "MemberProgram",
     "Policy",
     "Progress",
     "Run",
     "Trainer",
     "load",
+    "make",
     "train",
 ]
 
 # Imported on first use, so that `jaxrl --help` and config errors do not wait for JAX.
 _HOMES = {
     "Config": "config.schema",
+    "MemberProgram": "api.member",
     "Policy": "running.policy",
     "Progress": "running.callbacks",
     "Run": "api.run",
     "Trainer": "api.trainer",
     "load": "api.run",
+    "make": "api.member",
     "train": "api.run",
 }
 

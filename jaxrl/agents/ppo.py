@@ -120,4 +120,5 @@ class PPO(extend.EpochAgent):
 
     def diagnostics(self, batch: extend.Batch, sample: Any) -> Arrays:
         residual, total = batch.variance(sample.advantage), batch.variance(sample.target)
-        return {"explained_variance": jnp.where(total > 1e-12, 1 - residual / total, jnp.nan)}
+        explained = 1 - residual / jnp.maximum(total, 1e-12)
+        return {"explained_variance": jnp.where(total > 1e-12, explained, jnp.nan)}

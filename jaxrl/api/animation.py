@@ -19,7 +19,19 @@ from jaxrl.training.setup import env_params
 def animate(
     run: Run, member: int, best: bool, overrides: Overrides, seed: int, steps: int
 ) -> tuple[bytes, int, float]:
-    """The GIF, its number of frames, and the return of the steps drawn."""
+    """Draw one greedy episode of a member's policy.
+
+    Args:
+        run: The run that holds the policy.
+        member: The member's number.
+        best: Take its best evaluated policy in place of the final one.
+        overrides: Keys of the config to change for this episode.
+        seed: The episode's seed.
+        steps: The most steps to draw.
+
+    Returns:
+        The GIF, its number of frames, and the return of the steps drawn.
+    """
     saved, policy, carry = run._policies.get(member, best), run.policy(member, best=best), None
     (group,) = make_groups(
         scoring.changed_members(run._policies, [member], overrides), saved.envs()

@@ -16,7 +16,6 @@ from jaxrl.build.programs import Builder, MemberBatch, devices_for
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.sweeps import members
 from jaxrl.config.validation import config_warnings, located
-from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
 from jaxrl.errors import ConfigError
@@ -134,20 +133,7 @@ class Trainer:
         )
         xp = _array_module(state)
         stats = MemberStats.of(batch.program.setup, jax.tree.map(xp.asarray, status), xp)
-        # Under jit there is no int64, so counts are float32 there.
-        decode = (
-            counters.to_int
-            if xp is np
-            else lambda words: words[:, 0] * float(counters.WORD) + words[:, 1]
-        )
-        counts = {name: decode(words) for name, words in stats.counts.items()}
-        return state, {
-            "iteration": stats.iteration,
-            "stopped": stats.stop_code > 0,
-            **counts,
-            **stats.metrics,
-            **stats.settings,
-        }
+        return state, stats.by_name(xp)
 
     def inspect(self, state: Any, member: int = 0) -> Trace:
         """Record what the next iteration would collect and learn from, without taking it.

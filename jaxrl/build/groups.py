@@ -205,6 +205,14 @@ def _check_bounds(config: Config, env: Env) -> None:
             )
 
 
+def with_every_param(group: CompileGroup) -> CompileGroup:
+    """A group of one member, in which the env traces each of its float parameters that it can."""
+    (member,), (env, more) = group.members, group.env.with_every_param()
+    section = member.config.env.model_copy(update={"params": member.config.env.params | more})
+    config = member.config.model_copy(update={"env": section})
+    return dataclasses.replace(group, members=[member._replace(config=config)], env=env)
+
+
 def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     settings = [settings_of(config, env) for config in configs]
     knots = max(schedules.knots_needed(value) for each in settings for value in each.values())

@@ -9,7 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.core.differentiation import is_differentiable
+from jaxrl.errors import ConfigError
+
 Tree = TypeVar("Tree")
+UNBOUNDED = 2**24  # a loop of this length or more is meant to be ended by `proceed` alone
 
 
 @jax.custom_batching.custom_vmap
@@ -46,10 +50,16 @@ def scan(
     """`lax.scan` of `body(carry, (index, x))` that ends early once no member wants to `proceed`.
 
     The body also runs for members that do not, and must leave them as they are. Outputs of steps
-    that did not run are zeros.
+    that did not run are zeros. For a derivative, every step runs.
     """
-    if proceed is None:
+    if proceed is None or (is_differentiable() and length < UNBOUNDED):
         return lax.scan(body, carry, (jnp.arange(length), xs), unroll=unroll)
+    if is_differentiable():
+        raise ConfigError(
+            "agent.epochs: a derivative needs a fixed number of epochs. Give this key one number "
+            "in the config, set any early stop such as agent.target_kl to null there, and pass "
+            "neither among the settings."
+        )
     body = jax.jit(body, inline=True)  # traced once, for the shapes and for the loop
 
     def inputs(index: Array) -> tuple[Array, Any]:

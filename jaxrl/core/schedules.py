@@ -6,6 +6,7 @@ Axes: `S` settings, `K` knots.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -76,6 +77,27 @@ def _row(setting: Setting, budget: tuple[str, int]) -> tuple[list[tuple[float, .
         slope = {"step": 0, "linear": change / width, "cosine": change}[setting.kind]
         row.append((at, value, slope, math.pi / 2 / width if is_cosine(setting) else 0))
     return [*row, (*knots[-1], 0, 0)], unit == "env_steps"
+
+
+def with_values(
+    table: ScheduleTable, row: int, setting: Setting, budget: tuple[str, int], values: Array
+) -> ScheduleTable:
+    """`table` with other values, which may be traced, for the `setting` in one of its rows.
+
+    `values` is `[]` for a constant, or else has an entry for each knot of the schedule.
+    """
+    knots, slopes = np.arange(table.value.shape[1]), jnp.zeros(())
+    if values.ndim:
+        assert isinstance(setting, Schedule)
+        values = values[(knots - (setting.knots[0][0] > 0)).clip(0, len(values) - 1)]
+        # The slopes of a schedule that rises by 1 from each knot to the next.
+        rising = tuple((at, i) for i, (at, _) in enumerate(setting.knots))
+        unit = make_table([dataclasses.replace(setting, knots=rising)], len(knots), budget)
+        slopes = jnp.diff(values, append=values[-1:]) * unit.slope[0]
+    return table._replace(
+        value=jnp.asarray(table.value).at[row].set(values),
+        slope=jnp.asarray(table.slope).at[row].set(slopes),
+    )
 
 
 def read(table: ScheduleTable, iteration: Array, env_steps: Array) -> Array:

@@ -93,6 +93,9 @@ class Actor(Protocol):
     @property
     def carry_size(self) -> int: ...
 
+    def init(self, key: Array) -> Weights:
+        """Random weights."""
+
     def features(self, weights: Weights, obs: Any) -> Any:
         """Observations as the network sees them."""
 

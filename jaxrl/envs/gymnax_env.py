@@ -144,8 +144,9 @@ def _adapt(config: EnvConfig, env: Any, params: Any, trust_final: bool) -> Simul
         simulator: Gymnax = BareGymnax(env, params)
     else:
         simulator = Gymnax(_wrapped(config, env, params, trust_final), params)
+    simulator.detaches = is_built_in = type(env).__module__.startswith("gymnax.environments.")
     adapted = SimulatedEnv(simulator, config)
-    if config.wrappers or not type(env).__module__.startswith("gymnax.environments."):
+    if config.wrappers or not is_built_in:
         check_values(adapted)
     return adapted
 

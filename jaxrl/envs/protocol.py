@@ -56,6 +56,10 @@ class Env(abc.ABC):
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         """Return a Box action's lower and upper bounds, float32 `[A]`. A discrete one has None."""
 
+    def with_every_param(self) -> tuple[Env, dict[str, float]]:
+        """This env with its float parameters traced too, where they can be, and their values."""
+        return self, {}
+
     def check(self, params: Mapping[str, float]) -> None:  # noqa: B027 (most have no such params)
         """Repeat the start-up check with other values of the traced params."""
 

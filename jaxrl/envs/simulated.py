@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
+from jaxrl.core.differentiation import without_stop_gradient
 from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, Space, conform
 from jaxrl.envs import checks, spaces
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
-from jaxrl.envs.params import ParamBinding, build_in, choose_traced, replace
+from jaxrl.envs.params import ParamBinding, build_in, choose_traced, field_names, replace
 from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
@@ -72,6 +73,14 @@ class SimulatedEnv(JaxEnv):
         env._limit = min(steps, self._limit or steps)
         return env
 
+    def with_every_param(self) -> tuple[SimulatedEnv, dict[str, float]]:
+        env, base, own = copy.copy(self), self.bind.base, self.traced_params
+        values = {name: getattr(base, name) for name in field_names(base) if name not in own}
+        floats = {k: float(x) for k, x in values.items() if isinstance(x, np.floating)}
+        more = choose_traced(base, floats, functools.partial(self._traces, self.spec.action)).traced
+        env.bind, env.traced_params = ParamBinding(base, own + more), own + more
+        return env, {name: floats[name] for name in more}
+
     def check(self, params: Mapping[str, float]) -> None:
         if self.trial is not None:
             checks.check_values(self, {name: np.float32(x) for name, x in params.items()})
@@ -96,7 +105,8 @@ class SimulatedEnv(JaxEnv):
     ) -> tuple[SimulatorStep, jax.Array | None]:
         """Step the simulator, and return its results in fixed dtypes and the new step count."""
         inner, steps = state
-        step = self.simulator.step(key, inner, action, self.bind(params))
+        take = functools.partial(self.simulator.step, key, inner, action, self.bind(params))
+        step = without_stop_gradient(take) if self.simulator.detaches else take()
         conformed = SimulatorStep(
             self._observe(step.obs),
             _cast(step.state, self._state_types),

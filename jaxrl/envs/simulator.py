@@ -38,6 +38,7 @@ class Simulator(abc.ABC):
     default_limit: int | None = None  # stands in for `env.max_episode_steps`
     may_repeat: bool = False  # a wrapper may take several of the env's own steps in one
     binary: bool = False  # every observed number is 0 or 1
+    detaches: bool = False  # its library stops gradients at each step, which the user did not ask
     notes: tuple[str, ...] = ()
 
     @abc.abstractmethod

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.control import scan
+from jaxrl.core.differentiation import off_zero
 from jaxrl.core.reductions import tally
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings
@@ -121,7 +122,7 @@ class Epochs:
     def statistics(self, values: Array, valid: Array) -> tuple[Array, Array]:
         """The mean and the standard deviation of one entry of a minibatch, over all shards."""
         count, mean, variance = self.step.shards.moments(values, valid)
-        deviation = jnp.sqrt(variance * count / jnp.maximum(count - 1, 1))
+        deviation = jnp.sqrt(off_zero(variance) * count / jnp.maximum(count - 1, 1))
         # A lone sample would become 0, and teach nothing.
         return jnp.where(count > 1, mean, 0.0), jnp.where(count > 1, deviation + 1e-8, 1.0)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl.core.control import for_any_member, select
+from jaxrl.core.differentiation import finite, off_zero, with_safe_roots
 from jaxrl.core.reductions import Shards, masked_sum
 from jaxrl.core.types import Learner, Minibatch, Settings, Weights
 from jaxrl.learning.actor import NetworkActor, flatten_params
@@ -105,14 +106,16 @@ class BoundUpdate:
         self, own: Array, state: Any, gradient: Array, norm: Array, settings: Settings
     ) -> tuple[Array, Any]:
         """Clip a gradient of that norm, and let the optimiser step along it."""
-        clipped = gradient * jnp.minimum(1.0, settings["max_grad_norm"] / (norm + 1e-12))
-        return self.optimizer.step(own, state, clipped, settings[self.learning_rate])
+        clipped = gradient * jnp.minimum(1.0, finite(settings["max_grad_norm"]) / (norm + 1e-12))
+        rate = settings[self.learning_rate]
+        return with_safe_roots(lambda: self.optimizer.step(own, state, clipped, rate))
 
     def apply(
         self, flat: Array, state: Any, gradient: Array, wanted: Array, settings: Settings
     ) -> tuple[Array, Any, Array]:
         """All weights and the optimiser's state after a step, if it is wanted; and the norm."""
-        norm, before = jnp.sqrt(jnp.square(gradient).sum()), (self.own_weights(flat), state)
+        norm = jnp.sqrt(off_zero(jnp.square(gradient).sum()))
+        before = self.own_weights(flat), state
         own, state = select(wanted, self.move(*before, gradient, norm, settings), before)
         return self.with_own_weights(flat, own), state, jnp.where(wanted, norm, 0.0)
 

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.core.differentiation import is_differentiable
 from jaxrl.speedups import product
 
 Arrays = tuple[Array, ...]
@@ -155,6 +156,8 @@ class Core(nn.Module):
         if len(x) == 1:
             before = tuple(part * keep[..., None] for part in start)
             after = cell(before, from_input, _gates(before[0], _side_by_side(weights), gates))
+        elif is_differentiable():  # forward mode cannot pass a custom backward pass
+            after = self.loops.forward(cell, weights, from_input, keep, start)
         else:
             after = unroll(self.loops, cell, weights, from_input, keep, start)
         return after[0], jnp.concatenate(after, -1)

@@ -64,7 +64,7 @@ class Replay:
         count, index = rollout.valid.sum(), jnp.arange(max(rollout.valid.size, 2))
         kept = (index < count) & (index >= count - self.capacity)
         slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
-        rows = self.format.pack(_items(rollout))
+        rows = self.format.pack(_items(rollout), ring.tables)
         tables = {
             name: table.at[slots].set(rows[name], mode="drop", unique_indices=True)
             for name, table in ring.tables.items()

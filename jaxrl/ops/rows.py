@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.core.differentiation import is_differentiable
+
 _SMALL = 32  # elements; a larger leaf is a table of its own, in its own dtype
 
 
@@ -39,21 +41,32 @@ class RowFormat:
         names = {str(x.dtype) for x in jax.tree.leaves(items)}
         return names <= {"bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float32"}
 
-    def pack(self, items: Any) -> dict[str, Array]:
-        tables, words = {}, []
+    def pack(self, items: Any, like: dict[str, Array] | None = None) -> dict[str, Array]:
+        """The tables of `items`, laid out as `like` is if they are to be written into it.
+
+        Words have no derivative, so for one the small floats get a table of their own.
+        """
+        tables, words, floats = {}, [], []
+        apart = is_differentiable() if like is None else "floats" in like
         for i, (leaf, x) in enumerate(zip(self.leaves, jax.tree.leaves(items), strict=True)):
             x = x.reshape(*x.shape[: x.ndim - leaf.ndim], leaf.size)
             if leaf.size > _SMALL:
                 tables[str(i)] = x
+            elif apart and leaf.dtype == jnp.float32:
+                floats.append(x)
             elif leaf.size:
                 words.append(as_words(x))
-        return {**tables, "small": jnp.concatenate(words, -1)}
+        joined = {"small": words, "floats": floats}
+        return tables | {name: jnp.concatenate(xs, -1) for name, xs in joined.items() if xs}
 
     def unpack(self, tables: dict[str, Array]) -> Any:
-        leaves, start = [], 0
+        leaves, start, first_float = [], 0, 0
         for i, leaf in enumerate(self.leaves):
             if leaf.size > _SMALL:
                 x = tables[str(i)]
+            elif "floats" in tables and leaf.dtype == jnp.float32:
+                x = tables["floats"][..., first_float : first_float + leaf.size]
+                first_float += leaf.size
             else:
                 x, start = tables["small"][..., start : start + leaf.size], start + leaf.size
                 wide = leaf.dtype.itemsize == 4

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxrl.core.differentiation import is_differentiable
+
 _FEW_ROWS, _FEW_INPUTS = 4, 8
 _PLAIN = contextvars.ContextVar("plain", default=False)
 
@@ -35,7 +37,7 @@ def plain_products() -> Iterator[None]:
 
 def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
     """`x @ weights`, for `[..., K]` and `[K, N]`. It can be a Flax layer's `dot_general`."""
-    if jax.default_backend() != "cpu" or x.ndim != 2 or _PLAIN.get():
+    if jax.default_backend() != "cpu" or x.ndim != 2 or _PLAIN.get() or is_differentiable():
         return x @ weights
     return _row_by_row(x, weights) if len(x) <= _FEW_ROWS else _batched(x, weights)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as Spec
 
+from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import Env, JaxEnv
@@ -66,10 +67,34 @@ class MemberStats(NamedTuple):
         if "epochs" in settings:
             settings["epochs"] = rounded(settings["epochs"])
         window = real[:, 1 + len(settings) :]
-        means = window[:, ::2] / xp.where(window[:, 1::2] > 0, window[:, 1::2], xp.nan)
+        counted = window[:, 1::2] > 0  # nothing is divided by NaN, which would spoil a derivative
+        means = xp.where(counted, window[:, ::2] / xp.where(counted, window[:, 1::2], 1), xp.nan)
         named = dict(zip(metric_names(setup), means.T, strict=True))
         iteration, code, fault, parent = whole[:, :4].T
         return cls(iteration, code, fault, parent, counts, real[:, 0], settings, named)
+
+    def by_name(self, xp: Any = np) -> dict[str, Any]:
+        """The metrics of a step, as users get them. JAX has no int64, so its counts are float32."""
+        counts = {
+            name: counters.to_int(x) if xp is np else x[:, 0] * float(counters.WORD) + x[:, 1]
+            for name, x in self.counts.items()
+        }
+        stopped = self.stop_code > 0
+        return (
+            {"iteration": self.iteration, "stopped": stopped}
+            | counts
+            | self.metrics
+            | self.settings
+        )
+
+
+def status_of(state: State, code: Array) -> Status:
+    """The status of a population whose members have these stop codes `[P]`."""
+    parent = jnp.full_like(code, -1) if state.evolution is None else state.evolution.parent
+    whole = [jnp.stack([state.iteration, code, state.fault, parent], 1), *state.counts]
+    recent, _ = jax.vmap(stopping.recent_return)(state.recent)
+    real = [recent[:, None], state.settings, state.window.reshape(len(code), -1)]
+    return Status(jnp.concatenate(whole, 1), jnp.concatenate(real, 1))
 
 
 class StatusPoint(NamedTuple):
@@ -143,11 +168,7 @@ class Program:
                 lambda: light,
             )
             state = state._replace(learner=chosen.learner, evolution=chosen.evolution)
-        parent = jnp.full_like(code, -1) if state.evolution is None else state.evolution.parent
-        whole = [jnp.stack([state.iteration, code, state.fault, parent], 1), *state.counts]
-        recent, _ = jax.vmap(stopping.recent_return)(state.recent)
-        real = [recent[:, None], state.settings, state.window.reshape(len(code), -1)]
-        status = Status(jnp.concatenate(whole, 1), jnp.concatenate(real, 1))
+        status = status_of(state, code)
         # A member that has stopped keeps its window until its row is written.
         flush = point.flush & ((code == 0) | (point.until == 0))
         return state._replace(window=jnp.where(flush[:, None, None], 0, state.window)), status

@@ -13,6 +13,7 @@ from jaxrl.core.schedules import ScheduleTable
 from jaxrl.core.types import Learner
 
 RECENT_EPISODES = 100
+_SPREAD = 0x9E3779B9  # odd and large, so that seeds with close high words share no iteration
 KEYS = "threefry2x32"  # whatever JAX's default is
 
 
@@ -97,7 +98,13 @@ class KeyPurpose(enum.IntEnum):
 
 
 def keys_for(seed: Any, iteration: Any, *purposes: KeyPurpose, shard: Any = 0) -> Array:
-    """All randomness comes from here, so that none depends on logging, chunks or other members."""
+    """A key for each purpose in one iteration.
+
+    All randomness comes from here, so that none depends on logging, chunks or other members.
+    `seed` is a number, or the high and the low word of one.
+    """
+    if jnp.ndim(seed):
+        seed, iteration = seed[1], jnp.uint32(iteration) + seed[0] * jnp.uint32(_SPREAD)
     words = jnp.stack([jnp.uint32(seed), jnp.uint32(iteration)])
     key = jax.random.wrap_key_data(words, impl=KEYS)
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.array(purposes) + 16 * shard)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core import counters
+from jaxrl.core.differentiation import off_zero
 from jaxrl.training.state import RECENT_EPISODES, Fault, State, StopConditions
 
 # By code. Where several are met in one iteration, the first here is the reason.
@@ -21,7 +22,7 @@ def recent_return(recent: Array) -> tuple[Array, Array]:
     """The mean over the fewest latest iterations that hold 100 episodes, and their number."""
     newer = jnp.cumsum(recent[:, 1]) - recent[:, 1]
     total, count = jnp.where(newer[:, None] < RECENT_EPISODES, recent, 0).sum(0)
-    return total / count, count
+    return total / off_zero(count), count
 
 
 def stop_code(state: State, limits: StopConditions, watch_return: bool) -> Array:
