@@ -84,6 +84,7 @@ def step_envs(
     draws: RandomDraws,
     settings: Settings,
 ) -> tuple[RunnerState, Array, tuple[Rollout, Info]]:
+    """Run the network on all `N` envs, and step each. Returns them, the carry and the record."""
     outputs, after = forward(runners.obs, runners.first, carry)
     step = jax.vmap(functools.partial(step_env, env, actor, whole_episodes), (0, 0, 0, None))
     moved, record = step(runners, outputs, draws, settings)
@@ -91,12 +92,14 @@ def step_envs(
 
 
 def reset_envs(env: JaxEnv, key: Array, count: int, settings: Settings) -> tuple[Any, Any]:
+    """The first observations and states of `count` envs, each `[count, ...]`."""
     return jax.vmap(env.reset, (0, None))(jax.random.split(key, count), env_params(settings))
 
 
 def collect(
     setup: TrainingSetup, weights: Weights, envs: EnvStates, inputs: IterationInputs
 ) -> tuple[EnvStates, Rollout, Info]:
+    """Play one iteration's steps. Returns the envs after them, and their record `[T, N, ...]`."""
     env, actor, settings = setup.env, setup.agent.actor, setup.named(inputs.values)
     assert isinstance(env, JaxEnv)
     draws = _draws(setup, envs, inputs, settings)

@@ -75,6 +75,7 @@ def evaluate(
     key: Array,
     settings: Settings,
 ) -> Scores:
+    """Play `episodes` episodes with one member's weights on envs of their own, and score them."""
     quota = quotas(episodes, MOST_ENVS)
     count, forward = len(quota), actor.bind(weights)
     reset_key, key = jax.random.split(key)

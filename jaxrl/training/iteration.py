@@ -56,17 +56,20 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None, obs: A
 
 
 def current_settings(setup: TrainingSetup, state: State, hparams: HParams) -> Array:
+    """The values `[S]` that the member's next iteration will use."""
     values = schedules.read(hparams.table, state.iteration, state.counts.env_steps)
     return evolution.override(setup, state.evolution, values)
 
 
 def is_active(setup: TrainingSetup, state: State, hparams: HParams, until: Array) -> Array:
+    """Whether the member has neither stopped nor completed `until` iterations."""
     return (stopping.stop_code(state, hparams.limits, setup.watch_return) == 0) & (
         state.iteration < until
     )
 
 
 def begin(setup: TrainingSetup, state: State, hparams: HParams, active: Array) -> IterationInputs:
+    """Work out the next iteration's settings, its keys, and how much each env is to play."""
     shard, total = setup.shards.index(), setup.num_envs * setup.shards.count
     if setup.episodes_per_env:
         quota = jnp.full(setup.num_envs, setup.episodes_per_env)
@@ -149,6 +152,7 @@ def _env_fault(setup: TrainingSetup, rollout: Rollout) -> Array:
 def iterate(
     setup: TrainingSetup, state: State, hparams: HParams, active: Array, record: int = 0
 ) -> tuple[State, Minibatch | None]:
+    """Run one iteration on JAX envs. It also returns the minibatches of `record` epochs."""
     inputs = begin(setup, state, hparams, active)
     return finish(
         setup, state, inputs, collect(setup, state.learner.weights, state.envs, inputs), record

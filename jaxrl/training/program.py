@@ -61,6 +61,7 @@ class MemberStats(NamedTuple):
 
     @classmethod
     def of(cls, setup: TrainingSetup, status: Status, xp: Any = np) -> MemberStats:
+        """Unpack a status. `xp` is NumPy, or `jax.numpy` for one that is traced."""
         whole, real = status
         counts = {name: whole[:, 4 + 2 * i : 6 + 2 * i] for i, name in enumerate(Counts._fields)}
         settings = setup.named(real[:, 1:].T)
@@ -147,14 +148,17 @@ class Program:
         return self._jit("init", self.init_function, out_shardings=self.shardings)
 
     def init(self, hparams: HParams, weights: Weights | None = None) -> State:
+        """The population's state before training, with random weights unless some are given."""
         return self._jitted_init()(hparams, weights)
 
     def shapes(self, hparams: HParams) -> State:
+        """The shapes and dtypes of the state, without making it."""
         return self._jitted_init().eval_shape(hparams, None)
 
     def close_chunk(
         self, state: State, hparams: HParams, point: StatusPoint
     ) -> tuple[State, Status]:
+        """At a status point: select if that is due, read the status, and start new log windows."""
         setup = self.setup
         code = jax.vmap(lambda s, h: stopping.stop_code(s, h.limits, setup.watch_return))(
             state, hparams
@@ -184,6 +188,7 @@ class Program:
     def advance(
         self, state: State, hparams: HParams, point: StatusPoint, donate: bool = True
     ) -> tuple[State, Status]:
+        """Train up to a status point. With `donate`, the old state can no longer be used."""
         return self._jit_update("advance", self.advance_function, donate)(state, hparams, point)
 
     def _chunk_function(
@@ -289,6 +294,7 @@ class Program:
     def restore_envs(
         self, state: State, hparams: HParams, saved: list[bytes] | None, warn: Callable[[str], None]
     ) -> State:
+        """Put back what `save_envs` returned, and return the state to go on from."""
         return state
 
     def close(self) -> None:

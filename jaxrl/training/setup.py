@@ -23,6 +23,8 @@ ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingSetup:
+    """One member's env, agent and sizes: all that a compiled program holds fixed."""
+
     env: Env
     agent: Regime
     num_envs: int  # on one shard
@@ -40,6 +42,7 @@ class TrainingSetup:
     undoes_faults: bool = False  # the agent itself takes back an update that is not finite
 
     def named(self, values: Array) -> Settings:
+        """The settings by name, from their values `[S]`."""
         return {name: values[i] for i, name in enumerate(self.setting_names)}
 
     @functools.cached_property
@@ -64,4 +67,5 @@ def rollout_shapes(spec: EnvSpec, steps: int, num_envs: int, carry_size: int) ->
 
 
 def env_params(settings: Settings) -> Settings:
+    """The settings that are the env's parameters, under the env's own names for them."""
     return {k.removeprefix(ENV_PARAM): v for k, v in settings.items() if k.startswith(ENV_PARAM)}

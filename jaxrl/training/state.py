@@ -64,6 +64,8 @@ class Evolution(NamedTuple):
 
 
 class State(NamedTuple):
+    """All that changes as one member trains. A population's has a first axis `P` on each leaf."""
+
     iteration: Array  # completed
     counts: Counts
     learner: Learner
@@ -86,6 +88,8 @@ class Fault(enum.IntEnum):
 
 
 class KeyPurpose(enum.IntEnum):
+    """What a random key is for. Each purpose gets a stream of its own."""
+
     ACTIONS = 0
     STEPS = 1
     RESETS = 2

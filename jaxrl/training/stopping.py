@@ -26,6 +26,7 @@ def recent_return(recent: Array) -> tuple[Array, Array]:
 
 
 def stop_code(state: State, limits: StopConditions, watch_return: bool) -> Array:
+    """Why the member has stopped, as a number, or 0 if it goes on."""
     met = [
         state.fault != Fault.NONE,
         state.iteration >= limits.iterations,
