@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from jaxrl.config.section import Conflict, Flag, Name, Section, to_name
+from jaxrl.config.fields import Flag, Name, to_name
+from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
     NONE_IF_NULL,

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from jaxrl.config.agents import AgentConfig
+from jaxrl.config.fields import to_name
 from jaxrl.config.keys import Key, annotation_of
 from jaxrl.config.names import resolve
-from jaxrl.config.section import Conflict, Section, to_name
+from jaxrl.config.section import Conflict, Section
 from jaxrl.config.sections import CollectConfig, NetworkConfig
 from jaxrl.config.values import Schedule, in_words, shown, suggestion, to_choice
 from jaxrl.errors import ConfigError

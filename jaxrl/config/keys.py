@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from jaxrl.config.section import Flag, to_text
+from jaxrl.config.fields import Flag, to_text
 from jaxrl.config.values import NumberLimits, Traced, choice, listed, reads, shown
 
 _LARGEST_WHOLE = 2**30

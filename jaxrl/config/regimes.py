@@ -6,7 +6,8 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from jaxrl.config.agents import AgentConfig, Ceiling, Coefficient, Proportion
-from jaxrl.config.section import Conflict, Flag
+from jaxrl.config.fields import Flag
+from jaxrl.config.section import Conflict
 from jaxrl.config.values import NumberLimits, Schedule, Traced, count, reads
 
 if TYPE_CHECKING:

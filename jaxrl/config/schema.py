@@ -8,8 +8,9 @@ from pydantic import Field, PlainValidator, PrivateAttr, ValidationInfo, model_v
 
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.definitions import read_agent, section_for
+from jaxrl.config.fields import ONE_OR_MORE, Name
 from jaxrl.config.regimes import MAX_STEPS_PER_ITERATION
-from jaxrl.config.section import ONE_OR_MORE, Conflict, Name, Section
+from jaxrl.config.section import Conflict, Section
 from jaxrl.config.sections import (
     Budget,
     CheckpointConfig,

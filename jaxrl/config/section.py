@@ -1,12 +1,12 @@
-"""The base of every config section, and the field types that sections share."""
+"""The base of every config section."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from jaxrl.config.values import Traced, is_null, reads, shown, to_flag
+from jaxrl.config.values import Traced
 
 
 class Conflict(ValueError):
@@ -44,25 +44,3 @@ class Section(BaseModel):
         """The fields that are arguments of the compiled program."""
         fields = cls.model_fields.items()
         return {name: m for name, field in fields for m in field.metadata if isinstance(m, Traced)}
-
-
-def to_text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise ValueError(f"expected text, got {shown(value)}")
-    return value.strip()
-
-
-def to_name(value: Any) -> Any:
-    """A name of something to import or, in a dict config, the object itself."""
-    plain = value is None or isinstance(value, str | int | float | list | tuple | dict)
-    return to_text(value) if plain else value
-
-
-Flag = Annotated[bool, reads(to_flag)]
-OptionalFlag = Annotated[bool | None, reads(to_flag, optional=True)]
-OptionalText = Annotated[str | None, reads(to_text, optional=True)]
-Name = Annotated[Any, reads(to_name)]
-# A list of which a lone item is the short form. Commas do not split it, since paths can hold them.
-ONE_OR_MORE = BeforeValidator(
-    lambda v: v if isinstance(v, list | tuple) else [] if is_null(v) else [v]
-)

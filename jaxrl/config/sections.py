@@ -1,108 +1,46 @@
-"""Every config section but `agent`."""
+"""The keys of every config section but `agent`, with their defaults and meanings."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from jaxrl.config.ambiguity import unmarked
-from jaxrl.config.section import (
+from jaxrl.config.fields import (
     ONE_OR_MORE,
-    Conflict,
     Flag,
+    Kwargs,
     Name,
+    OptionalCount,
     OptionalFlag,
     OptionalText,
-    Section,
-    to_name,
+    OptionalWidths,
+    Seconds,
+    Widths,
+    built_in_or_name,
+    short_form,
+    to_domain,
+    to_flag_or_auto,
+    to_param,
     to_text,
+    to_wandb,
 )
+from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
     MAX_COUNT,
     NONE_IF_NULL,
     NumberLimits,
-    Range,
     choice,
     count,
-    is_null,
     listed,
     reads,
-    shown,
-    suggestion,
     to_choice,
-    to_flag,
-    to_number,
     to_range,
-    to_schedule,
 )
 
 TORSOS, CORES = ("mlp", "cnn"), ("none", "gru", "lstm")
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
-Kwargs = Annotated[dict[str, Any], EMPTY_IF_NULL, AfterValidator(unmarked)]
-OptionalCount = Annotated[int | None, count(optional=True)]
-Widths = Annotated[tuple[int, ...], listed(NumberLimits(1, 2**20, whole=True))]
-OptionalWidths = Annotated[
-    tuple[int, ...] | None, listed(NumberLimits(1, 4096, whole=True), optional=True)
-]
-Seconds = Annotated[float | None, reads(NumberLimits(0, above=True), optional=True)]
-
-
-def _to_param(value: Any) -> Any:
-    if isinstance(value, Mapping) and "unit" in value:
-        return to_schedule(value, NumberLimits())
-    value = unmarked(value)
-    if isinstance(value, str):
-        try:
-            number = to_number(value)
-        except ValueError:
-            return value
-        return int(number) if number.is_integer() else number
-    return to_number(value) if isinstance(value, float) else value
-
-
-def _built_in_or_name(*options: str) -> PlainValidator:
-    """One of `options`, or else the user's own module, named like an env."""
-
-    def read(value: Any) -> Any:
-        word = value.strip() if isinstance(value, str) else value
-        is_name = isinstance(word, str) and (":" in word or word.startswith("<"))
-        if is_name or not isinstance(word, str | int | float | list | dict | None):
-            return to_name(value)
-        try:
-            return to_choice(word, options)
-        except ValueError:
-            raise ValueError(
-                f"expected {', '.join(options)}, package.module:Name or path/file.py:Name; got "
-                f"{shown(word)}.{suggestion(str(word), options)}"
-            ) from None
-
-    return reads(read)
-
-
-def _to_flag_or_auto(value: Any) -> bool | str:
-    try:
-        return "auto" if str(value).strip().lower() == "auto" else to_flag(value)
-    except ValueError:
-        raise ValueError(f"expected auto, true or false, got {shown(value)}") from None
-
-
-def _to_wandb(value: Any) -> Any:
-    if isinstance(value, dict | Section):
-        return value
-    try:
-        return {} if not is_null(value) and to_flag(value) else None
-    except ValueError:
-        raise ValueError(
-            f"expected true, false or keys like {{project: mine}}, got {shown(value)}"
-        ) from None
-
-
-def _short_form(key: str) -> BeforeValidator:
-    """A section of which one key's value is the short form."""
-    return BeforeValidator(lambda v: v if v is None or isinstance(v, dict | Section) else {key: v})
 
 
 class WrapperConfig(Section):
@@ -118,7 +56,7 @@ class EnvConfig(Section):
     `jumanji:NAME`, `navix:NAME`, `package.module:Name` or `path/file.py:Name`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the env's constructor."""
-    params: Annotated[dict[str, Annotated[Any, reads(_to_param)]], EMPTY_IF_NULL] = Field(
+    params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(
         default_factory=dict
     )
     """Fields of a gymnax env's `EnvParams`. Numbers are traced, and take schedules."""
@@ -126,7 +64,7 @@ class EnvConfig(Section):
     """A time limit, where the env has none or another is wanted. It bounds evaluation too."""
     time_limit_is_terminal: Flag = False
     """Treat the time limit as the task's true end: do not bootstrap through it."""
-    wrappers: Annotated[tuple[Annotated[WrapperConfig, _short_form("id")], ...], ONE_OR_MORE] = ()
+    wrappers: Annotated[tuple[Annotated[WrapperConfig, short_form("id")], ...], ONE_OR_MORE] = ()
     """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
     log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
     """Keys of the env's `info` to log."""
@@ -137,7 +75,7 @@ class EnvConfig(Section):
 
 
 class NetworkConfig(Section):
-    torso: Annotated[Any, _built_in_or_name(*TORSOS)] = "mlp"
+    torso: Annotated[Any, built_in_or_name(*TORSOS)] = "mlp"
     """`mlp`, `cnn`, or your Flax module (linen or NNX), named like an env."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to your torso."""
@@ -158,9 +96,9 @@ class NetworkConfig(Section):
     image_layout: Annotated[str, choice("auto", "hwc", "chw", "stacked_hwc")] = "auto"
     """The axes of an image: `hwc` (height, width, channels), `chw`, or `stacked_hwc` (frames,
     height, width, channels). `auto` goes by the shape, and `jaxrl explain` prints its choice."""
-    scale_images: Annotated[bool | Literal["auto"], reads(_to_flag_or_auto)] = "auto"
+    scale_images: Annotated[bool | Literal["auto"], reads(to_flag_or_auto)] = "auto"
     """`auto`, true or false: whether `uint8` observations are divided by 255."""
-    core: Annotated[Any, _built_in_or_name(*CORES)] = "none"
+    core: Annotated[Any, built_in_or_name(*CORES)] = "none"
     """`none`, `gru`, `lstm`, or any Flax recurrent cell (linen or NNX), named like an env."""
     core_size: Annotated[int, count(1, 2**16)] = 128
     """The core's units. Your own cell gets this as its argument `features`."""
@@ -251,7 +189,7 @@ class LogConfig(Section):
     """Iterations between rows of `metrics.csv`. null: about 100 rows per member."""
     tensorboard: Flag = False
     """Also write TensorBoard events into the run folder."""
-    wandb: Annotated[WandbConfig | None, BeforeValidator(_to_wandb)] = None
+    wandb: Annotated[WandbConfig | None, BeforeValidator(to_wandb)] = None
     """Also log to Weights & Biases: true, or the keys below."""
 
 
@@ -307,14 +245,8 @@ class RuntimeConfig(Section):
     """Train across several processes or hosts."""
 
 
-def _to_domain(value: Any) -> Range | tuple[Any, ...]:
-    if isinstance(value, Mapping) and set(value) == {"choices"}:
-        value = value["choices"]
-    return tuple(value) if isinstance(value, list | tuple) and value else to_range(value)
-
-
 class TuneConfig(Section):
-    space: dict[str, Annotated[Any, reads(_to_domain)]] = Field(min_length=1)
+    space: dict[str, Annotated[Any, reads(to_domain)]] = Field(min_length=1)
     """Dotted key to a range `{low, high, log}` or a list of choices."""
     trials: Annotated[int, count(1, 100_000)] = 48
     """Trials in the whole study."""
@@ -345,4 +277,4 @@ class PBTConfig(Section):
     """A copied setting moves up or down by this share of its range."""
 
 
-OptionalInitFrom = Annotated[InitFrom | None, _short_form("run"), NONE_IF_NULL]
+OptionalInitFrom = Annotated[InitFrom | None, short_form("run"), NONE_IF_NULL]
