@@ -103,6 +103,20 @@ def test_the_example_of_an_outer_loop_finds_a_rate_that_learns(capsys):
     assert returns[0] < 2 and returns[-1] > 2.3  # chance gets 1.5, and the best policy 3
 
 
+def test_a_cell_and_an_optimiser_of_ones_own_train_and_act_under_vmap():
+    own = {"network": {"core": "flax.linen:SimpleCell", "core_size": 2}, "agent.optimizer": "sgd"}
+    program = jaxrl.make(CONFIG, own)
+
+    def member(rate):
+        first = program.init(KEY)
+        last, _ = program.step(first, {"agent.learning_rate": rate})
+        return weights(last) - weights(first), program.act(last, jnp.ones(2))[1]
+
+    moved, carry = jax.jit(jax.vmap(member))(jnp.array([0.1, 0.3]))
+    np.testing.assert_allclose(moved[1], 3 * moved[0], atol=1e-6)  # as one step of SGD must
+    assert moved.any() and carry.shape == (2, 3) and carry.all()
+
+
 def test_making_and_running_change_no_setting(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     monkeypatch.setattr(jax.config, "update", lambda *args: pytest.fail(f"changed {args}"))
