@@ -45,7 +45,7 @@ def _bytes(tree: Any) -> int:
 
 def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
     """From shapes alone. `working` is rough, and the compiled program knows it better."""
-    actor, planner, rollout = setup.agent.actor, planner_for(config), setup.rollout_shapes
+    actor, planner, rollout = setup.regime.actor, planner_for(config), setup.rollout_shapes
     assert isinstance(actor, NetworkActor)
     weights, activations = _bytes(actor.shapes), _activations(actor)
     one_env = _bytes(actor.spec.zeros()) + 4 * actor.carry_size
@@ -58,7 +58,7 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
     working = (
         3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * setup.num_envs * one_env
     )
-    replay = _bytes(jax.eval_shape(lambda: setup.agent.init_memory(rollout)))
+    replay = _bytes(jax.eval_shape(lambda: setup.regime.init_memory(rollout)))
     host = 3 * weights  # the best, and two copies on the way there or to a file
     evaluated = min(config.evaluate.episodes, MOST_ENVS)
     if isinstance(env, HostEnv):
@@ -69,7 +69,9 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
             )  # a checkpoint holds their pickles twice
     rates: Any = dict.fromkeys(setup.setting_names, 1.0)
     learner = _bytes(
-        jax.eval_shape(lambda w: setup.agent.init(jax.random.key(0), w, rates), actor.weight_shapes)
+        jax.eval_shape(
+            lambda w: setup.regime.init(jax.random.key(0), w, rates), actor.weight_shapes
+        )
     )
     evaluation = evaluated * (activations + 3 * one_env) + weights
     return Footprint(learner, replay, setup.num_envs * one_env, working, evaluation, host)
@@ -113,12 +115,12 @@ class MemoryEstimate(NamedTuple):
         population: Population,
         capacity: Capacity,
     ) -> MemoryEstimate:
-        assert isinstance(setup.agent.actor, NetworkActor)
+        assert isinstance(setup.regime.actor, NetworkActor)
         on_host = isinstance(setup.env, HostEnv)
         workers = min(config.env.workers, population.padded * setup.num_envs) * on_host
         large = (
-            setup.agent.actor.weight_shapes,
-            jax.eval_shape(lambda: setup.agent.init_memory(setup.rollout_shapes)),
+            setup.regime.actor.weight_shapes,
+            jax.eval_shape(lambda: setup.regime.init_memory(setup.rollout_shapes)),
         )
         arrays = [
             jax.ShapeDtypeStruct((population.each, *x.shape), x.dtype)

@@ -167,7 +167,7 @@ def _described(trial: KernelTrial, checked: bool, declined: str) -> str:
     parts = [f"{language}; {why}"]
     if trial.platform == "cpu":
         parts.append(f"{'emulated' if language == CUDA else 'interpreted'} on the CPU")
-    epochs = getattr(trial.setup.agent, "epochs", None)
+    epochs = getattr(trial.setup.regime, "epochs", None)
     if trial.stage == "update" and epochs is not None and not epochs.resident:
         blocks = f"{epochs.blocks} block{'s' * (epochs.blocks > 1)}"
         parts.append(f"each gradient is a launch of {blocks}, and XLA steps along it")

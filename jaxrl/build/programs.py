@@ -59,13 +59,13 @@ class MemberBatch:
 
     @property
     def actor(self) -> NetworkActor:
-        actor = self.program.setup.agent.actor
+        actor = self.program.setup.regime.actor
         assert isinstance(actor, NetworkActor)
         return actor
 
     @property
     def step(self) -> GradientStep:
-        regime: Any = self.program.setup.agent
+        regime: Any = self.program.setup.regime
         return regime.step
 
 
@@ -119,7 +119,7 @@ class Builder:
     def evaluator(self, group: CompileGroup) -> tuple[Program, NetworkActor]:
         """A program that will not train, and so need not have room for that."""
         program, _ = self._program(group, _population(group, len(group.members)))
-        actor = program.setup.agent.actor
+        actor = program.setup.regime.actor
         assert isinstance(actor, NetworkActor)
         return program, actor
 

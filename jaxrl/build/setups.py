@@ -51,13 +51,13 @@ def make_setup(
         fused_loops.valuation(target) if "values" in fuse else Valuation(),
     )
     gradient = fused.gradient if fuse.get("gradient") == TRITON else None
-    agent: Any = make_regime(config, actor, backend, gradient)
+    regime: Any = make_regime(config, actor, backend, gradient)
     if gradient or "update" in fuse:
-        _check_step(agent.step, whole="update" in fuse)
+        _check_step(regime.step, whole="update" in fuse)
     samples = math.inf if fuse else planner_for(config).samples_per_inlined_step()
     return TrainingSetup(
         env=group.env,
-        agent=agent,
+        regime=regime,
         num_envs=num_envs,
         steps=structure.steps,
         episodes_per_env=config.collect.episodes_per_env,
@@ -69,7 +69,7 @@ def make_setup(
         unroll=1 if platform == "cpu" else 4,
         gradient_work=samples * actor.weight_shapes.flat.size,
         fused_rollout=rollout and functools.partial(rollout, actor),
-        undoes_faults="update" in fuse and agent.epochs.undoes_faults,
+        undoes_faults="update" in fuse and regime.epochs.undoes_faults,
     )
 
 

@@ -109,8 +109,8 @@ class KernelTrial:
 
 
 def _actor(setup: TrainingSetup) -> NetworkActor:
-    assert isinstance(setup.agent.actor, NetworkActor)
-    return setup.agent.actor
+    assert isinstance(setup.regime.actor, NetworkActor)
+    return setup.regime.actor
 
 
 def _made_up_weights(setup: TrainingSetup, random: np.random.Generator) -> np.ndarray:
@@ -160,9 +160,9 @@ def _rollout(
 def _values(
     setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
 ) -> list[Any]:
-    assert isinstance(setup.agent, EpochRegime)
-    valuation = setup.agent.valuation
-    outputs, value, next_value = valuation.values(setup.agent.actor, weights, rollout)
+    assert isinstance(setup.regime, EpochRegime)
+    valuation = setup.regime.valuation
+    outputs, value, next_value = valuation.values(setup.regime.actor, weights, rollout)
     decay = jnp.where(rollout.done, 0.0, 0.9)
     sums = [valuation.recurrence(decay, rollout.reward, reverse=way) for way in (False, True)]
     results = [outputs, value, jnp.where(rollout.terminated, 0, next_value), sums]
@@ -172,14 +172,14 @@ def _values(
 def _learning(
     setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
 ) -> list[Any]:
-    key, agent = jax.random.key(hparams.seed), setup.agent
-    start = agent.init(key, weights, settings)
+    key, regime = jax.random.key(hparams.seed), setup.regime
+    start = regime.init(key, weights, settings)
     # A new optimiser's step follows only the gradient's sign, which rounding can flip.
     warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), start.optimizer)
-    learner, _, report = agent.learn(
+    learner, _, report = regime.learn(
         key,
         start._replace(optimizer=warm),
-        agent.init_memory(rollout),
+        regime.init_memory(rollout),
         rollout,
         settings,
     )

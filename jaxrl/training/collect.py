@@ -100,7 +100,7 @@ def collect(
     setup: TrainingSetup, weights: Weights, envs: EnvStates, inputs: IterationInputs
 ) -> tuple[EnvStates, Rollout, Info]:
     """Play one iteration's steps. Returns the envs after them, and their record `[T, N, ...]`."""
-    env, actor, settings = setup.env, setup.agent.actor, setup.named(inputs.values)
+    env, actor, settings = setup.env, setup.regime.actor, setup.named(inputs.values)
     assert isinstance(env, JaxEnv)
     draws = _draws(setup, envs, inputs, settings)
     runners = RunnerState(envs.obs, envs.state, envs.first, inputs.quota)
@@ -133,7 +133,7 @@ def _draws(
         reset = functools.partial(setup.env.reset, params=env_params(settings))
         fresh = tuple(jax.vmap(jax.vmap(reset))(fresh))
     return RandomDraws(
-        setup.agent.actor.noise(inputs.keys[0], shape),
+        setup.regime.actor.noise(inputs.keys[0], shape),
         jax.random.split(inputs.keys[1], shape),
         fresh,
     )
@@ -149,7 +149,7 @@ def _loop(
 ) -> tuple[RunnerState, Array, tuple[Rollout, Info]]:
     env, whole_episodes = setup.env, setup.episodes_per_env is not None
     assert isinstance(env, JaxEnv)
-    shapes, forward = setup.rollout_shapes, setup.agent.actor.bind(weights)
+    shapes, forward = setup.rollout_shapes, setup.regime.actor.bind(weights)
     row_format = RowFormat.of((shapes, dict.fromkeys(setup.info_keys, shapes.reward)), 2)
 
     # On an accelerator each array that a loop replaces costs a copy, so the small ones go as one.
@@ -160,7 +160,7 @@ def _loop(
     def step(loop: tuple[Any, Array], inputs: tuple[Array, RandomDraws]) -> tuple[Any, Any]:
         runners, carry, (record, info) = step_envs(
             env,
-            setup.agent.actor,
+            setup.regime.actor,
             whole_episodes,
             forward,
             unpack(loop[0]),

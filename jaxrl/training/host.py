@@ -187,7 +187,7 @@ class HostProgram(Program):
         pool, quota = self._pools.evaluation(episodes)
         rows = self._members * len(quota)
         obs = pool.reset(_env_seeds(seeds, iterations, KeyPurpose.EVALUATION, len(quota)))
-        carry = np.zeros((rows, self.setup.agent.actor.carry_size), np.float32)
+        carry = np.zeros((rows, self.setup.regime.actor.carry_size), np.float32)
         start = Timestep(obs, np.ones(rows, bool), carry if carry.size else None)
         collector = HostCollector(self.setup, pool, start)
         keys = jax.vmap(lambda *both: keys_for(*both, KeyPurpose.EVALUATION)[0])

@@ -80,7 +80,7 @@ def act(
         time: the number of this step within the rollout.
         memory: `(first, active, carry)`, each `[P * N, ...]`, or None for a network with no core.
     """
-    actor = setup.agent.actor
+    actor = setup.regime.actor
     if noise is not None and noise.ndim > 1:
         noise = lax.dynamic_index_in_dim(noise, time, 1, False, allow_negative_indices=False)
 

@@ -84,7 +84,7 @@ def _prepare(setup: TrainingSetup, state: State, hparams: HParams, until: Array)
     def member(state: State, hparams: HParams, until: Array) -> tuple[IterationInputs, Array]:
         active = iteration.is_active(setup, state, hparams, until)
         inputs = iteration.begin(setup, state, hparams, active)
-        noise = setup.agent.actor.noise(inputs.keys[0], (setup.steps, setup.num_envs))
+        noise = setup.regime.actor.noise(inputs.keys[0], (setup.steps, setup.num_envs))
         return inputs._replace(keys=jax.random.key_data(inputs.keys)), noise
 
     state = state._replace(memory=None)

@@ -36,14 +36,14 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None, obs: A
     if isinstance(setup.env, JaxEnv):
         key = keys_for(hparams.seed, 0, KeyPurpose.FIRST_RESET, shard=setup.shards.index())[0]
         obs, env_state = reset_envs(setup.env, key, count, setup.named(values))
-    carry = jnp.zeros((count, setup.agent.actor.carry_size))
+    carry = jnp.zeros((count, setup.regime.actor.carry_size))
     return State(
         iteration=jnp.int32(0),
         counts=Counts(*[zero] * len(Counts._fields)),
-        learner=setup.agent.init(
+        learner=setup.regime.init(
             keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0], weights, setup.named(values)
         ),
-        memory=setup.agent.init_memory(setup.rollout_shapes),
+        memory=setup.regime.init_memory(setup.rollout_shapes),
         envs=EnvStates(
             obs, env_state, jnp.ones(count, bool), carry, jnp.zeros(count), jnp.zeros(count)
         ),
@@ -95,11 +95,11 @@ def finish(
     envs, rollout, info = collected
     fault, before = _env_fault(setup, rollout), state.learner
     sound = rollout._replace(valid=rollout.valid & (fault == 0)) if setup.undoes_faults else rollout
-    learner, memory, report = setup.agent.learn(
+    learner, memory, report = setup.regime.learn(
         inputs.keys[3], before, state.memory, sound, setup.named(inputs.values), record
     )
     envs, own_rows = metrics.measure(setup, before.weights, envs, rollout, info)
-    agent_rows = jnp.stack([report.metrics[name] for name in setup.agent.metrics])
+    agent_rows = jnp.stack([report.metrics[name] for name in setup.regime.metrics])
     finite = jnp.isfinite(agent_rows).all()
     if setup.undoes_faults:
         # Nothing then reads or selects over the weights, which are the most by far.

@@ -28,7 +28,7 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> Sta
     """The first state, with random weights unless some are given."""
     if weights is None:
         # In turn even under vmap: batched orthogonal initialisers deadlock JAX 0.10 on a CPU.
-        draw = jax.custom_batching.sequential_vmap(setup.agent.actor.init)
+        draw = jax.custom_batching.sequential_vmap(setup.regime.actor.init)
         weights = draw(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0])
     with differentiable():  # replay keeps the layout that it starts with
         state = iteration.init(setup, hparams, weights)

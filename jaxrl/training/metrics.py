@@ -32,7 +32,7 @@ def metric_names(setup: TrainingSetup) -> tuple[str, ...]:
     """The rows of `State.window`."""
     info = [f"info_{key}{suffix}" for key in setup.info_keys for suffix in ("", "_final")]
     own = ("train_return", "episode_length", "reward_size", *info, *_shares(setup))
-    return (*own, "observation_size", *setup.agent.metrics)
+    return (*own, "observation_size", *setup.regime.metrics)
 
 
 def measure(
@@ -56,7 +56,7 @@ def measure(
     rows = [jnp.stack([sums.sum(), episodes]) for sums in (returns, lengths)]
     rows += [tally(*column) for column in columns]
 
-    features = jax.tree.leaves(setup.agent.actor.features(weights, envs.obs))
+    features = jax.tree.leaves(setup.regime.actor.features(weights, envs.obs))
     size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
     return envs, setup.shards.sum(jnp.stack([*rows, tally(size)]))

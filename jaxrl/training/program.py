@@ -257,7 +257,7 @@ class Program:
         greedy: bool = True,
     ) -> Evaluation:
         """All arguments are placed, and the result has their padding."""
-        env, actor = self.evaluation_env, self.setup.agent.actor
+        env, actor = self.evaluation_env, self.setup.regime.actor
         assert isinstance(env, JaxEnv)
 
         def member(

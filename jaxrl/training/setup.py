@@ -23,10 +23,10 @@ ENV_PARAM = "env.params."  # the prefix of env parameters among the settings
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingSetup:
-    """One member's env, agent and sizes: all that a compiled program holds fixed."""
+    """One member's env, regime and sizes: all that a compiled program holds fixed."""
 
     env: Env
-    agent: Regime
+    regime: Regime
     num_envs: int  # on one shard
     steps: int  # the rollout's length; with whole episodes, the most it can be
     episodes_per_env: int | None
@@ -47,7 +47,7 @@ class TrainingSetup:
 
     @functools.cached_property
     def rollout_shapes(self) -> Rollout:
-        carry_size = self.agent.actor.carry_size
+        carry_size = self.regime.actor.carry_size
         return rollout_shapes(self.env.spec, self.steps, self.num_envs, carry_size)
 
 

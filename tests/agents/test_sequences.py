@@ -25,7 +25,7 @@ def next_rollout(trainer, state):
             inputs.values
         )
 
-    return setup.agent, state.learner.weights, *jax.jit(run)(state, hparams)
+    return setup.regime, state.learner.weights, *jax.jit(run)(state, hparams)
 
 
 @pytest.mark.parametrize(("core", "shared"), [("gru", True), ("lstm", False)])

@@ -68,7 +68,7 @@ def test_replay_holds_true_successors():
     trainer = jaxrl.Trainer(config_for("dqn", {"collect.num_envs": 1, "agent.replay_capacity": 4}))
     state, setup = trainer.step(trainer.init())[0], trainer._batches[0].program.setup
     ring = jax.tree.map(lambda x: x[0], state.memory.ring)
-    steps, _ = setup.agent.replay(setup.rollout_shapes).steps(ring, np.arange(4))
+    steps, _ = setup.regime.replay(setup.rollout_shapes).steps(ring, np.arange(4))
     assert list(zip(steps.obs[:, 0].tolist(), steps.next_obs[:, 0].tolist(), strict=True)) == [
         (0, 1),
         (1, 2),
