@@ -48,6 +48,7 @@ def test_a_run_is_the_same_on_plain_xla(name, env, changes, monkeypatch):
         return made[-1]
 
     monkeypatch.setattr(speedups, "transcribe", whatever_it_costs)
+    monkeypatch.setattr(inlining, "_OPTIONS", inlining._OPTIONS | AS_FOR_USERS)
     fast = jaxrl.train(config, progress=False)
     assert refused == set()
     assert [each is not None for each in made] == [True, True]  # training and evaluation

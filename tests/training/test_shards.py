@@ -1,6 +1,7 @@
 """One agent across devices."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxrl.build.totals import totals
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import Minibatch
 from jaxrl.learning.epochs import standardize
+from jaxrl.training.program import Program
+from tests.compiler import AS_FOR_USERS
 from tests.probes import agent_for, config_for, new_learner, ppo_samples
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -93,7 +96,9 @@ def test_each_shard_has_its_own_envs():
     assert len({tag for batch in batches for tag in batch.obs[..., 1].ravel().tolist()}) == 4
 
 
-def test_a_sharded_agent_learns_cartpole():
+def test_a_sharded_agent_learns_cartpole_with_the_users_compiler(monkeypatch):
+    optimised = functools.partialmethod(Program._jit, compiler_options=AS_FOR_USERS)
+    monkeypatch.setattr(Program, "_jit", optimised)
     changes = {
         "runtime.env_shards": 2,
         "stop.env_steps": 25_000,
