@@ -1,5 +1,7 @@
 """Envs and networks whose right answers are known, and helpers that build agents without an env."""
 
+import collections
+
 import flax.linen as nn
 import gymnasium
 import jax
@@ -71,6 +73,11 @@ class Clock(environment.Environment):
 
     def observation_space(self, params):
         return spaces.Box(-np.inf, np.inf, (2,))
+
+
+class Unbounded(Clock):
+    def action_space(self, params=None):
+        return spaces.Box(0.0, np.inf, (1,))
 
 
 class Numbered(gymnasium.Env):
@@ -167,7 +174,9 @@ def config_for(name="ppo", changes=None, **params):
         "stop": {"iterations": 4},
         "evaluate": {"episodes": 0},
     }
-    if name == "dqn":
+    if name in ("sac", "td3"):
+        base["agent"]["target_tau"], base["env"]["kwargs"] = 1, {"continuous": True}
+    if name in ("dqn", "sac", "td3"):
         base["agent"] |= {
             "warmup_env_steps": 0,
             "batch_size": 8,
@@ -213,7 +222,7 @@ def rollout_of(obs, carry_size=0, **fields):
 
 
 def new_learner(regime, weights=None):
-    return regime.init(jax.random.key(0), weights, {"learning_rate": 0.0})
+    return regime.init(jax.random.key(0), weights, collections.defaultdict(float))
 
 
 def targets_of(regime, weights, rollout, settings):

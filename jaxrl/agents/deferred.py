@@ -21,7 +21,8 @@ class _Deferred:
 if TYPE_CHECKING:
     import jax.numpy as jnp
     import optax
+    from jax import lax, nn
 else:
-    jnp, optax = _Deferred("jax.numpy"), _Deferred("optax")
+    jnp, lax, nn, optax = map(_Deferred, ("jax.numpy", "jax.lax", "jax.nn", "optax"))
 
-__all__ = ["jnp", "optax"]
+__all__ = ["jnp", "lax", "nn", "optax"]

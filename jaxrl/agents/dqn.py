@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl import extend
 from jaxrl.agents.deferred import jnp
 from jaxrl.agents.exploration import EPSILON
+from jaxrl.agents.value_heads import DISTRIBUTION_KEYS, RANGE_WARNING, ValueHead, value_head
 from jaxrl.extend import Key
 
 if TYPE_CHECKING:
@@ -21,22 +22,45 @@ class DQN(extend.ReplayAgent):
         "epsilon": EPSILON,
         "loss": Key(
             "mse",
-            "`mse` (the squared error) or `huber` (half of it up to 1, linear beyond).",
+            "`mse` (the squared error) or `huber` (half of it up to 1, linear beyond). A "
+            "`distribution` has a loss of its own.",
             choices=("mse", "huber"),
         ),
         "double": Key(
             False, "The online network picks the next action, and the target network values it."
         ),
         "dueling": Key(False, "Separate heads for the state's value and the actions' advantages."),
+        **DISTRIBUTION_KEYS,
     }
     actions = "discrete"
+    warn_above = RANGE_WARNING
 
     @functools.cached_property
     def policy(self) -> extend.EpsilonGreedy:
-        return extend.EpsilonGreedy(self.action_space.sizes, self.config.dueling)
+        return extend.EpsilonGreedy(self.action_space.sizes)
+
+    @functools.cached_property
+    def head(self) -> ValueHead:
+        return value_head(self.config, huber=self.config.loss == "huber")
 
     def networks(self) -> extend.Network:
-        return extend.Network(self.policy.heads)
+        heads = {"q": self.policy.heads["q"] * self.head.size}
+        return extend.Network(heads | ({"value": self.head.size} if self.config.dueling else {}))
+
+    def predictions(self, outputs: Arrays) -> Array:
+        """What the network predicts for each action, `[..., actions, K]`."""
+        q = outputs["q"].reshape(*outputs["q"].shape[:-1], -1, self.head.size)
+        if self.config.dueling:  # Wang et al. 2016, equation 9
+            q = outputs["value"][..., None, :] + q - q.mean(-2, keepdims=True)
+        return q
+
+    def q_values(self, outputs: Arrays, mask: Array | None) -> Array:
+        return self.policy.q_values({"q": self.head.mean(self.predictions(outputs))}, mask)
+
+    def prediction_for(self, outputs: Arrays, index: Array) -> Array:
+        """What the network predicts for the action with this index, `[..., K]`."""
+        q = self.predictions(outputs)
+        return jnp.where(jnp.arange(q.shape[-2])[:, None] == index[..., None, None], q, 0).sum(-2)
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.policy.noise(key, shape)
@@ -44,10 +68,11 @@ class DQN(extend.ReplayAgent):
     def act(
         self, outputs: Arrays, mask: Array | None, noise: Array | None, settings: Arrays
     ) -> Array:
-        return self.policy.choose(outputs, mask, noise, settings["epsilon"])
+        q = self.q_values(outputs, None)
+        return self.policy.choose({"q": q}, mask, noise, settings["epsilon"])
 
     def value(self, outputs: Arrays, mask: Array | None) -> Array:
-        return self.policy.q_values(outputs, mask).max(-1)
+        return self.q_values(outputs, mask).max(-1)
 
     def targets(
         self,
@@ -57,20 +82,14 @@ class DQN(extend.ReplayAgent):
         key: Array,
         settings: Arrays,
     ) -> Arrays:
-        next_obs = batch.next_obs
-        next_q = self.policy.q_values(target_networks(next_obs), next_obs.mask)
-        if self.config.double:  # van Hasselt et al. 2016
-            online_q = self.policy.q_values(networks(next_obs), next_obs.mask)
-            chosen = jnp.arange(next_q.shape[-1]) == online_q.argmax(-1, keepdims=True)
-            next_value = jnp.where(chosen, next_q, 0).sum(-1)
+        obs, outputs = batch.next_obs, target_networks(batch.next_obs)
+        if self.config.double or self.config.distribution:
+            judge = networks(obs) if self.config.double else outputs  # van Hasselt et al. 2016
+            next_q = self.prediction_for(outputs, self.q_values(judge, obs.mask).argmax(-1))
         else:
-            next_value = next_q.max(-1)
-        return {"action": batch.action, "target": batch.reward + batch.discount * next_value}
+            next_q = self.value(outputs, obs.mask)[..., None]
+        return {"action": batch.action, **self.head.targets(next_q, batch.reward, batch.discount)}
 
     def loss(self, outputs: Arrays, sample: Any, settings: Arrays) -> tuple[Array, Arrays]:
-        q = self.policy.q_of(outputs, sample.action)
-        error = jnp.abs(q - sample.target)
-        loss = jnp.square(q - sample.target)
-        if self.config.loss == "huber":
-            loss = jnp.where(error < 1, 0.5 * loss, error - 0.5)
-        return loss, {"q_loss": loss, "q_value": q, "td_error": error}
+        chosen = self.prediction_for(outputs, self.policy.index_of(sample.action))
+        return self.head.loss(chosen, sample)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import extend
-from jaxrl.agents.deferred import jnp
+from jaxrl.agents.deferred import jnp, nn
 from jaxrl.extend import Key
 
 if TYPE_CHECKING:
     from jax import Array
 
     Arrays = dict[str, Array]
+
+_LEAST_STD = 1e-3  # of a deviation that depends on the state
 
 
 class PPO(extend.EpochAgent):
@@ -41,6 +44,21 @@ class PPO(extend.EpochAgent):
             high=5,
             static=True,
         ),
+        "squash": Key(
+            False,
+            "With Box actions: pass the Gaussian's draw through tanh onto the bounds, in place of "
+            "clipping it.",
+        ),
+        "state_dependent_std": Key(
+            False, "With Box actions: the network gives the standard deviation for each state."
+        ),
+        "adaptive_kl": Key(
+            None,
+            "Steer the learning rate so that a minibatch's approximate KL stays near this.",
+            low=0,
+            above=True,
+            choices=(None, float),
+        ),
     }
     defaults = {
         "agent.learning_rate": {"unit": "fraction", "linear": {0: 2.5e-4, 1: 0}},
@@ -49,6 +67,11 @@ class PPO(extend.EpochAgent):
         "network.activation": "tanh",
     }
     early_stop = ("target_kl", "approx_kl")
+    steer_rate = ("adaptive_kl", "approx_kl")
+
+    @staticmethod
+    def actions(config: Any) -> str:
+        return "squashed" if config.squash else "any"
 
     @functools.cached_property
     def policy(self) -> extend.Gaussian | extend.Categorical:
@@ -56,21 +79,35 @@ class PPO(extend.EpochAgent):
         is_box = isinstance(space, extend.Box)
         return extend.Gaussian(space.size) if is_box else extend.Categorical(space.sizes)
 
+    @property
+    def has_std_head(self) -> bool:
+        return isinstance(self.policy, extend.Gaussian) and self.config.state_dependent_std
+
     def networks(self) -> extend.Network:
-        vectors = {}
-        if isinstance(self.policy, extend.Gaussian):
+        heads, vectors = self.policy.heads, {}
+        if self.has_std_head:
+            heads["std"] = heads["policy"]
+        elif isinstance(self.policy, extend.Gaussian):
             vectors["log_std"] = [self.config.initial_log_std] * self.policy.size
         return extend.Network(
-            {**self.policy.heads, "value": 1},
+            {**heads, "value": 1},
             vectors=vectors,
-            gains={"policy": 0.01},
-            towers={"actor": ["policy"], "critic": ["value"]},
+            gains=dict.fromkeys(heads, 0.01),
+            towers={"actor": list(heads), "critic": ["value"]},
         )
+
+    def with_log_std(self, outputs: Arrays) -> Arrays:
+        """The outputs as the policy reads them. A softplus keeps the head "std" from exploding."""
+        if not self.has_std_head:
+            return outputs
+        first = math.exp(self.config.initial_log_std)
+        shift = first + math.log(-math.expm1(-first))  # softplus(shift) is `first`
+        return outputs | {"log_std": jnp.log(nn.softplus(outputs["std"] + shift) + _LEAST_STD)}
 
     def act(
         self, outputs: Arrays, mask: Array | None, noise: Array | None, settings: Arrays
     ) -> Array:
-        return self.policy.choose(outputs, mask, noise)
+        return self.policy.choose(self.with_log_std(outputs), mask, noise)
 
     def targets(
         self, networks: extend.Networks, batch: extend.Batch, key: Array, settings: Arrays
@@ -78,8 +115,9 @@ class PPO(extend.EpochAgent):
         """Generalised advantage estimation (Schulman et al. 2016)."""
         outputs, value, next_value = networks.values(batch)
         target = batch.lambda_returns(next_value, settings["gae_lambda"])
+        outputs = self.with_log_std(outputs)
         log_prob, _ = self.policy.log_prob_entropy(outputs, batch.obs.mask, batch.action)
-        return {
+        entries = {
             "action": batch.action,
             "mask": batch.obs.mask,
             "log_prob": log_prob,  # under the policy that collected the rollout, like the value
@@ -87,14 +125,20 @@ class PPO(extend.EpochAgent):
             "advantage": target - value,
             "target": target,
         }
+        if self.config.squash:
+            entries["noise"] = (batch.action - outputs["policy"]) * jnp.exp(-outputs["log_std"])
+        return entries
 
     def standardized(self) -> list[str]:
         return ["advantage"] if self.config.normalize_advantages else []
 
     def loss(self, outputs: Arrays, sample: Any, settings: Arrays) -> tuple[Array, Arrays]:
         """The clipped objective of equation 7, with the value and entropy terms of equation 9."""
-        clip = settings["clip_range"]
+        clip, outputs = settings["clip_range"], self.with_log_std(outputs)
         log_prob, entropy = self.policy.log_prob_entropy(outputs, sample.mask, sample.action)
+        if isinstance(self.policy, extend.Gaussian) and self.config.squash:
+            # The slope of tanh cancels in the ratio. In the entropy, one draw estimates it.
+            entropy += self.policy.log_squash(self.policy.choose(outputs, None, sample.noise))
         log_ratio = log_prob - sample.log_prob
         ratio = jnp.exp(log_ratio)
         clipped_ratio = jnp.clip(ratio, 1 - clip, 1 + clip)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jaxrl.build.modules import with_custom_modules
 from jaxrl.build.regimes import planner_for
 from jaxrl.build.regimes.planner import Backend
 from jaxrl.build.updates import make_gradient_step
+from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.values import suggestion
@@ -36,6 +39,7 @@ def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) ->
     }
     actor = NetworkActor(spec, config.agent, agent, models)
     features = jax.eval_shape(lambda: actor.encoded(spec.zeros(), {}))
+    _check_roles(config, models.values(), features)
     actor = dataclasses.replace(
         actor, models={name: with_custom_modules(model, features) for name, model in models.items()}
     )
@@ -54,19 +58,45 @@ def make_regime(
 
 def _agent(config: Config, spec: EnvSpec) -> Agent:
     definition, is_box = config.agent.definition, isinstance(spec.action, Box)
-    name = config.agent.label
-    if definition.actions not in ("any", "discrete", "bounded"):
+    name, kind = config.agent.label, config.agent.actions
+    if kind not in ("any", "discrete", "bounded", "squashed"):
         raise ConfigError(
-            f'agent.name: {name}.actions is {definition.actions!r}. Set it to "any", "discrete" '
-            'or "bounded", which is a Box with finite bounds.'
+            f'agent.name: {name}.actions is {kind!r}. Set it to "any", "discrete", "bounded" or '
+            '"squashed". The last two are for a Box with finite bounds.'
         )
-    if definition.actions == ("discrete" if is_box else "bounded"):
-        kind = "discrete" if is_box else "continuous"
+    if kind != "any" and is_box == (kind == "discrete"):
+        wanted, others = ("discrete", "sac or td3") if is_box else ("continuous", "dqn or pqn")
+        fix = "Turn it off" if kind == "squashed" else f"Use ppo, {others}"
         raise ConfigError(
-            f"agent.name: {name} needs {kind} actions, and the env's are {spec.action}. Use ppo."
+            f"{config.agent.action_rule} needs {wanted} actions, and the env's are {spec.action}. "
+            f"{fix}."
+        )
+    if is_box and RANDOM_ACTIONS in config.settings and kind != "bounded":
+        raise ConfigError(
+            f"agent.random_warmup: {name} does not act from -1 to 1, so its actions have no "
+            'uniform distribution. Turn this off, or set its actions to "bounded".'
         )
     with blame("agent.name", f"the call {name}(config, observation_space, action_space)"):
         return definition(StaticKeys(config.agent), spec.observation, spec.action)
+
+
+def _check_roles(config: Config, models: Collection[Model], features: Any) -> None:
+    """Refuse inputs that the observation lacks, and a critic's keys where there is no critic."""
+    for model, key in itertools.product(models, ("actor_inputs", "critic_inputs")):
+        names = getattr(model.config, key) or ()
+        if names and not isinstance(features, dict):
+            raise ConfigError(
+                f"network.{key}: this chooses entries of a Dict observation, and the env's is not "
+                "one. Remove it."
+            )
+        for name in names:
+            if name not in features:
+                hint = suggestion(name, features) or f" It has {', '.join(features)}."
+                raise ConfigError(f"network.{key}: the observation has no entry {name}.{hint}")
+    if not any(model.critic or "critic" in model.separable for model in models):
+        for key in ("critic_hidden", "critic_inputs"):
+            if getattr(config.network, key) is not None:
+                raise ConfigError(f"network.{key}: {config.agent.label} has no critic. Remove it.")
 
 
 def _model(agent: Agent, section: NetworkConfig, network: Network, loops: TimeLoops) -> Model:
@@ -84,4 +114,5 @@ def _model(agent: Agent, section: NetworkConfig, network: Network, loops: TimeLo
             refuse(agent, f"networks: config {'.'.join(map(str, problem['loc']))}: {cause}")
     heads = {name: int(size) for name, size in network.heads.items()}
     vectors = {name: tuple(np.asarray(x, float).tolist()) for name, x in network.vectors.items()}
-    return Model(section, heads, int(network.inputs), vectors, network.gains, network.towers, loops)
+    inputs, gains, towers = int(network.inputs), network.gains, network.towers
+    return Model(section, heads, inputs, vectors, gains, towers, loops, critic=network.critic)

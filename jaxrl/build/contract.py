@@ -109,7 +109,7 @@ def check_acting(actor: NetworkActor, outputs: Any, obs: Any, settings: Settings
     discrete = isinstance(space, Discrete)
     size, kind = math.prod(space.shape), jnp.dtype(jnp.int32 if discrete else jnp.float32)
     with calling(agent, "noise(key, shape)"):
-        noise = actor.noise(jax.random.key(0), lead)
+        noise = agent.noise(jax.random.key(0), lead)
     if not hasattr(noise, "dtype") or noise.shape[:-1] != lead:
         refuse(
             agent,
@@ -122,7 +122,7 @@ def check_acting(actor: NetworkActor, outputs: Any, obs: Any, settings: Settings
             greedy = " with noise=None, for the greedy action," * (given is None)
             single = " on one observation, with no leading axes," * bool(index)
             with calling(agent, f"act(outputs, mask, noise, settings){greedy}{single}"):
-                action = actor.choose(heads, seen, given, settings)
+                action = agent.act(heads, actor.mask(seen), given, settings)
             wanted = (*lead[len(index) :], size)
             if (getattr(action, "shape", None), getattr(action, "dtype", None)) != (wanted, kind):
                 found = jax.typeof(action) if hasattr(action, "dtype") else shown(action)

@@ -103,7 +103,7 @@ def _details(group: Plan) -> Iterator[str]:
     yield f"Observation {group['observation']}, action {group['action']}, {limit}."
     yield from map(_image, group["images"])
     if group["action_rescaled"]:
-        yield "The actions are not centred on zero, so the policy's -1 to 1 is mapped onto them."
+        yield "The policy's -1 to 1 is mapped onto the bounds of the actions."
     yield from group["notes"]
     schedules = dict.fromkeys(
         item for point in group["settings"] for item in point["schedules"].items()

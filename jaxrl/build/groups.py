@@ -28,6 +28,7 @@ from jaxrl.training.setup import ENV_PARAM
 from jaxrl.training.state import HParams, StopConditions
 
 MAX_PYTHON_ENVS = 1_000_000  # per member
+_ONTO_BOUNDS = ("bounded", "squashed")  # the kinds of action that are mapped onto a Box's bounds
 _NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
 
 
@@ -102,25 +103,25 @@ class EnvCache:
 
     def get(self, whole: Config) -> Env:
         """The env of a config, with its Box actions rescaled if the agent acts from -1 to 1."""
-        config, bounded = whole.env, whole.agent.definition.actions == "bounded"
-        key = _key([bounded, *config.params, *_without(config, ["params"])])
+        config, kind = whole.env, whole.agent.actions
+        bounded, squashed = kind in _ONTO_BOUNDS, kind == "squashed"
+        key = _key([bounded, squashed, *config.params, *_without(config, ["params"])])
         alike, rescaled = self._built.setdefault(key, []), bounded or self._rescaled
         for index, (first, env) in enumerate(alike):
             same = all(_same_param(first, config, env, name) for name in config.params)
             if same and (rescaled is not None or self._maps_alike(config, env)):
                 if _fractions(config) - _fractions(first):
-                    self._make(
-                        config, rescaled
-                    )  # refuses a fraction where the env declares a whole number
+                    # This refuses a fraction where the env declares a whole number.
+                    self._make(config, rescaled, squashed)
                     alike[index] = (config, env)
                 return env
-        alike.append((config, self._make(config, rescaled)))
+        alike.append((config, self._make(config, rescaled, squashed)))
         return alike[-1][1]
 
-    def _make(self, config: EnvConfig, rescaled: bool | None) -> Env:
+    def _make(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
         env = make_env(at_revision(config, self._revision))
         if rescaled is not None and isinstance(env.spec.action, Box):
-            action = dataclasses.replace(env.spec.action, rescaled=rescaled)
+            action = dataclasses.replace(env.spec.action, rescaled=rescaled, squashed=squashed)
             env.spec = dataclasses.replace(env.spec, action=action)
         return env
 
@@ -182,7 +183,7 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
                 f"collect.num_envs: Python envs are built and stepped one by one, and the limit is "
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
             )
-        agent = _without(config.agent, config.agent.traced())
+        agent = _without(config.agent, config.settings)
         static[id(config)] = _key([id(env), agent, _without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}
@@ -196,12 +197,12 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
 
 def _check_bounds(config: Config, env: Env) -> None:
     action = env.spec.action
-    if config.agent.definition.actions == "bounded" and isinstance(action, Box):
+    if config.agent.actions in _ONTO_BOUNDS and isinstance(action, Box):
         low, high = first_bounds(config.env, env)
         if not is_bounded(action, (low, high)).all():
             raise ConfigError(
-                f"agent.name: {config.agent.label} needs actions with finite bounds, and the env's "
-                f"run from {np.min(low):g} to {np.max(high):g}. Give the env's Box bounds."
+                f"{config.agent.action_rule} needs actions with finite bounds, and the env's run "
+                f"from {np.min(low):g} to {np.max(high):g}. Give the env's Box bounds."
             )
 
 

@@ -84,7 +84,7 @@ def interface_warnings(config: Config, env: Env) -> Iterator[str]:
 
 def network_warnings(actor: NetworkActor) -> Iterator[str]:
     for name, model in actor.models.items():
-        section = model.config
+        section = model.config_of("shared")
         if model.inputs and not (section.hidden or section.head_hidden or model.carry_size):
             yield (
                 f"The {name} is linear in its inputs, since no hidden layer follows them. Set "

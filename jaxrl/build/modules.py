@@ -21,7 +21,7 @@ from jaxrl.config.values import suggestion
 from jaxrl.envs.construct import blame, label, own_copy
 from jaxrl.errors import ConfigError
 from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, refuse_state
-from jaxrl.networks.network import Model
+from jaxrl.networks.network import Model, inputs_of
 
 _STEPS, _BATCH = 2, 7  # of the trial, in which no other axis is likely to have the batch's size
 _SIZE_NAMES = ("features", "hidden_features", "hidden_size", "size", "units")
@@ -40,9 +40,12 @@ def with_custom_modules(network: Model, features: Any) -> Model:
         ConfigError: A module cannot be built, or fails on a batch of such observations.
     """
     config, modules = network.config, CustomModules()
+    if not network.towers:
+        return network
     if config.has_custom_torso:
         torso = _build(config.torso, config.kwargs, "network.torso", "network.kwargs")
-        _try_torso(torso, features)
+        for tower in network.towers:
+            _try_torso(torso, inputs_of(network.config_of(tower), features))
         modules = CustomModules(torso)
     if config.has_custom_core:
         cell = _build(

@@ -69,7 +69,7 @@ def _bound_updates(config: Config, actor: NetworkActor) -> tuple[BoundUpdate, ..
     extra, bound = _extra_loss(keys.extra_loss), list[BoundUpdate]()
     for update in updates:
         trained = _trained(config, actor, update)
-        name = "_".join(trained) if len(updates) > 1 else ""
+        name = (update.name or "_".join(trained)) if len(updates) > 1 else ""
         name += f"_{len(bound)}" * any(other.name == name for other in bound)
         acts = actor.acting in trained
         loss = Loss(actor, trained, update.loss, extra if acts else None, name and f"{name}_")

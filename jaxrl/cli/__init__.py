@@ -42,7 +42,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train PPO, DQN and PQN populations in JAX, from a config file."""
+    """Train PPO, DQN, PQN, SAC and TD3 populations in JAX, from a config file."""
 
 
 def main(args: list[str] | None = None) -> None:

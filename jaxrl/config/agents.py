@@ -37,6 +37,12 @@ class OptimizerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, data: Any) -> Any:
+        name = data.get("id") if isinstance(data, dict) else data
+        if isinstance(name, list | tuple) and any(map(callable, name)):  # optax's (init, update)
+            raise ValueError(
+                "this optimiser is built already. Give a function that takes learning_rate, such "
+                "as optax.adamw itself, with its other arguments in kwargs"
+            )
         return data if isinstance(data, dict | OptimizerConfig) else {"id": data}
 
     @model_validator(mode="after")
@@ -60,7 +66,8 @@ class AgentConfig(Section):
     unbudgeted_defaults: ClassVar[dict[str, Any]] = {}
 
     name: Name
-    """`ppo`, `dqn` or `pqn`; or [an agent of your own](extending.md), named like an env."""
+    """`ppo`, `dqn`, `pqn`, `sac` or `td3`; or [an agent of your own](extending.md), named like an
+    env."""
     learning_rate: Coefficient = 2.5e-4
     """The optimiser's step size. Without a step or iteration budget the default is 2.5e-4."""
     gamma: Proportion = 0.99
@@ -98,6 +105,24 @@ class AgentConfig(Section):
         """How a message names the agent."""
         is_word = isinstance(self.name, str) and ":" not in self.name
         return self.name if is_word else self.definition.__name__
+
+    @property
+    def actions(self) -> str:
+        """The kind of action that the agent takes with these keys. See `Agent.actions`."""
+        kind = self.definition.actions
+        return str(kind(self) if callable(kind) else kind)
+
+    @property
+    def action_rule(self) -> str:
+        """How a message starts that says what actions the agent needs: the key, and who needs."""
+        squashes = getattr(self, "squash", False) is True
+        return "agent.squash: tanh" if squashes else f"agent.name: {self.label}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What reaches the compiled program as arguments: each traced key that holds no word."""
+        values = {name: (getattr(self, name), mark) for name, mark in self.traced().items()}
+        return {name: value for name, (value, mark) in values.items() if value not in mark.words}
 
     def window_length(self, rollout: int | None) -> int:
         """The steps in a training window with a core, given those of a rollout if it has a size."""

@@ -19,7 +19,7 @@ from jaxrl.config.sections import CollectConfig, NetworkConfig
 from jaxrl.config.values import Schedule, in_words, shown, suggestion, to_choice
 from jaxrl.errors import ConfigError
 
-BUILT_IN = ("ppo", "dqn", "pqn")  # each is the class of that name in a file of jaxrl/agents
+BUILT_IN = ("ppo", "dqn", "pqn", "sac", "td3")  # each has a file of that name in jaxrl/agents
 _DEFAULTABLE: dict[str, type[Section]] = {"network": NetworkConfig, "collect": CollectConfig}
 
 

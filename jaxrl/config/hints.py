@@ -15,7 +15,7 @@ from jaxrl.config.values import suggestion
 # stands twice means the first key that the agent has.
 FOREIGN = {
     "agent.name": "algo algorithm run",
-    "agent.learning_rate": "lr lr_schedule anneal_lr",
+    "agent.learning_rate": "lr lr_schedule anneal_lr policy_lr actor_lr",
     "agent.gamma": "discounting discount",
     "agent.reward_scale": "reward_scaling",
     "agent.max_grad_norm": "grad_clip",
@@ -26,7 +26,7 @@ FOREIGN = {
     "agent.q_lambda": "lambda lambda_ lam",
     "agent.clip_range": "clip_param clip_coef clip_eps clipping_epsilon",
     "agent.clip_value": "clip_vloss",
-    "agent.entropy_coef": "ent_coef entropy_coeff entropy_coeff_schedule entropy_cost",
+    "agent.entropy_coef": "ent_coef entropy_coeff entropy_coeff_schedule entropy_cost autotune",
     "agent.value_coef": "vf_coef vf_loss_coeff",
     "agent.normalize_advantages": "norm_adv normalize_advantage",
     "agent.normalize_observations": "norm_obs observation_filter",
@@ -43,6 +43,14 @@ FOREIGN = {
         "target_update_interval target_network_frequency target_network_update_freq"
     ),
     "agent.target_tau": "tau",
+    "agent.critic_learning_rate": "q_lr critic_lr",
+    "agent.num_critics": "n_critics",
+    "agent.actor_every_updates": "policy_delay policy_frequency policy_freq",
+    "agent.target_noise": "policy_noise target_policy_noise",
+    "agent.target_noise_clip": "noise_clip",
+    "agent.exploration_noise": "action_noise",
+    "agent.num_atoms": "n_atoms n_quantiles",
+    "agent.value_range": "v_min v_max",
     "agent.epsilon": (
         "start_e end_e exploration_fraction exploration_initial_eps exploration_final_eps "
         "exploration_config"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxrl.config.fields import Flag, to_text
-from jaxrl.config.values import NumberLimits, Traced, choice, listed, reads, shown
+from jaxrl.config.values import NumberLimits, Traced, listed, reads, shown, to_choice
 
 _LARGEST_WHOLE = 2**30
 
@@ -21,8 +21,8 @@ class Key:
     compile. So does None, which stands for "no limit" and reaches the agent as infinity. The agent
     reads a traced key as `settings[name]`.
 
-    A bool, an int, a string or a list of ints makes a static key, which may decide shapes and
-    branches. The agent reads it as `self.config.name`.
+    A bool, an int, a string or a list makes a static key, which may decide shapes and branches.
+    The agent reads it as `self.config.name`.
 
     Args:
         default: The value when the config does not set the key.
@@ -30,7 +30,9 @@ class Key:
         low: The smallest number allowed.
         high: The largest number allowed.
         above: Whether `low` itself is refused.
-        choices: The words allowed, for a string.
+        choices: The words allowed, of which None can be one. With `float` among them, as in
+            `("auto", float)`, the key also takes a number, which is traced. `self.config.name` is
+            then the word, or `float` if the number is in `settings`.
         static: Makes a float static.
         without_budget: What replaces a default schedule in `fraction` when a run has no step or
             iteration budget. If it is None, the schedule's first value does.
@@ -42,7 +44,7 @@ class Key:
     low: float = -math.inf
     high: float = math.inf
     above: bool = False
-    choices: Sequence[str] = ()
+    choices: Sequence[Any] = ()
     static: bool = False
     without_budget: Any = None
 
@@ -55,18 +57,23 @@ def annotation_of(key: Key) -> Any:
     )
     if isinstance(default, bool):
         return Flag
+    if float in key.choices:
+        return Annotated[Any, Traced(limits, words=tuple(x for x in key.choices if x is not float))]
+    if key.choices:
+        words = tuple(filter(None, key.choices))
+        return Annotated[Any, reads(lambda x: to_choice(x, words), optional=None in key.choices)]
     if isinstance(default, str):
-        return Annotated[Any, choice(*key.choices) if key.choices else reads(to_text)]
+        return Annotated[Any, reads(to_text)]
     if isinstance(default, int):
         return Annotated[Any, reads(whole)]
     if isinstance(default, list | tuple):
-        return Annotated[Any, listed(whole)]
+        return Annotated[Any, listed(limits if float in map(type, default) else whole)]
     if default is None or isinstance(default, float | Mapping):
         optional = default is None
         return Annotated[
             Any, reads(limits, optional=optional) if key.static else Traced(limits, optional)
         ]
     raise ValueError(
-        f"expected a number, a schedule, a bool, a string, a list of ints or None as the default; "
+        "expected a number, a schedule, a bool, a string, a list or None as the default; "
         f"got {shown(default)}"
     )

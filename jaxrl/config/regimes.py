@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxrl.config.schema import Config
 
 MAX_STEPS_PER_ITERATION = 2**30
+RANDOM_ACTIONS = "random_actions"  # the setting that is 1 during a random warm-up, and then 0
 
 
 class EpochConfig(AgentConfig):
@@ -70,6 +71,8 @@ class ReplayConfig(AgentConfig):
     """Env steps per gradient step, drawn with replacement."""
     warmup_env_steps: Annotated[int, count(0)] = 10_000
     """Env steps before the gradient-step and target clocks start."""
+    random_warmup: Flag = False
+    """Take uniformly random actions in every iteration that starts during the warm-up."""
     env_steps_per_update: Annotated[float, reads(NumberLimits(0.01, 1_000_000))] = 10.0
     """One gradient step per this many env steps, with any number of envs. 0.25 is four per step."""
     target_every_env_steps: Annotated[int, count()] = 500
@@ -92,6 +95,13 @@ class ReplayConfig(AgentConfig):
         """Checkpoints hold settings in this order, with the agent's own before those of replay."""
         last = ("target_tau", "priority_alpha", "priority_beta")
         return dict(sorted(super().traced().items(), key=lambda item: item[0] in last))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        if not (self.random_warmup and self.warmup_env_steps):
+            return super().settings
+        course = Schedule("env_steps", "step", ((0, 1), (self.warmup_env_steps, 0)))
+        return super().settings | {RANDOM_ACTIONS: course}
 
     @property
     def update_period(self) -> Fraction:

@@ -91,7 +91,7 @@ class Config(Section):
     @property
     def settings(self) -> dict[str, float | Schedule | None]:
         """The agent's traced settings, by field name."""
-        return {name: getattr(self.agent, name) for name in self.agent.traced()}
+        return self.agent.settings
 
     @property
     def steps_per_iteration(self) -> int | None:
@@ -203,6 +203,8 @@ def _check_pbt(config: Config) -> None:
             raise Conflict(
                 "pbt.space", f"{key} is not a traced agent key.{suggestion(key, traced)}"
             )
+        if key.removeprefix("agent.") not in config.settings:
+            raise Conflict(key, "pbt.space searches this key, so give it a number")
         if key in config.sweep:
             raise Conflict("pbt.space", f"{key} is also swept. Remove it from one of the two")
         try:

@@ -74,6 +74,9 @@ class EnvConfig(Section):
     """Worker processes that step Python envs; 0 steps them in the training process."""
 
 
+Entries = Annotated[tuple[str, ...] | None, listed(to_text, optional=True)]
+
+
 class NetworkConfig(Section):
     torso: Annotated[Any, built_in_or_name(*TORSOS)] = "mlp"
     """`mlp`, `cnn`, or your Flax module (linen or NNX), named like an env."""
@@ -107,7 +110,23 @@ class NetworkConfig(Section):
     head_hidden: Widths = ()
     """Dense layers after the core, in each head."""
     shared: OptionalFlag = None
-    """One torso and core for PPO's actor and critic. null: only with a core or a CNN."""
+    """One torso and core for PPO's actor and critic. null: only with a core or a CNN, and none of
+    the next three keys."""
+    critic_hidden: OptionalWidths = None
+    """A critic's dense layers. null: those of `hidden`."""
+    actor_inputs: Entries = None
+    """The entries of a Dict observation that the policy reads. null: all."""
+    critic_inputs: Entries = None
+    """The entries of a Dict observation that a critic reads. null: all."""
+    dtype: Annotated[str, choice("float32", "bfloat16")] = "float32"
+    """`float32` or `bfloat16`: the products and activations of hidden layers. Weights, heads and a
+    core stay float32."""
+
+    @property
+    def is_asymmetric(self) -> bool:
+        """Whether the actor and the critic differ in their layers or their inputs."""
+        inputs = {frozenset(names or ()) for names in (self.actor_inputs, self.critic_inputs)}
+        return len(inputs) > 1 or self.critic_hidden not in (None, self.hidden)
 
     @property
     def has_custom_torso(self) -> bool:
@@ -124,6 +143,11 @@ class NetworkConfig(Section):
             raise Conflict("kwargs", f"these go to your own module. Name it in network.torso{cell}")
         if self.core_kwargs and not self.has_custom_core:
             raise Conflict("core_kwargs", "these go to your own cell. Name it in network.core")
+        if self.shared and self.is_asymmetric:
+            raise Conflict("shared", "the actor and the critic differ here. Set this to false")
+        for key in ("actor_inputs", "critic_inputs"):
+            if getattr(self, key) == ():
+                raise Conflict(key, "name at least one entry, or write null for all")
         for key in ("kernel_sizes", "strides"):
             if getattr(self, key) and len(getattr(self, key)) != len(self.channels or ()):
                 raise Conflict(key, "give one for each entry of network.channels")

@@ -252,10 +252,18 @@ class Traced:
 
     limits: NumberLimits
     optional: bool = False  # null means no limit, which the program sees as infinity
+    words: tuple[str | None, ...] = ()  # values in place of a number, which are static
 
-    def read(self, value: Any) -> float | Schedule | None:
-        if self.optional and is_null(value):
+    def read(self, value: Any) -> Any:
+        if (self.optional or None in self.words) and is_null(value):
             return None
+        if isinstance(value, str) and (words := [word for word in self.words if word]):
+            if value.strip().lower() in words:
+                return value.strip().lower()
+            if value.strip().isalpha():
+                raise ValueError(
+                    f"expected {', '.join(words)} or {self.limits}; got {shown(value)}"
+                )
         value = value.to_data() if isinstance(value, Schedule) else value
         return to_schedule(value, self.limits) if isinstance(value, Mapping) else self.limits(value)
 

@@ -30,12 +30,14 @@ class Box:
         dtype: The name of its dtype. An observation's is float32, int32, uint8 or bool.
         pixels: Whether it is uint8 from 0 to 255, which networks see as 0 to 1.
         rescaled: For an action, whether the agent's -1 to 1 is mapped onto the env's bounds.
+        squashed: For a rescaled action, whether the agent's passes through tanh first.
     """
 
     shape: tuple[int, ...]
     dtype: str = "float32"
     pixels: bool = False
     rescaled: bool = False
+    squashed: bool = False
 
     @property
     def size(self) -> int:
@@ -43,7 +45,8 @@ class Box:
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        return f"Box({list(self.shape)}, {self.dtype}{', rescaled' if self.rescaled else ''})"
+        how = ", squashed" if self.squashed else ", rescaled" if self.rescaled else ""
+        return f"Box({list(self.shape)}, {self.dtype}{how})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,8 +174,8 @@ def is_off_centre(space: Box, bounds: tuple[Any, Any]) -> bool:
 def action_mapping(space: Space, bounds: tuple[Any, Any] | None) -> Callable[[Any], Any]:
     """The function from an agent's flat action `[..., A]` to the env's, in NumPy or in JAX.
 
-    A choice is offset by its start. A Box action is rescaled if the space says so, clipped to
-    `bounds`, and rounded if the space holds integers.
+    A choice is offset by its start. A Box action is squashed and rescaled if the space says so,
+    clipped to `bounds`, and rounded if the space holds integers.
     """
     if isinstance(space, Discrete):
         starts = np.asarray(space.starts, np.int32) if any(space.starts) else None
@@ -183,6 +186,8 @@ def action_mapping(space: Space, bounds: tuple[Any, Any] | None) -> Callable[[An
     frame = action_frame(space, bounds) if space.rescaled else None
 
     def to_box(action: Any) -> Any:
+        if space.squashed:
+            action = action.__array_namespace__().tanh(action)
         if frame is not None:
             action = frame[0] + frame[1] * action
         action = action.clip(*bounds)
@@ -216,8 +221,9 @@ def _to_json(space: SpaceTree) -> dict[str, Any]:
     fields = {
         k: list(v) if isinstance(v, tuple) else v for k, v in dataclasses.asdict(space).items()
     }
-    if not fields.get("rescaled", True):
-        del fields["rescaled"]  # as revision 1 wrote it
+    for name in ("rescaled", "squashed"):
+        if not fields.get(name, True):
+            del fields[name]  # as revision 1 wrote it
     return {"kind": type(space).__name__.lower(), **fields}
 
 

@@ -27,7 +27,6 @@ from jaxrl.running.policy import exported
 
 CHECKS = ("padding", "termination", "time_limit", "learning", "resume", "export", "python_env")
 _SMALL: dict[str, dict[str, Any]] = {
-    "agent": {"learning_rate": 0.01},
     "network": {"hidden": [16], "core_size": 4},
     "collect": {"num_envs": 8, "steps_per_env": 4},
     "stop": {"env_steps": 4001},  # which ends within an iteration
@@ -41,15 +40,17 @@ _BY_REGIME = {
         "replay_capacity": 512,
         "env_steps_per_update": 4,
         "target_every_env_steps": 32,
+        "target_tau": 1,
     },
 }
+_LEARNING_RATE = 0.01
 _GOOD_RETURN = 0.7  # of 1
 
 
 def check_agent(
     agent: Any, overrides: Mapping[str, Any] | None = None, *, skip: Iterable[str] = ()
 ) -> list[str]:
-    """Run the conformance suite that jaxrl's own agents pass. It takes about half a minute.
+    """Run the conformance suite that jaxrl's own agents pass. It takes about a minute.
 
     The checks are:
 
@@ -76,8 +77,8 @@ def check_agent(
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := skipped - set(CHECKS):
         raise ConfigError(f"skip: there is no check {min(unknown)}. They are {in_words(CHECKS)}.")
-    definition = load_config(_base(agent, {})).agent.definition
-    kinds = {"discrete": [False], "bounded": [True]}.get(definition.actions, [False, True])
+    section = load_config(_base(agent, {}), overrides).agent
+    kinds = {"discrete": [False], "any": [False, True]}.get(section.actions, [True])
     suites = [_Suite(agent, overrides or {}, continuous) for continuous in kinds]
     wanted, failures = [name for name in CHECKS if name not in skipped], []
     for name in wanted:
@@ -88,8 +89,8 @@ def check_agent(
                 failures.append(f"\n  {name}, with {kind} actions: {problem}")
     if failures:
         raise JaxrlError(
-            f"{definition.__name__} fails these checks:{''.join(failures)}\nIf one does not apply "
-            "to this agent, name it in skip."
+            f"{section.definition.__name__} fails these checks:{''.join(failures)}\nIf one does "
+            "not apply to this agent, name it in skip."
         )
     return wanted
 
@@ -103,7 +104,9 @@ class _Suite:
 
     def __init__(self, agent: Any, overrides: Mapping[str, Any], continuous: bool) -> None:
         self.continuous = continuous
-        keys = _BY_REGIME[section_for({"name": agent}).regime] | _SMALL["agent"]
+        section = section_for({"name": agent})
+        rates = [name for name in section.traced() if name.endswith("learning_rate")]
+        keys = _BY_REGIME[section.regime] | dict.fromkeys(rates, _LEARNING_RATE)
         data = _base(agent, keys) | {"env.kwargs.continuous": continuous, "num_seeds": 2}
         self.config: Config = load_config(data, overrides)
 

@@ -13,14 +13,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.config.agents import AgentConfig
+from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.reductions import Shards
-from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space
+from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space, SpaceTree
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.agent import Agent
 from jaxrl.networks.network import Model
 from jaxrl.ops import normalization
+from jaxrl.ops.distributions import Categorical
 
 
 def is_scaled(config: NetworkConfig, space: Space) -> bool:
@@ -161,6 +163,23 @@ class NetworkActor:
         params["log_std"] = params["log_std"] + jnp.log(jnp.where(scale > 0, scale, 1))
         return weights._replace(flat=jax.device_get(flatten_params(params)))
 
+    @functools.cached_property
+    def acting_space(self) -> SpaceTree:
+        """The part of the observation space that choosing an action needs."""
+        space, names = self.spec.observation, self.network.config.actor_inputs
+        if names is None:
+            return space
+        return {name: part for name, part in space.items() if name in (*names, ACTION_MASK)}
+
+    def completed(self, obs: Any) -> Any:
+        """An observation of `acting_space`, with zeros for the entries that only critics read."""
+        if self.network.config.actor_inputs is None:
+            return obs
+        part, given = jax.tree.leaves(self.acting_space)[0], jax.tree.leaves(obs)[0]
+        lead = given.shape[: given.ndim - len(part.shape)]
+        zeros = jax.tree.map(lambda s: jnp.zeros((*lead, *s.shape), s.dtype), self.spec.observation)
+        return zeros | obs
+
     def mask(self, obs: Any) -> Array | None:
         return obs[ACTION_MASK] if self.spec.masked else None
 
@@ -220,11 +239,32 @@ class NetworkActor:
 
         return lambda obs, first, carry: on_single_steps(apply, first, carry, obs)
 
+    @property
+    def _uniform_size(self) -> int:
+        """How many numbers at the end of the noise are for the actions of a random warm-up."""
+        if RANDOM_ACTIONS not in self.config.settings:
+            return 0
+        space = self.spec.action
+        return space.size if isinstance(space, Box) else sum(space.sizes)
+
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.agent.noise(key, shape)
+        if not self._uniform_size:
+            return self.agent.noise(key, shape)
+        own, other = jax.random.split(key)
+        uniform = jax.random.uniform(other, (*shape, self._uniform_size), minval=-1)
+        return jnp.concatenate([self.agent.noise(own, shape), uniform], -1)
 
     def choose(self, outputs: Outputs, obs: Any, noise: Array | None, settings: Settings) -> Array:
-        return self.agent.act(outputs, self.mask(obs), noise, settings)
+        mask, size, space = self.mask(obs), self._uniform_size, self.spec.action
+        if noise is None or not size:
+            return self.agent.act(outputs, mask, noise, settings)
+        action, uniform = (
+            self.agent.act(outputs, mask, noise[..., :-size], settings),
+            noise[..., -size:],
+        )
+        if not isinstance(space, Box):
+            uniform = Categorical(space.sizes).choose({"policy": uniform}, mask, None)
+        return jnp.where(settings[RANDOM_ACTIONS] > 0, uniform, action)
 
     def value(self, outputs: Outputs, obs: Any) -> Array:
         """V, or max Q, in the units of the scaled reward."""

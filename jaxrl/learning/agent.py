@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.regimes import EpochConfig, ReplayConfig
@@ -37,6 +37,8 @@ class Network:
         gains: If given, the layers start orthogonal, and each head has its gain here, or 1.
             Otherwise they start uniform, as in PyTorch.
         towers: The heads of each part that `network.shared: false` gives layers of its own.
+        critic: Whether it takes `network.critic_hidden` and `network.critic_inputs`, as a tower
+            named "critic" does. All others take `network.hidden` and `network.actor_inputs`.
         config: Keys of the `network` section that are different for this network, such as
             `{"hidden": [512]}` or `{"torso": MyModule}`.
     """
@@ -47,6 +49,7 @@ class Network:
     vectors: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     gains: Mapping[str, float] | None = None
     towers: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    critic: bool = False
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -63,6 +66,8 @@ class Update:
             `optax.adamw`. None is Adam. The config's `agent.optimizer` replaces either.
         learning_rate: The traced key that holds its learning rate.
         every: It runs on one gradient step in this many, starting with the first.
+        name: What the column of its gradient's norm starts with, if there are several updates. By
+            default it is the names of its networks.
     """
 
     params: str | Sequence[str] | None = None
@@ -71,6 +76,7 @@ class Update:
     _: dataclasses.KW_ONLY
     learning_rate: str = "learning_rate"
     every: int = 1
+    name: str | None = None
 
 
 class StaticKeys:
@@ -80,8 +86,10 @@ class StaticKeys:
     """
 
     def __init__(self, config: AgentConfig) -> None:
-        traced = self._traced = config.traced()
+        traced = self._traced = config.settings
         vars(self).update({name: value for name, value in config if name not in traced})
+        marks = config.traced().items()
+        vars(self).update({name: float for name, mark in marks if mark.words and name in traced})
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_traced", ()):
@@ -100,8 +108,12 @@ class Agent:
     Attributes:
         keys: The agent's own config keys, by name: each a `Key`, or just its default.
         defaults: Defaults for other keys of `agent`, `network` and `collect`, by dotted key.
-        actions: The actions that it can take: "any", "discrete", or "bounded". With "bounded" the
-            action space must be a Box with finite bounds, onto which jaxrl maps -1 to 1.
+        actions: The actions that it can take: "any", "discrete", "bounded" or "squashed"; or a
+            static method that returns one of these for the `agent` section. The last two need a
+            Box with finite bounds, onto which jaxrl maps -1 to 1. With "squashed", the agent's
+            action is any number, and passes through tanh first.
+        warn_above: For a logged value, by its name: a limit, and the warning that the user gets
+            when the value is above it.
         config: The static keys of the `agent` section, as attributes.
         observation_space: A `Box`, a `Discrete`, or dicts and tuples of them.
         action_space: A `Box`, whose `size` is `A`, or a `Discrete`, whose `sizes` gives the
@@ -110,7 +122,8 @@ class Agent:
 
     keys: ClassVar[Mapping[str, Any]] = {}
     defaults: ClassVar[Mapping[str, Any]] = {}
-    actions: ClassVar[Literal["any", "discrete", "bounded"]] = "any"
+    actions: ClassVar[Any] = "any"
+    warn_above: ClassVar[Mapping[str, tuple[float, str]]] = {}
 
     def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
         self.config = config
@@ -162,8 +175,8 @@ class Agent:
         """
         if "value" not in outputs:
             raise ConfigError(
-                f'agent.name: the acting network of {type(self).__name__} has no head "value". '
-                "Give it one, or give the agent a method value(outputs, mask)."
+                f"{type(self).__name__} has no value of a state, since its acting network has no "
+                'head "value". An agent of your own can add one, or a method value(outputs, mask).'
             )
         return outputs["value"][..., 0]
 
@@ -200,12 +213,16 @@ class EpochAgent(Agent):
     Attributes:
         early_stop: A traced key and a logged value, like `("target_kl", "approx_kl")`. An
             iteration's epochs end after the first in which the value's mean is above the key.
+        steer_rate: A traced key and a logged value, like `("adaptive_kl", "approx_kl")`. If the
+            key is a number, the learning rate falls after a minibatch whose value is over twice
+            that, and rises after one whose value is under half of it.
         observe_first: Whether a rollout joins the observation statistics before it is learnt from.
             By default it joins after, so that the epochs see the inputs that the policy acted on.
     """
 
     _section: ClassVar = EpochConfig
     early_stop: ClassVar[tuple[str, str] | None] = None
+    steer_rate: ClassVar[tuple[str, str] | None] = None
     observe_first: ClassVar[bool] = False
 
     def targets(
@@ -240,10 +257,11 @@ class EpochAgent(Agent):
 class ReplayAgent(Agent):
     """An off-policy agent: it trains on draws from a replay buffer, like DQN.
 
-    It gets the keys `replay_capacity`, `batch_size`, `warmup_env_steps`, `env_steps_per_update`,
-    `target_every_env_steps`, `target_tau`, `n_step`, `burn_in`, `prioritized`, `priority_alpha`
-    and `priority_beta`. jaxrl keeps a target copy of every network. With `prioritized`, jaxrl
-    applies the importance weights, and takes the priorities from a logged value `td_error`.
+    It gets the keys `replay_capacity`, `batch_size`, `warmup_env_steps`, `random_warmup`,
+    `env_steps_per_update`, `target_every_env_steps`, `target_tau`, `n_step`, `burn_in`,
+    `prioritized`, `priority_alpha` and `priority_beta`. jaxrl keeps a target copy of every network.
+    With `prioritized`, jaxrl applies the importance weights, and takes the priorities from a logged
+    value `td_error`.
     """
 
     _section: ClassVar = ReplayConfig

@@ -15,6 +15,7 @@ from jaxrl.core.differentiation import off_zero
 from jaxrl.core.reductions import tally
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings
+from jaxrl.learning import steering
 from jaxrl.learning.updates import AGENT_KEYS, GradientStep, StepSums
 from jaxrl.ops.minibatches import Split
 from jaxrl.ops.rows import RowFormat, merge_axes
@@ -64,7 +65,8 @@ class Epochs:
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return (*self.step.metric_names, "epochs_run")
+        steered = (steering.METRIC,) if self.step.steering else ()
+        return (*self.step.metric_names, "epochs_run", *steered)
 
     def run(
         self,
@@ -86,6 +88,9 @@ class Epochs:
             None if self.fixed else lambda state, i: state.wants(i * stride, settings),
         )
         metrics = self.step.tallies(end.sums) | {"epochs_run": tally(end.epochs)}
+        if self.step.steering:
+            rate = self.step.steered(end.learner, settings)["learning_rate"]
+            metrics[steering.METRIC] = tally(rate)
         return end.learner, Report(end.sums.steps, end.sums.samples, jnp.int32(0), metrics, batches)
 
     def trainer(
@@ -139,7 +144,7 @@ class Epochs:
 
         def add(carry: tuple[Learner, StepSums], inputs: Any) -> tuple[Any, None]:
             learner, sums = step(carry[0], inputs)
-            return (learner, carry[1].plus(sums)), None
+            return (self.step.steer(learner, sums, settings), carry[1].plus(sums)), None
 
         count = self.step.shards.max(filled.sum())
         proceed = (lambda _, index: index < count) if self.ragged else None

@@ -26,6 +26,11 @@ def towers_of(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ..
             "this kernel takes an MLP with no core and no network.head_hidden"
         )
 
+    if config.dtype != "float32":
+        raise kernels.Unsupported(f"this kernel has its own precision, not {config.dtype}")
+    if config.is_asymmetric or config.actor_inputs:
+        raise kernels.Unsupported("this kernel takes towers of one size that read every input")
+
     def layer(tower: Any, name: str) -> kernels.Layer:
         norm = tower.get(f"{name}_norm", {})
         return kernels.Layer(

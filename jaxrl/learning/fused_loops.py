@@ -86,8 +86,8 @@ class KernelEpochs(Epochs):
     @property
     def resident(self) -> bool:
         """Whether the weights stay on chip between gradient steps. If a gradient must first be
-        added up over blocks or over devices, each step is a launch."""
-        return self.blocks == 1 and self.step.shards.count == 1
+        added up over blocks or over devices, or the rate is steered, each step is a launch."""
+        return self.blocks == 1 and self.step.shards.count == 1 and not self.step.steering
 
     @property
     def stride(self) -> int:

@@ -21,6 +21,7 @@ from jaxrl.learning.actor import NetworkActor, flatten_params
 from jaxrl.learning.agent import Terms
 from jaxrl.learning.losses import Loss
 from jaxrl.learning.optimizers import Optimizer
+from jaxrl.learning.steering import Steering
 
 # Keys for an agent's own draws are folded in from here up, clear of epochs and gradient steps.
 AGENT_KEYS = 2**31
@@ -129,6 +130,7 @@ class GradientStep:
     shards: Shards
     kernel: GradientKernel | None = None
     keeps_obs: bool = False  # the extra loss reads `sample.obs`
+    steering: Steering | None = None  # its factor is then `Learner.extra`
 
     @property
     def _lone(self) -> bool:
@@ -151,7 +153,24 @@ class GradientStep:
             )
             for update in self.updates
         }
-        return Learner(weights, states[""] if self._lone else states | {_CLOCK: jnp.int32(0)})
+        optimizer = states[""] if self._lone else states | {_CLOCK: jnp.int32(0)}
+        return Learner(weights, optimizer, jnp.float32(1) if self.steering else None)
+
+    def steered(self, learner: Learner, settings: Settings) -> Settings:
+        """The settings with the learning rates that the next step takes."""
+        if self.steering is None:
+            return settings
+        keys = {"learning_rate", *(update.learning_rate for update in self.updates)}
+        return settings | {key: settings[key] * learner.extra for key in keys}
+
+    def steer(self, learner: Learner, sums: StepSums, settings: Settings) -> Learner:
+        """The learner with its learning rates steered by one gradient step's sums."""
+        if self.steering is None:
+            return learner
+        total, count = self.metrics(sums)[self.steering.term]
+        return learner._replace(
+            extra=self.steering.next_factor(learner.extra, total, count, settings)
+        )
 
     def nothing(self) -> StepSums:
         size = sum(len(update.terms) + 1 + 2 * (update.every > 1) for update in self.updates)
@@ -182,6 +201,7 @@ class GradientStep:
         if self._lone:
             gradient, sums, terms = self.gradient(0, learner.weights, objective, key)
             return *self.apply(learner, gradient, sums, count, settings), terms
+        objective = objective._replace(settings=self.steered(learner, settings))
         weights, states, all_sums, terms = learner.weights, dict(learner.optimizer), [], {}
         for index, update in enumerate(self.updates):
             due = (count > 0) & (states[_CLOCK] % update.every == 0)
@@ -230,6 +250,7 @@ class GradientStep:
         self, learner: Learner, gradient: Array, sums: Array, count: Array, settings: Settings
     ) -> tuple[Learner, StepSums]:
         """A lone update's step along the gradient of `count` samples, whose terms add to `sums`."""
+        settings = self.steered(learner, settings)
         flat, state, norm = self.updates[0].apply(
             learner.weights.flat, learner.optimizer, gradient, count > 0, settings
         )

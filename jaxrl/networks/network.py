@@ -31,6 +31,12 @@ def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
     return {"kernel_init": uniform, "bias_init": uniform}
 
 
+def inputs_of(config: NetworkConfig, features: Any) -> Any:
+    """The entries of an observation that a tower with this config reads."""
+    names = config.actor_inputs
+    return features if names is None else {name: features[name] for name in sorted(names)}
+
+
 class Tower(nn.Module):
     """The layers from the observation to some of a network's heads."""
 
@@ -49,7 +55,7 @@ class Tower(nn.Module):
         def joined(x: Array) -> Array:
             return x if inputs is None else jnp.concatenate([x, inputs.reshape(steps, -1)], -1)
 
-        x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), features)
+        x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), inputs_of(config, features))
         if self.custom.torso is not None:
             x = self.custom.torso_in(self)(x)
         elif config.torso == "cnn":
@@ -65,7 +71,7 @@ class Tower(nn.Module):
                 if self.custom.cell is None
                 else CustomCore(self.custom, name="core")
             )
-            x, carries = core(x.reshape(*first.shape, -1), first, carry)
+            x, carries = core(jnp.float32(x).reshape(*first.shape, -1), first, carry)
             x = joined(x.reshape(steps, -1))
             if inputs is not None and not config.head_hidden:  # or it would be linear in them
                 x = self.layers(x, config.hidden or (config.core_size,), "joined")
@@ -79,9 +85,11 @@ class Tower(nn.Module):
         return {name: y.reshape(*first.shape, -1) for name, y in outputs.items()}, carries
 
     @nn.nowrap
-    def dense(self, x: Array, size: int, gain: float, name: str) -> Array:
+    def dense(self, x: Array, size: int, gain: float, name: str, dtype: Any = None) -> Array:
+        """A linear layer. Without a `dtype`, as in a head, its product is in float32."""
         return nn.Dense(
             size,
+            dtype=dtype,
             name=name,
             dot_general=product,
             **_initializers(self.gains is not None, gain, x.shape[-1]),
@@ -89,10 +97,11 @@ class Tower(nn.Module):
 
     @nn.nowrap
     def layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
+        dtype = jnp.dtype(self.config.dtype)
         for i, width in enumerate(widths):
-            x = self.dense(x, width, math.sqrt(2), f"{name}_{i}")
+            x = self.dense(x, width, math.sqrt(2), f"{name}_{i}", dtype)
             if self.config.layer_norm:
-                x = nn.LayerNorm(name=f"{name}_{i}_norm")(x)
+                x = nn.LayerNorm(dtype=dtype, name=f"{name}_{i}_norm")(x)
             x = torsos.activation(self.config)(x)
         return x
 
@@ -108,12 +117,22 @@ class Model(nn.Module):
     separable: Mapping[str, Sequence[str]]  # the heads of each tower, if they are not shared
     loops: TimeLoops = TimeLoops()
     custom: CustomModules = CustomModules()  # see `build.modules.with_custom_modules`
+    critic: bool = False
+
+    @nn.nowrap
+    def config_of(self, tower: str) -> NetworkConfig:
+        """The config that builds a tower: for a critic, with its keys in place of the actor's."""
+        config = self.config
+        if not (self.critic or tower == "critic"):
+            return config
+        hidden = config.hidden if config.critic_hidden is None else config.critic_hidden
+        return config.model_copy(update={"hidden": hidden, "actor_inputs": config.critic_inputs})
 
     @property
     def towers(self) -> dict[str, Mapping[str, int]]:
         """The heads of each tower. Towers share nothing."""
         config = self.config
-        by_default = config.core != "none" or config.torso == "cnn"
+        by_default = (config.core != "none" or config.torso == "cnn") and not config.is_asymmetric
         if not self.separable or (by_default if config.shared is None else config.shared):
             return {"shared": self.heads} if self.heads else {}
         return {
@@ -143,7 +162,9 @@ class Model(nn.Module):
         carries = []
         parts = jnp.split(carry, len(self.towers), -1) if self.towers else []
         for (name, heads), part in zip(self.towers.items(), parts, strict=True):
-            tower = Tower(self.config, heads, self.gains, self.custom, self.loops, name=name)
+            tower = Tower(
+                self.config_of(name), heads, self.gains, self.custom, self.loops, name=name
+            )
             more, after = tower(features, first, part, inputs)
             outputs |= more
             carries.append(after)

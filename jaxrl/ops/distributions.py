@@ -129,6 +129,17 @@ class Gaussian:
         normaliser = outputs["log_std"] + 0.5 * math.log(2 * math.pi)
         return -(0.5 * jnp.square(deviation) + normaliser).sum(-1), (normaliser + 0.5).sum(-1)
 
+    def log_squash(self, action: Array) -> Array:
+        """The log of tanh's slope at an action, summed over its elements, `[...]`.
+
+        Take it from the log-density of `action` to get that of `tanh(action)`.
+
+        Args:
+            action: `[..., A]`, before the tanh.
+        """
+        size = jnp.abs(action)
+        return 2 * (math.log(2) - size - jnp.log1p(jnp.exp(-2 * size))).sum(-1)
+
 
 @dataclasses.dataclass(frozen=True)
 class EpsilonGreedy:
@@ -136,11 +147,9 @@ class EpsilonGreedy:
 
     Args:
         sizes: The number of choices of each element: a Discrete action space's `sizes`.
-        dueling: Whether "q" holds advantages beside a head "value" (Wang et al. 2016).
     """
 
     sizes: tuple[int, ...]
-    dueling: bool = False
 
     def __post_init__(self) -> None:
         if math.prod(self.sizes) > MAX_JOINT_ACTIONS:
@@ -153,7 +162,7 @@ class EpsilonGreedy:
     @property
     def heads(self) -> dict[str, int]:
         """The heads that it needs from a network."""
-        return {"q": math.prod(self.sizes)} | ({"value": 1} if self.dueling else {})
+        return {"q": math.prod(self.sizes)}
 
     @property
     def _strides(self) -> np.ndarray:
@@ -174,10 +183,15 @@ class EpsilonGreedy:
             outputs: The network's heads.
             mask: The allowed choices `[..., sum(sizes)]`, or None. The others get -1e9.
         """
-        q = outputs["q"]
-        if self.dueling:  # Wang et al. 2016, equation 9
-            q = outputs["value"] + q - q.mean(-1, keepdims=True)
-        return allowed(q, self._joint(mask))
+        return allowed(outputs["q"], self._joint(mask))
+
+    def index_of(self, action: Array) -> Array:
+        """Where an action's Q-value lies among all of them, `[...]`.
+
+        Args:
+            action: Choices from 0, `[..., A]`.
+        """
+        return (action * self._strides).sum(-1)
 
     def q_of(self, outputs: Outputs, action: Array) -> Array:
         """The Q-value of an action, `[...]`.
@@ -186,7 +200,7 @@ class EpsilonGreedy:
             outputs: The network's heads.
             action: Choices from 0, `[..., A]`.
         """
-        return pick(self.q_values(outputs), (action * self._strides).sum(-1))
+        return pick(outputs["q"], self.index_of(action))
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
         """The noise that `choose` takes, for an agent's `noise` to return.

@@ -23,7 +23,7 @@ _FIXES = {
 
 
 def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, str]]:
-    """Yield a warning and its topic if observations or rewards are far from unit scale."""
+    """Yield a warning and its topic if observations, rewards or an agent's values are off."""
     agent = batch.group.config.agent
     observations = np.fmax.reduce(stats.metrics["observation_size"])
     if observations > _FAR and not agent.normalize_observations:
@@ -46,6 +46,9 @@ def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, 
             f"agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}.",
             "rewards",
         )
+    for name, (limit, text) in agent.definition.warn_above.items():
+        if name in stats.metrics and np.fmax.reduce(stats.metrics[name]) > limit:
+            yield text, name
 
 
 def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, str]]:

@@ -59,7 +59,7 @@ class Policy:
 
         Args:
             obs: Observations as the env returns them, `[B, ...]`; a dict or tuple of such arrays
-                for a Dict or Tuple space.
+                for a Dict or Tuple space. With `network.actor_inputs`, those entries are enough.
             carry: The recurrent state `[B, C]` that the last call returned. Pass None at the start
                 of an episode, and always if the network has no core.
             key: A JAX random key, with which the action is drawn as in training. Without one, the
@@ -72,7 +72,8 @@ class Policy:
             ConfigError: The observation or the carry does not fit the policy.
         """
         numbers = self._weights, self._settings, self._bounds
-        action, carry = self._functions.act(*numbers, *self._inputs(obs, carry), key)
+        inputs = self._inputs(self._actor.acting_space, obs, carry)
+        action, carry = self._functions.act(*numbers, *inputs, key)
         if isinstance(action, jax.core.Tracer):
             return action, carry
         # As NumPy, since an env may use its action as a key or an index, or write to it.
@@ -82,6 +83,8 @@ class Policy:
     def value(self, obs: Any, carry: Array | None = None) -> Array:
         """Estimate the discounted return from an observation: V, or the largest Q.
 
+        SAC and TD3 have no such value, since their critics judge actions.
+
         Args:
             obs: Observations as the env returns them, `[B, ...]`.
             carry: The recurrent state `[B, C]` before this observation, or None.
@@ -89,10 +92,10 @@ class Policy:
         Returns:
             The values `[B]`, in the units of the env's own rewards.
         """
-        return self._functions.value(self._weights, *self._inputs(obs, carry))
+        inputs = self._inputs(self._actor.spec.observation, obs, carry)
+        return self._functions.value(self._weights, *inputs)
 
-    def _inputs(self, obs: Any, carry: Array | None) -> tuple[Any, Array]:
-        space = self._actor.spec.observation
+    def _inputs(self, space: Any, obs: Any, carry: Array | None) -> tuple[Any, Array]:
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(obs))
         expected = str(jax.tree.map(str, space)).replace("'", "")
         try:
@@ -136,7 +139,7 @@ def _compiled(actor: NetworkActor) -> _Compiled:
     def act(
         weights: Weights, settings: Settings, bounds: Any, obs: Any, carry: Array, key: Array | None
     ) -> tuple[Array, Array]:
-        outputs, after = forward(weights, obs, carry)
+        outputs, after = forward(weights, actor.completed(obs), carry)
         noise = None if key is None else actor.noise(key, carry.shape[:-1])
         action = env_action(actor.spec.action, actor.choose(outputs, obs, noise, settings), bounds)
         if isinstance(actor.spec.action, Discrete) and actor.spec.action_dtype:
@@ -169,7 +172,7 @@ def exported(policy: Policy) -> bytes:
     (batch,), actor = jax.export.symbolic_shape("batch"), policy._actor
     obs = jax.tree.map(
         lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype),
-        actor.spec.observation,
+        actor.acting_space,
     )
     carry = jax.ShapeDtypeStruct((batch, actor.carry_size), jnp.float32)
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))

@@ -217,9 +217,9 @@ def first_weights(batch: MemberBatch, warn: Callable[[str], None]) -> Weights | 
         source = members(policies.config, imports=False)[origin.member].config
         pairs: list[tuple[str, Any, Any]] = [
             (f"network.{key}", getattr(source.network, key), getattr(config.network, key))
-            for key in ("activation", "image_layout", "scale_images")
+            for key in ("activation", "image_layout", "scale_images", "actor_inputs")
         ]
-        for key in ("normalize_observations", "normalize_rewards"):
+        for key in ("normalize_observations", "normalize_rewards", "squash"):
             pairs.append(
                 (
                     f"agent.{key}",

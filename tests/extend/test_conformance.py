@@ -11,10 +11,9 @@ from jaxrl.config.definitions import BUILT_IN
 from jaxrl.extend import check_agent
 from jaxrl.extend.conformance import CHECKS
 from tests.extend.agents import Reinforce, variant
-from tests.pages import ROOT
 
 
-@pytest.mark.parametrize("agent", [*BUILT_IN, f"{ROOT}/examples/td3.py:TD3"], ids=lambda x: x[-3:])
+@pytest.mark.parametrize("agent", BUILT_IN)
 def test_an_agent_conforms(agent):
     assert check_agent(agent) == list(CHECKS)
 

@@ -66,13 +66,6 @@ def test_epsilon_greedy_explores_allowed_combinations_evenly():
     np.testing.assert_allclose(shares, [0.1, 0.1, 0.1, 0.7, 0, 0], atol=0.015)
 
 
-def test_dueling():
-    q = EpsilonGreedy((2,), dueling=True).q_values(
-        {"q": jnp.array([1.0, 3]), "value": jnp.array([10.0])}
-    )
-    assert q.tolist() == [9, 11]
-
-
 def test_moments_match_numpy_far_from_zero():
     data = np.float32(1000 + np.random.default_rng(0).normal(size=(3, 50, 2)))
     valid, moments = np.arange(50) < 40, normalization.init_moments((2,))

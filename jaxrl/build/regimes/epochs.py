@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from jaxrl.core.types import Learner, Rollout, Settings
 from jaxrl.learning.agent import EpochAgent
 from jaxrl.learning.batch import Sample
 from jaxrl.learning.epoch_regime import EpochRegime
+from jaxrl.learning.steering import Steering
 from jaxrl.learning.updates import GradientStep
 from jaxrl.ops.minibatches import Split
 
@@ -49,6 +51,8 @@ class EpochPlanner(Planner):
         assert isinstance(agent, EpochAgent)
         with calling(agent, "standardized()"):
             standardized = tuple(agent.standardized())
+        if agent.steer_rate and agent.steer_rate[0] in self.config.settings:
+            step = dataclasses.replace(step, steering=Steering(*agent.steer_rate))
         epochs = backend.make_epochs(
             step, self.split, backend.fixed_epochs, ragged, standardized, agent.early_stop
         )
@@ -80,14 +84,17 @@ class EpochPlanner(Planner):
         return targets, list(logged)
 
     def check_terms(self, step: GradientStep) -> None:
-        if (rule := self.keys.definition.early_stop) and (
-            len(rule) != 2 or rule[0] not in self.keys.traced() or rule[1] not in step.metric_names
-        ):
-            refuse(
-                step.actor.agent,
-                f"early_stop is {rule!r}. Give a traced key and one of the logged values "
-                f"{', '.join(step.metric_names)}.",
-            )
+        for name in ("early_stop", "steer_rate"):
+            if (rule := getattr(self.keys.definition, name)) and (
+                len(rule) != 2
+                or rule[0] not in self.keys.traced()
+                or rule[1] not in step.metric_names
+            ):
+                refuse(
+                    step.actor.agent,
+                    f"{name} is {rule!r}. Give a traced key and one of the logged values "
+                    f"{', '.join(step.metric_names)}.",
+                )
 
     @property
     def _limit_key(self) -> str | None:

@@ -1,0 +1,151 @@
+"""What a Q-network predicts for one action: a number, or a distribution of the return.
+
+Each kind works on `[..., K]`, the `K` outputs that the network has for that action, so an agent is
+written once for all three.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.agents.deferred import jnp, nn
+from jaxrl.errors import ConfigError
+from jaxrl.extend import Key
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    Arrays = dict[str, Array]
+
+DISTRIBUTION_KEYS = {
+    "distribution": Key(
+        None,
+        "Learn the distribution of the return: `categorical` (C51) or `quantile` (QR-DQN). null "
+        "learns its mean alone.",
+        choices=(None, "categorical", "quantile"),
+    ),
+    "num_atoms": Key(101, "With `distribution`: its atoms or quantiles.", low=2, high=10_000),
+    "value_range": Key(
+        (-100.0, 100.0),
+        "With a `categorical` distribution: the lowest and the highest discounted return, after "
+        "`reward_scale`.",
+    ),
+}
+RANGE_WARNING = {
+    "outside_value_range": (
+        1e-3,
+        "Some returns lie outside agent.value_range, so their values are clipped to it. Widen it, "
+        "or lower agent.reward_scale.",
+    )
+}
+
+
+def huber(error: Array) -> Array:
+    """Half the square up to a size of 1, and linear beyond."""
+    size = jnp.abs(error)
+    return jnp.where(size < 1, 0.5 * jnp.square(error), size - 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueHead:
+    """One number, the expected return. The two distributions override parts of this."""
+
+    size: int = 1  # K
+    huber: bool = False
+
+    def mean(self, outputs: Array) -> Array:
+        """The expected return `[...]`."""
+        return outputs[..., 0]
+
+    def targets(self, next_outputs: Array, reward: Array, discount: Array) -> Arrays:
+        """The entries that `loss` reads, for the return `reward + discount * next`.
+
+        Args:
+            next_outputs: The prediction for the next state and action, `[..., K]`.
+            reward: `[...]`.
+            discount: `[...]`.
+        """
+        return {"target": reward + discount * self.mean(next_outputs)}
+
+    def distance(self, outputs: Array, sample: Any) -> Array:
+        """How far a prediction is from its target, `[...]`."""
+        error = self.mean(outputs) - sample.target
+        return huber(error) if self.huber else jnp.square(error)
+
+    def loss(self, outputs: Array, sample: Any) -> tuple[Array, Arrays]:
+        """The loss `[...]` of a prediction, and the values to log."""
+        loss, value = self.distance(outputs, sample), self.mean(outputs)
+        return loss, {"q_loss": loss, "q_value": value, "td_error": jnp.abs(value - sample.target)}
+
+
+class QuantileHead(ValueHead):
+    """The return's quantiles at the midpoints of `K` equal shares (Dabney et al. 2018)."""
+
+    def mean(self, outputs: Array) -> Array:
+        return outputs.mean(-1)
+
+    def targets(self, next_outputs: Array, reward: Array, discount: Array) -> Arrays:
+        quantiles = reward[..., None] + discount[..., None] * next_outputs
+        return super().targets(next_outputs, reward, discount) | {"quantiles": quantiles}
+
+    def distance(self, outputs: Array, sample: Any) -> Array:
+        """The quantile Huber loss of equation 10."""
+        levels = (jnp.arange(self.size)[:, None] + 0.5) / self.size
+        errors = sample.quantiles[..., None, :] - outputs[..., :, None]
+        return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors)).mean(-1).sum(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoricalHead(ValueHead):
+    """The logits of `K` evenly spaced returns from `low` to `high` (Bellemare et al. 2017)."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+    @property
+    def spacing(self) -> float:
+        return (self.high - self.low) / (self.size - 1)
+
+    @property
+    def atoms(self) -> Array:
+        return self.low + self.spacing * jnp.arange(self.size, dtype=jnp.float32)
+
+    def mean(self, outputs: Array) -> Array:
+        return (nn.softmax(outputs) * self.atoms).sum(-1)
+
+    def targets(self, next_outputs: Array, reward: Array, discount: Array) -> Arrays:
+        """The projection of equation 7, as a product, since a scatter is slow on a GPU."""
+        masses = nn.softmax(next_outputs)
+        moved = (reward[..., None] + discount[..., None] * self.atoms - self.low) / self.spacing
+        kept = jnp.clip(moved, 0, self.size - 1)
+        shares = jnp.maximum(1 - jnp.abs(kept[..., None, :] - jnp.arange(self.size)[:, None]), 0)
+        clipped = jnp.where(jnp.abs(moved - kept) > 1e-3, masses, 0).sum(-1)
+        return super().targets(next_outputs, reward, discount) | {
+            "masses": (shares * masses[..., None, :]).sum(-1),
+            # An untrained network has a little mass at each end, which says nothing of the range.
+            "outside": clipped > 0.5,
+        }
+
+    def distance(self, outputs: Array, sample: Any) -> Array:
+        """The cross-entropy."""
+        return -(sample.masses * nn.log_softmax(outputs)).sum(-1)
+
+    def loss(self, outputs: Array, sample: Any) -> tuple[Array, Arrays]:
+        loss, terms = super().loss(outputs, sample)
+        return loss, terms | {"outside_value_range": sample.outside}
+
+
+def value_head(config: Any, huber: bool = False) -> ValueHead:
+    """The kind that an agent's `DISTRIBUTION_KEYS` choose. `huber` is for a plain number."""
+    if config.distribution is None:
+        return ValueHead(1, huber)
+    if config.distribution == "quantile":
+        return QuantileHead(config.num_atoms)
+    ends = config.value_range
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ConfigError(
+            "agent.value_range: expected the lowest and then the highest return, like "
+            f"[-10, 10]; got {list(ends)}."
+        )
+    return CategoricalHead(config.num_atoms, low=ends[0], high=ends[1])
