@@ -39,11 +39,12 @@ gpu_device_info {
 # Every other instruction of a scheduled program is a launch.
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*)")
+BLOCK = re.compile(r"\bblock\)?/while$")
 ROUND_TRIP = "host round trip"
 
 
 class Event(NamedTuple):
-    times: int
+    times: float
     name: str
     written: int
     origin: str
@@ -91,21 +92,23 @@ def bytes_of(shapes):
     )
 
 
-def events(computations, name, times=1):
-    """A loop of unknown length counts once, and of a conditional's branches the longest."""
+def events(computations, name, block, times=1):
+    """A block's loop counts `block` times, any other loop of unknown length once, and of a
+    conditional's branches the longest."""
     for found in filter(None, map(INSTRUCTION.match, computations[name])):
         own, shapes, operation, rest = found.groups()
         origin = "".join(re.findall(r'op_name="([^"]*)"', rest))
         if operation == "while":
             turns = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+            known = int(turns[1]) if turns else block if BLOCK.search(origin) else 1
             for part in ("body",) if turns else ("condition", "body"):
                 inner = re.search(rf"{part}=%([\w.-]+)", rest)[1]
-                yield from events(computations, inner, times * int(turns[1] if turns else 1))
+                yield from events(computations, inner, block, times * known)
             if not turns:
-                yield Event(times, ROUND_TRIP, 0, origin)
+                yield Event(times * known, ROUND_TRIP, 0, origin)
         elif operation in ("conditional", "call"):
             inner = [n for n in re.findall(r"%([\w.-]+)", rest) if n in computations]
-            yield from max((list(events(computations, n, times)) for n in inner), key=len)
+            yield from max((list(events(computations, n, block, times)) for n in inner), key=len)
             if operation == "conditional":
                 yield Event(times, ROUND_TRIP, 0, origin)
         elif operation not in FREE and not operation.endswith("-done"):
@@ -113,12 +116,12 @@ def events(computations, name, times=1):
             yield Event(times, kernel[1] if kernel else own, bytes_of(shapes), origin)
 
 
-def one_iteration(text):
-    """The events of the loop over iterations, with its test."""
+def one_block(text, block):
+    """The events of one turn of the outer loop, which makes `block` iterations, with its test."""
     found = re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S)
     computations = {name: body.splitlines() for name, body in found}
     (loop,) = re.findall(r'^.* while\(.*op_name="[^"]*\biterations\)?/while".*$', text, re.M)
-    return list(events({**computations, "iteration": [loop]}, "iteration"))
+    return list(events({**computations, "iteration": [loop]}, "iteration", block))
 
 
 def show(choice, jaxpr, compiled, everything):
@@ -127,7 +130,8 @@ def show(choice, jaxpr, compiled, everything):
 
     for stage, path in choice.paths.items():
         print(f"{stage}: {path.language or 'XLA'}" + f" ({path.reason})" * (not path.language))
-    found, memory = one_iteration(compiled.as_text()), compiled.memory_analysis()
+    block, memory = choice.setup.block_length or 1, compiled.memory_analysis()
+    found = [e._replace(times=e.times / block) for e in one_block(compiled.as_text(), block)]
     launches = [event for event in found if event.name != ROUND_TRIP]
     kinds = collections.Counter()
     for event in launches:
@@ -136,15 +140,16 @@ def show(choice, jaxpr, compiled, everything):
     written = sum(event.times * event.written for event in launches)
     held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     print(
-        f"\nEach iteration: {kinds.total():,} launches ({kinds['copy']:,} of them copies), "
-        f"{written / 1e6:,.1f} MB written, host round trips: {trips}. "
-        f"Device memory: {held / 1e6:,.1f} MB.\n"
+        f"\nEach iteration{f', in blocks of {block}' * (block > 1)}: {kinds.total():,.6g} launches "
+        f"({kinds['copy']:,.6g} of them copies), {written / 1e6:,.1f} MB written, host round "
+        f"trips: {trips:.3g}. Device memory: {held / 1e6:,.1f} MB, of which temporaries take "
+        f"{memory.temp_size_in_bytes / 1e6:,.1f}.\n"
     )
     largest = sorted(launches, key=lambda event: -event.times * event.written)[:10]
     common.print_table(
         ["launch", "times", "MB written", "origin"],
         (
-            [name, times, f"{times * size / 1e6:.3f}", origin[-50:]]
+            [name, f"{times:.4g}", f"{times * size / 1e6:.3f}", origin[-50:]]
             for times, name, size, origin in (found if everything else largest)
         ),
     )

@@ -69,6 +69,7 @@ def make_setup(
         unroll=1 if platform == "cpu" else 4,
         gradient_work=samples * actor.weight_shapes.flat.size,
         fused_rollout=rollout and functools.partial(rollout, actor),
+        block_length=planner_for(config).block_length(platform),
         undoes_faults="update" in fuse and regime.epochs.undoes_faults,
     )
 

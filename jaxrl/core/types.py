@@ -138,3 +138,42 @@ class Regime(Protocol):
         record: int = 0,
     ) -> tuple[Learner, Any, Report]:
         """Learn from the valid steps. `record` is how many epochs' minibatches to report."""
+
+
+class BlockRegime(Regime, Protocol):
+    """A regime that can tell in advance when it will learn, so that iterations can run in blocks.
+
+    Its `learn` is the four methods below, for a block of one.
+    """
+
+    def plan(
+        self, keys: Array, learner: Learner, memory: Any, rollout: Rollout, steps: Array
+    ) -> Any:
+        """What falls due in each of the next `K` iterations, `[K, ...]`.
+
+        They have these `keys` `[K]`, and rollouts of this shape with `steps` `[K]` valid steps.
+        """
+
+    def train(
+        self,
+        due: Any,
+        active: Array,
+        learner: Learner,
+        memory: Any,
+        rollout: Rollout,
+        settings: Settings,
+        record: int = 0,
+    ) -> tuple[Learner, Any, Any, Minibatch | None]:
+        """Do what is `due` in one iteration, and leave the clocks as they are.
+
+        Returns the learner, the memory, sums whose `terms` are all finite if the losses were, and
+        the minibatches. If it is not `active`, the rollout has no valid step and nothing is due.
+        """
+
+    def report(self, due: Any, sums: Any) -> Report:
+        """What one call of `train` did."""
+
+    def moved_on(
+        self, learner: Learner, memory: Any, rollout: Rollout, steps: Array
+    ) -> tuple[Learner, Any]:
+        """Set the clocks forward by the valid `steps` of the iterations that were trained."""

@@ -2,13 +2,14 @@
 
 Gradient steps and target updates fall due at fixed counts of env steps after warm-up. After each
 collection, every one that has come due is run, in the order in which they fell due. So the number
-of envs changes neither of the two rates.
+of envs changes neither of the two rates, and both are known for many iterations ahead.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ from jaxrl.ops.replay import Replay, Ring, Window
 
 PRIORITY_TERM = "td_error"  # the logged value from which priorities are made
 _LEAST_ERROR = 1e-6  # keeps every step's priority above 0
+_MOST_DRAWS_AHEAD = 2**16  # in one iteration; if it has more, each gradient step makes its own
 
 
 class Clocks(NamedTuple):
@@ -46,10 +48,23 @@ class ReplayMemory(NamedTuple):
     priorities: priorities.Priorities | None
 
 
+class Due(NamedTuple):
+    """What one iteration is to do. `U` is the most gradient steps that an iteration can have."""
+
+    key: Array
+    cursor: Array  # the slot of its first step
+    written: Array  # the steps that it adds to this shard's replay
+    size: Array  # the filled slots after that
+    gradient_steps: Array
+    target_updates: Array  # [U + 1] how many come before each gradient step, and after the last
+    noise: Array | None  # [U, ...] for the draws from replay, unless that would be large
+
+
 class Draw(NamedTuple):
     """One gradient step's draw from replay."""
 
     key: Array
+    noise: Array
     wanted: Array  # false where only another member has a gradient step due
     written: Array  # steps that this iteration added to replay
 
@@ -58,7 +73,6 @@ class _LoopState(NamedTuple):
     learner: Learner
     priorities: priorities.Priorities | None
     sums: StepSums
-    target_updates: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,71 +117,126 @@ class ReplayRegime:
         settings: Settings,
         record: int = 0,
     ) -> tuple[Learner, ReplayMemory, Report]:
-        replay, shards = self.replay(rollout), self.step.shards
-        ring, slots = replay.write(memory.ring, rollout)
-        tree = memory.priorities
+        steps = rollout.valid.sum()
+        planned = self.plan(key[None], learner, memory, rollout, steps[None])
+        due, active = jax.tree.map(lambda x: x[0], planned), jnp.array(True)
+        learner, memory, sums, batches = self.train(
+            due, active, learner, memory, rollout, settings, record
+        )
+        report = self.report(due, sums)._replace(minibatches=batches)
+        return *self.moved_on(learner, memory, rollout, steps), report
+
+    @property
+    def windows(self) -> int:
+        """How many one gradient step draws on one shard."""
+        return self.config.batch_windows(self.length) // self.step.shards.count
+
+    def most_steps(self, rollout: Rollout) -> Fraction:
+        """The gradient steps that a whole rollout of this shape makes due, on average."""
+        return rollout.valid.size * self.step.shards.count / self.config.update_period
+
+    def ticked(self, clocks: Clocks, collected: Array) -> tuple[Clocks, Array, Array]:
+        """The clocks after that many env steps, and the gradient steps and target updates due."""
+        period, steps = self.config.update_period, jnp.maximum(collected - clocks.warmup, 0)
+        due, update = jnp.divmod(clocks.update + steps * period.denominator, period.numerator)
+        targets, target = jnp.divmod(clocks.target + steps, self.config.target_every_env_steps)
+        return Clocks(jnp.maximum(clocks.warmup - collected, 0), update, target), due, targets
+
+    def plan(
+        self, keys: Array, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array
+    ) -> Due:
+        replay, shards, period = self.replay(rollout), self.step.shards, self.config.update_period
+        index = jnp.arange(math.ceil(self.most_steps(rollout)))
+
+        def one(key: Array, before: Array, written: Array) -> Due:
+            clocks, _, _ = self.ticked(learner.extra.clocks, shards.sum(before))
+            _, due, targets = self.ticked(clocks, shards.sum(written))
+            # Target updates that fell due before a gradient step's env step come first.
+            earlier = ((index + 1) * period.numerator - clocks.update - 1) // period.denominator
+            made = (clocks.target + earlier) // self.config.target_every_env_steps
+            made = jnp.where(index < due, made, targets)
+            noise = None
+            if len(index) * self.windows <= _MOST_DRAWS_AHEAD:
+                noise = jax.vmap(lambda i: self.noise(jax.random.fold_in(key, i), memory))(index)
+            cursor = replay.moved_on(memory.ring, before).cursor[0]
+            size = replay.moved_on(memory.ring, before + written).size[0]
+            counts = jnp.diff(made, prepend=0, append=targets)
+            return Due(key, cursor, written, size, due, counts, noise)
+
+        return jax.vmap(one)(keys, jnp.cumsum(steps) - steps, steps)
+
+    def noise(self, key: Array, memory: ReplayMemory) -> Array:
+        """The randomness of one gradient step's draw."""
+        if memory.priorities is None:
+            return Replay.noise(key, self.windows)
+        return priorities.noise(key, memory.priorities, self.windows)
+
+    def train(
+        self,
+        due: Due,
+        active: Array,
+        learner: Learner,
+        memory: ReplayMemory,
+        rollout: Rollout,
+        settings: Settings,
+        record: int = 0,
+    ) -> tuple[Learner, ReplayMemory, StepSums, Minibatch | None]:
+        replay, tree = self.replay(rollout), memory.priorities
+        ring, slots = replay.write(memory.ring._replace(cursor=due.cursor[None]), rollout)
+        ring = ring._replace(size=due.size[None])
         if tree is not None:
             tree = priorities.update(tree, slots, tree.largest, slots < replay.capacity)
-        learner = learner._replace(weights=self.actor.observe(learner.weights, rollout, shards))
+        weights = self.actor.observe(learner.weights, rollout, self.step.shards)
+        count = jnp.where(active, due.gradient_steps, 0)
+        # The loop may end at the last step that is due, so all later target updates follow it.
+        leading = jnp.arange(len(due.target_updates)) < count
+        before, after = (jnp.where(x, due.target_updates, 0) for x in (leading, active & ~leading))
 
-        clocks, period, every = (
-            learner.extra.clocks,
-            self.config.update_period,
-            self.config.target_every_env_steps,
-        )
-        collected = shards.sum(rollout.valid.sum())
-        steps = jnp.maximum(collected - clocks.warmup, 0)
-        due, update_clock = jnp.divmod(clocks.update + steps * period.denominator, period.numerator)
-        targets_due, target_clock = jnp.divmod(clocks.target + steps, every)
-
-        def update(loop: _LoopState, inputs: tuple[Array, None]) -> tuple[_LoopState, Any]:
-            index = inputs[0]
-            # Target updates that fell due before this gradient step's env step come first.
-            earlier = ((index + 1) * period.numerator - clocks.update - 1) // period.denominator
-            targets = jnp.minimum((clocks.target + earlier) // every, targets_due)
-            loop = self.update_target(loop, targets, settings)
-            draw = Draw(jax.random.fold_in(key, index), index < due, rollout.valid.sum())
+        def update(loop: _LoopState, inputs: tuple[Array, Any]) -> tuple[_LoopState, Any]:
+            index, (targets, noise) = inputs
+            key = jax.random.fold_in(due.key, index)
+            noise = self.noise(key, memory) if noise is None else noise
+            loop = loop._replace(learner=self.update_target(loop.learner, targets, settings))
+            draw = Draw(key, noise, index < count, due.written)
             loop, batch = self.update(loop, replay, ring, draw, settings)
             return loop, batch if record else None
 
-        most = rollout.valid.size * shards.count / period
-        gated = self.cheap_gates or most.denominator > 1
-        start = _LoopState(learner, tree, self.step.nothing(), jnp.int32(0))
-        end, batches = scan(
-            update, start, None, math.ceil(most), (lambda _, i: i < due) if gated else None
-        )
-        end = self.update_target(end, targets_due, settings)
-
-        clocks = Clocks(jnp.maximum(clocks.warmup - collected, 0), update_clock, target_clock)
-        learner = end.learner._replace(extra=TargetState(end.learner.extra.target, clocks))
+        most = self.most_steps(rollout)
+        gate = (lambda _, i: i < count) if self.cheap_gates or most.denominator > 1 else None
+        start = _LoopState(learner._replace(weights=weights), tree, self.step.nothing())
+        end, batches = scan(update, start, (before[:-1], due.noise), math.ceil(most), gate)
+        learner = self.update_target(end.learner, after.sum(), settings)
+        ring = ring._replace(cursor=memory.ring.cursor, size=memory.ring.size)
         batches = jax.tree.map(lambda x: x[None], batches)
-        report = Report(
-            end.sums.steps,
-            end.sums.samples,
-            targets_due,
-            self.step.tallies(end.sums),
-            batches,
-        )
-        return learner, ReplayMemory(ring, end.priorities), report
+        return learner, ReplayMemory(ring, end.priorities), end.sums, batches
 
-    def update_target(self, loop: _LoopState, total: Array, settings: Settings) -> _LoopState:
-        """Make target updates until this iteration has made `total`."""
-        learner, count = loop.learner, total - loop.target_updates
+    def report(self, due: Due, sums: StepSums) -> Report:
+        targets = due.target_updates.sum()
+        return Report(sums.steps, sums.samples, targets, self.step.tallies(sums), None)
+
+    def moved_on(
+        self, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array
+    ) -> tuple[Learner, ReplayMemory]:
+        clocks, _, _ = self.ticked(learner.extra.clocks, self.step.shards.sum(steps))
+        ring = self.replay(rollout).moved_on(memory.ring, steps)
+        learner = learner._replace(extra=learner.extra._replace(clocks=clocks))
+        return learner, memory._replace(ring=ring)
+
+    def update_target(self, learner: Learner, count: Array, settings: Settings) -> Learner:
+        """Make `count` target updates."""
         kept = jnp.where(count > 0, (1 - settings["target_tau"]) ** count, 1.0)
         target = kept * learner.extra.target + (1 - kept) * learner.weights.flat
-        learner = learner._replace(extra=learner.extra._replace(target=target))
-        return loop._replace(learner=learner, target_updates=total)
+        return learner._replace(extra=learner.extra._replace(target=target))
 
     def update(
         self, loop: _LoopState, replay: Replay, ring: Ring, draw: Draw, settings: Settings
     ) -> tuple[_LoopState, Minibatch]:
         """One gradient step on windows drawn from replay."""
         learner, tree, shards = loop.learner, loop.priorities, self.step.shards
-        count, importance = self.config.batch_windows(self.length) // shards.count, None
         if tree is None:
-            slots = replay.draw(draw.key, ring, count)
+            slots, importance = replay.draw(draw.noise, ring), None
         else:
-            slots, probability = priorities.draw(draw.key, tree, count)
+            slots, probability = priorities.draw(draw.noise, tree)
             importance = priorities.importance(probability, settings["priority_beta"])
             importance /= jnp.maximum(shards.max(importance.max()), 1e-30)
         window = replay.window(ring, slots, 0, self.length + self.config.n_step - 1)
@@ -184,7 +253,7 @@ class ReplayRegime:
             error = jax.vmap(masked_sum, 1)(errors, steps.valid) / steps.valid.sum(0)
             priority = (error + _LEAST_ERROR) ** settings["priority_alpha"]
             tree = priorities.update(tree, slots, priority, batch.valid[0])
-        return _LoopState(learner, tree, loop.sums.plus(sums), loop.target_updates), batch
+        return _LoopState(learner, tree, loop.sums.plus(sums)), batch
 
     def burn_in(self, weights: Weights, replay: Replay, ring: Ring, window: Window) -> Array:
         """The carry at a window's start: the stored one, refreshed if the steps before are held."""

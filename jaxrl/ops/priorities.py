@@ -48,15 +48,19 @@ def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Prior
     return Priorities(tuple(levels), largest)
 
 
-def draw(key: Array, tree: Priorities, count: int) -> tuple[Array, Array]:
-    """Draw slots with replacement, in proportion to their priority.
+def noise(key: Array, tree: Priorities, count: int) -> Array:
+    """Return the randomness of `count` draws, `[levels, count]`. It needs only the tree's shape."""
+    return jax.random.uniform(key, (len(tree.levels), count))
+
+
+def draw(noise: Array, tree: Priorities) -> tuple[Array, Array]:
+    """Draw `count` slots with replacement, in proportion to their priority.
 
     Returns:
         The slots `[count]`, and the probability of drawing each.
     """
-    draws = jax.random.uniform(key, (len(tree.levels), count, 1))
-    slots = jnp.zeros(count, jnp.int32)
-    for level, position in zip(reversed(tree.levels), draws, strict=True):
+    slots = jnp.zeros(noise.shape[1], jnp.int32)
+    for level, position in zip(reversed(tree.levels), noise[..., None], strict=True):
         children = level[slots]
         ends = jnp.cumsum(children, -1)
         # Whatever the rounding, a child with priority 0 is never taken.

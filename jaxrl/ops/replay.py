@@ -62,21 +62,30 @@ class Replay:
         # XLA turns a write of one row into a slice update, which it may repeat on copies of the
         # whole table. So at least two rows are written, and the spare one is dropped.
         count, index = rollout.valid.sum(), jnp.arange(max(rollout.valid.size, 2))
-        kept = (index < count) & (index >= count - self.capacity)
+        kept = jnp.pad(rollout.valid.ravel(), (0, len(index) - rollout.valid.size))
+        if len(index) > self.capacity:
+            kept &= index >= count - self.capacity
         slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
         rows = self.format.pack(_items(rollout), ring.tables)
         tables = {
             name: table.at[slots].set(rows[name], mode="drop", unique_indices=True)
             for name, table in ring.tables.items()
         }
-        size = jnp.minimum(ring.size + count, self.capacity)
-        cursor = (ring.cursor + count) % self.capacity
-        return Ring(tables, cursor, size), slots[: rollout.valid.size]
+        return self.moved_on(ring._replace(tables=tables), count), slots[: rollout.valid.size]
 
-    def draw(self, key: Array, ring: Ring, count: int) -> Array:
-        """Draw `count` filled slots, uniformly and with replacement."""
-        size = jnp.maximum(ring.size, 1).astype(jnp.uint32)
-        return (jax.random.bits(key, (count,)) % size).astype(jnp.int32)
+    def moved_on(self, ring: Ring, count: Array) -> Ring:
+        """Return the ring with its cursor and size as they are after `count` more steps."""
+        cursor, size = ring.cursor + count, ring.size + count
+        return ring._replace(cursor=cursor % self.capacity, size=jnp.minimum(size, self.capacity))
+
+    @staticmethod
+    def noise(key: Array, count: int) -> Array:
+        """Return the randomness of `count` draws, which needs nothing from the buffer."""
+        return jax.random.bits(key, (count,))
+
+    def draw(self, noise: Array, ring: Ring) -> Array:
+        """Draw a filled slot for each entry of `noise`, uniformly and with replacement."""
+        return (noise % jnp.maximum(ring.size, 1).astype(jnp.uint32)).astype(jnp.int32)
 
     def steps(self, ring: Ring, slots: Array) -> tuple[Rollout, Array]:
         """Return the steps in `slots` and the env that took each, with the axes of `slots`."""
@@ -88,19 +97,21 @@ class Replay:
 
         Args:
             ring: The buffer's contents.
-            slots: The step that each sequence is placed by, `[B]`.
+            slots: The step that each sequence is placed by, `[B]`. The buffer must hold them.
             start: How many of that env's steps later the sequence begins. It may be negative.
             length: The steps in a sequence, `L`.
         """
         ahead = (start + jnp.arange(length))[:, None] * self.num_envs
         age = (ring.cursor - 1 - slots) % self.capacity - ahead
+        if (start, length) == (0, 1):
+            steps, env = self.steps(ring, slots[None])
+            return Window(steps._replace(valid=jnp.ones(age.shape, bool)), env, slots[None], age)
         held = (age >= 0) & (age < ring.size)
         slot = jnp.where(held, (slots + ahead) % self.capacity, slots)
         steps, env = self.steps(ring, slot)
-        if (start, length) != (0, 1):
-            # If a run stopped after only some envs had stepped and was then extended, the slot
-            # `num_envs` further on belongs to another env.
-            held &= env == self.steps(ring, slots)[1]
+        # If a run stopped after only some envs had stepped and was then extended, the slot
+        # `num_envs` further on belongs to another env.
+        held &= env == self.steps(ring, slots)[1]
         return Window(steps._replace(valid=held), env, slot, age)
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxrl.core.differentiation import is_differentiable
 
-_SMALL = 32  # elements; a larger leaf is a table of its own, in its own dtype
+SMALL = 32  # elements; a larger leaf is a table of its own, in its own dtype
 
 
 def as_words(x: Array) -> Array:
@@ -27,13 +27,14 @@ class RowFormat:
 
     tree: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
+    small: int = SMALL
 
     @classmethod
-    def of(cls, items: Any, leading_axes: int) -> RowFormat:
+    def of(cls, items: Any, leading_axes: int, small: int = SMALL) -> RowFormat:
+        """The format of such items. Leaves of up to `small` elements share one table."""
         leaves, tree = jax.tree.flatten(items)
-        return cls(
-            tree, tuple(jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype) for x in leaves)
-        )
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype) for x in leaves)
+        return cls(tree, shapes, small)
 
     @staticmethod
     def takes(items: Any) -> bool:
@@ -50,7 +51,7 @@ class RowFormat:
         apart = is_differentiable() if like is None else "floats" in like
         for i, (leaf, x) in enumerate(zip(self.leaves, jax.tree.leaves(items), strict=True)):
             x = x.reshape(*x.shape[: x.ndim - leaf.ndim], leaf.size)
-            if leaf.size > _SMALL:
+            if leaf.size > self.small:
                 tables[str(i)] = x
             elif apart and leaf.dtype == jnp.float32:
                 floats.append(x)
@@ -62,7 +63,7 @@ class RowFormat:
     def unpack(self, tables: dict[str, Array]) -> Any:
         leaves, start, first_float = [], 0, 0
         for i, leaf in enumerate(self.leaves):
-            if leaf.size > _SMALL:
+            if leaf.size > self.small:
                 x = tables[str(i)]
             elif "floats" in tables and leaf.dtype == jnp.float32:
                 x = tables["floats"][..., first_float : first_float + leaf.size]

@@ -100,9 +100,19 @@ def collect(
     setup: TrainingSetup, weights: Weights, envs: EnvStates, inputs: IterationInputs
 ) -> tuple[EnvStates, Rollout, Info]:
     """Play one iteration's steps. Returns the envs after them, and their record `[T, N, ...]`."""
+    return play(setup, weights, envs, inputs, random_draws(setup, envs, inputs))
+
+
+def play(
+    setup: TrainingSetup,
+    weights: Weights,
+    envs: EnvStates,
+    inputs: IterationInputs,
+    draws: RandomDraws,
+) -> tuple[EnvStates, Rollout, Info]:
+    """`collect`, with the iteration's `random_draws` made beforehand."""
     env, actor, settings = setup.env, setup.regime.actor, setup.named(inputs.values)
     assert isinstance(env, JaxEnv)
-    draws = _draws(setup, envs, inputs, settings)
     runners = RunnerState(envs.obs, envs.state, envs.first, inputs.quota)
     if setup.fused_rollout is not None:
         step = functools.partial(step_env, env, actor, setup.episodes_per_env is not None)
@@ -119,10 +129,8 @@ def collect(
     )
 
 
-def _draws(
-    setup: TrainingSetup, envs: EnvStates, inputs: IterationInputs, settings: Settings
-) -> RandomDraws:
-    """All of a rollout's randomness, `[T, N, ...]`."""
+def random_draws(setup: TrainingSetup, envs: EnvStates, inputs: IterationInputs) -> RandomDraws:
+    """All of a rollout's randomness, `[T, N, ...]`. Of `envs`, only the sizes matter."""
     assert isinstance(setup.env, JaxEnv)
     shape = (setup.steps, setup.num_envs)
     fresh: Any = jax.random.split(inputs.keys[2], shape)
@@ -130,7 +138,7 @@ def _draws(
         sum(x.size for x in jax.tree.leaves((envs.obs, envs.state)))
         <= _CHEAP_RESET * setup.num_envs
     ):
-        reset = functools.partial(setup.env.reset, params=env_params(settings))
+        reset = functools.partial(setup.env.reset, params=env_params(setup.named(inputs.values)))
         fresh = tuple(jax.vmap(jax.vmap(reset))(fresh))
     return RandomDraws(
         setup.regime.actor.noise(inputs.keys[0], shape),

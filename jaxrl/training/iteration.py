@@ -93,12 +93,13 @@ def finish(
 ) -> tuple[State, Minibatch | None]:
     """Learn from the rollout and count it. An iteration that is not finite is left out whole."""
     envs, rollout, info = collected
-    fault, before = _env_fault(setup, rollout), state.learner
+    fault, before = env_fault(setup, rollout), state.learner
     sound = rollout._replace(valid=rollout.valid & (fault == 0)) if setup.undoes_faults else rollout
     learner, memory, report = setup.regime.learn(
         inputs.keys[3], before, state.memory, sound, setup.named(inputs.values), record
     )
-    envs, own_rows = metrics.measure(setup, before.weights, envs, rollout, info)
+    envs, played = metrics.follow(setup, before.weights, envs, rollout, info)
+    own_rows = metrics.rows(setup, played, rollout.valid)
     agent_rows = jnp.stack([report.metrics[name] for name in setup.regime.metrics])
     finite = jnp.isfinite(agent_rows).all()
     if setup.undoes_faults:
@@ -112,9 +113,10 @@ def finish(
     fault = jnp.where((fault == 0) & ~finite, Fault.LOSS, fault)
     fault = jnp.where(inputs.active, fault, state.fault)
     good, returns = inputs.active & (fault == 0), own_rows[0]
+    added = added_counts(setup, rollout.valid, played.ended, report)
     after = State(
         iteration=state.iteration + 1,
-        counts=_counted(setup, state.counts, rollout, report),
+        counts=Counts(*counters.add(jnp.stack(state.counts), added)),
         learner=learner,
         memory=None,
         envs=envs,
@@ -129,15 +131,17 @@ def finish(
     return kept._replace(memory=memory, envs=envs, fault=fault), report.minibatches
 
 
-def _counted(setup: TrainingSetup, counts: Counts, rollout: Rollout, report: Report) -> Counts:
-    steps, episodes = setup.shards.sum((rollout.valid.sum(), (rollout.valid & rollout.done).sum()))
-    added = Counts(
-        steps, episodes, report.gradient_steps, report.samples_trained, report.target_updates
+def added_counts(setup: TrainingSetup, valid: Array, ended: Array, report: Report) -> Array:
+    """What an iteration adds to each of the `Counts`, given its steps `[T, N]`."""
+    steps, episodes = setup.shards.sum((valid.sum(), ended.sum()))
+    return jnp.stack(
+        [steps, episodes, report.gradient_steps, report.samples_trained, report.target_updates]
     )
-    return Counts(*counters.add(jnp.stack(counts), jnp.stack(added)))
 
 
-def _env_fault(setup: TrainingSetup, rollout: Rollout) -> Array:
+def env_fault(setup: TrainingSetup, rollout: Rollout) -> Array:
+    """The `Fault` of a rollout with a number that is not finite, or else 0."""
+
     def broken(tree: Any) -> Array:
         floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
         flags = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +16,18 @@ from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import EnvStates
 
 _MOST_SHARES = 64
+
+
+class Played(NamedTuple):
+    """All that the metrics need of a rollout. It holds no observations, so it is small."""
+
+    reward: Array  # [T, N]
+    ended: Array  # [T, N] the step is valid, and the last of its episode
+    action: Array  # [T, N, A]
+    info: dict[str, Array]  # [T, N]
+    returns: Array  # [N] each env's total over the episodes that ended
+    lengths: Array  # [N] the same for their lengths
+    observation_size: Array  # [N] the largest input of the network after the rollout
 
 
 def _shares(setup: TrainingSetup) -> dict[str, tuple[int, int]]:
@@ -35,28 +49,37 @@ def metric_names(setup: TrainingSetup) -> tuple[str, ...]:
     return (*own, "observation_size", *setup.regime.metrics)
 
 
-def measure(
+def follow(
     setup: TrainingSetup,
     weights: Weights,
     envs: EnvStates,
     rollout: Rollout,
     info: dict[str, Array],
-) -> tuple[EnvStates, Array]:
-    """Carry the episodes' sums on, and return the rows of the window up to the agent's own."""
+) -> tuple[EnvStates, Played]:
+    """Carry the episodes' sums on through a rollout, after which the envs stand at `envs`."""
     valid, ended = rollout.valid, rollout.done & rollout.valid
     ones = jnp.ones_like(rollout.reward)
     returns, return_so_far = episode_sums(rollout.reward, ended, valid, envs.episode_return)
     lengths, length_so_far = episode_sums(ones, ended, valid, envs.episode_length)
-    episodes = ended.sum(dtype=jnp.float32)
-    columns = [(jnp.abs(rollout.reward), valid & (rollout.reward != 0))]
-    for key in setup.info_keys:
-        columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
-    columns += [(rollout.action[..., i] == a, valid) for i, a in _shares(setup).values()]
-    # A sum of its own for each, which XLA fuses. Stacked first, they would be written to memory.
-    rows = [jnp.stack([sums.sum(), episodes]) for sums in (returns, lengths)]
-    rows += [tally(*column) for column in columns]
-
     features = jax.tree.leaves(setup.regime.actor.features(weights, envs.obs))
     size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
-    return envs, setup.shards.sum(jnp.stack([*rows, tally(size)]))
+    return envs, Played(rollout.reward, ended, rollout.action, info, returns, lengths, size)
+
+
+def returns_row(played: Played) -> Array:
+    """The first of `rows`, on one shard: the total of the returns, and the number of episodes."""
+    return jnp.stack([played.returns.sum(), played.ended.sum(dtype=jnp.float32)])
+
+
+def rows(setup: TrainingSetup, played: Played, valid: Array) -> Array:
+    """The rows of the window up to the agent's own, for a rollout with these valid steps."""
+    reward, ended, info = played.reward, played.ended, played.info
+    columns = [(jnp.abs(reward), valid & (reward != 0))]
+    for key in setup.info_keys:
+        columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
+    columns += [(played.action[..., i] == a, valid) for i, a in _shares(setup).values()]
+    # A sum of its own for each, which XLA fuses. Stacked first, they would be written to memory.
+    own = [returns_row(played), jnp.stack([played.lengths.sum(), ended.sum(dtype=jnp.float32)])]
+    own += [tally(*column) for column in columns]
+    return setup.shards.sum(jnp.stack([*own, tally(played.observation_size)]))

@@ -16,7 +16,7 @@ from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import Env, JaxEnv
-from jaxrl.training import evaluation, evolution, iteration, stopping
+from jaxrl.training import blocks, evaluation, evolution, iteration, stopping
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.metrics import metric_names
 from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
@@ -180,7 +180,8 @@ class Program:
     def advance_function(
         self, state: State, hparams: HParams, point: StatusPoint
     ) -> tuple[State, Status]:
-        advance = functools.partial(iteration.advance, self.setup)
+        loop = blocks.advance if self.setup.block_length else iteration.advance
+        advance = functools.partial(loop, self.setup)
         return self.close_chunk(
             self.population.update(advance, state, hparams, point.until), hparams, point
         )

@@ -39,6 +39,8 @@ class TrainingSetup:
     # A forward pass's multiply-adds, or infinity if an iteration is not to be inlined.
     gradient_work: float = math.inf
     fused_rollout: Callable[..., Any] | None = None  # a kernel in place of the step loop
+    block_length: int | None = None  # the iterations in a block, for a `BlockRegime`
+    fused_block: Callable[..., Any] | None = None  # a kernel in place of a block's loop
     undoes_faults: bool = False  # the agent itself takes back an update that is not finite
 
     def named(self, values: Array) -> Settings:

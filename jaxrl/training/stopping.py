@@ -18,11 +18,25 @@ def remember(recent: Array, returns: Array) -> Array:
     return jnp.where(returns[1] > 0, jnp.concatenate([returns[None], recent[:-1]]), recent)
 
 
+def remember_all(recent: Array, returns: Array) -> Array:
+    """The same as `remember` for each row of `returns` `[K, 2]` in turn."""
+    rows = jnp.concatenate([returns[::-1], recent])
+    kept = rows[:, 1] > 0
+    places = jnp.where(kept, jnp.cumsum(kept) - 1, len(recent))
+    return recent.at[places].set(rows, mode="drop")
+
+
 def recent_return(recent: Array) -> tuple[Array, Array]:
     """The mean over the fewest latest iterations that hold 100 episodes, and their number."""
     newer = jnp.cumsum(recent[:, 1]) - recent[:, 1]
     total, count = jnp.where(newer[:, None] < RECENT_EPISODES, recent, 0).sum(0)
     return total / off_zero(count), count
+
+
+def return_reached(recent: Array, limits: StopConditions) -> Array:
+    """Whether the mean return of enough recent episodes has reached its limit."""
+    mean, count = recent_return(recent)
+    return (count >= RECENT_EPISODES) & (mean >= limits.mean_return)
 
 
 def stop_code(state: State, limits: StopConditions, watch_return: bool) -> Array:
@@ -34,8 +48,7 @@ def stop_code(state: State, limits: StopConditions, watch_return: bool) -> Array
         counters.remaining(state.counts.episodes, limits.episodes) == 0,
     ]
     if watch_return:
-        mean, count = recent_return(state.recent)
-        met.append((count >= RECENT_EPISODES) & (mean >= limits.mean_return))
+        met.append(return_reached(state.recent, limits))
     return first_met(met)
 
 

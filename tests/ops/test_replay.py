@@ -29,7 +29,7 @@ def filled(capacity, *writes):
 )
 def test_only_the_newest_are_drawn(writes, held):
     replay, ring = filled(10, *writes)
-    steps, _ = replay.steps(ring, replay.draw(jax.random.key(0), ring, 500))
+    steps, _ = replay.steps(ring, replay.draw(replay.noise(jax.random.key(0), 500), ring))
     assert set(steps.obs.ravel().tolist()) == set(held)
 
 
@@ -70,7 +70,7 @@ def test_priorities(updates):
 
     tree = jax.lax.fori_loop(0, updates // 3, disturb, priorities.init(2000))
     tree = priorities.update(tree, slots, jnp.array([1.0, 0, 3]), everywhere)
-    drawn, probability = priorities.draw(jax.random.key(0), tree, 8000)
+    drawn, probability = priorities.draw(priorities.noise(jax.random.key(0), tree, 8000), tree)
     assert set(drawn.tolist()) == {5, 1500}
     assert abs((drawn == 5).mean() - 0.25) < 0.015
     weights = priorities.importance(probability, 1.0)

@@ -111,6 +111,10 @@ class Planner(abc.ABC):
         """The epochs of an iteration, if they are the same in all of them."""
         return None
 
+    def block_length(self, platform: str) -> int | None:
+        """The iterations in a block, if the regime is a `BlockRegime`."""
+        return None
+
     def samples_per_inlined_step(self) -> float:
         """For the inlining of short iterations on a CPU; infinity where that does not gain."""
         return math.inf

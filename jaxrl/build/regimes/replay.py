@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ from jaxrl.ops.replay import Window
 _FEW_GRADIENT_STEPS = 5000
 _SPARSE_UPDATES = 16  # env steps per gradient step
 _LARGE_LAG = 0.02  # of the steps after warm-up; a value spreads back about one step per lag
+# A block that ends early, as at a log point, has been planned in full. A CPU pays for that.
+_LONGEST_BLOCK, _LONGEST_CPU_BLOCK = 64, 16
+_BLOCK_NUMBERS, _NUMBERS_PER_STEP = 2**15, 32  # in a block's plan and records; roughly, for a step
 _PLANNED_KEYS = (
     "env_steps_per_update",
     "warmup_env_steps",
@@ -176,6 +180,12 @@ class ReplayPlanner(Planner):
     @property
     def batch_key(self) -> str:
         return "agent.batch_size"
+
+    def block_length(self, platform: str) -> int:
+        keys, steps = self.keys, self.config.steps_per_iteration or 0
+        draws = math.ceil(steps / keys.update_period) * keys.batch_size
+        longest = _LONGEST_CPU_BLOCK if platform == "cpu" else _LONGEST_BLOCK
+        return max(1, min(longest, _BLOCK_NUMBERS // (draws + _NUMBERS_PER_STEP * steps)))
 
     def samples_per_inlined_step(self) -> float:
         return self.keys.batch_size + self.config.collect.num_envs
