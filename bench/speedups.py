@@ -10,13 +10,12 @@ median over the rounds of (CPU time without) / (CPU time with) - 1. Compiling is
 import argparse
 import contextlib
 import statistics
-import subprocess
-import sys
-import time
 from unittest import mock
 
+import atari
 import common
 import sb3
+import turns
 import workloads
 
 # name: the config, the env steps in a block, and the speed-ups that apply.
@@ -26,6 +25,7 @@ CASES = {
     "python-dqn-10": (sb3.CASES["dqn, 10 envs"], 4000, ["jit_small"]),
     "cartpole-1": (workloads.CARTPOLE, 20_480, ["product", "CPU_FLAGS"]),
     "dqn-1": (workloads.DQN, 10_000, ["product", "CPU_FLAGS"]),
+    "frames-dqn-1": (atari.FRAMES_DQN, 16, ["convolution", "keep_freed_memory"]),
 }
 
 
@@ -37,62 +37,18 @@ def turned_off(speedup):
         "none": contextlib.nullcontext(),
         "transcribe": mock.patch("jaxrl.speedups.transcribe", return_value=None),
         "jit_small": mock.patch("jaxrl.speedups.inlining.available", return_value=False),
+        "convolution": mock.patch("jaxrl.speedups.convolutions.is_plain", return_value=True),
+        "keep_freed_memory": mock.patch("jaxrl.speedups.keep_freed_memory"),
         "product": plain_products(),
         "CPU_FLAGS": mock.patch("jaxrl.build.runtime.set_cpu_flags"),
     }[speedup]
 
 
-def serve(name):
-    """Train one block for each line of the standard input, and print its CPU seconds."""
-    import jax
-    import numpy as np
-
-    from jaxrl.build import runtime
-    from jaxrl.build.programs import Builder
-    from jaxrl.config.loading import load_config
-    from jaxrl.config.sweeps import members
-    from jaxrl.training.program import StatusPoint
-
-    source, steps, _ = CASES[name]
-    config = load_config(source, {"stop.env_steps": 10**8})
-    runtime.start(config.runtime)
-    (batch,) = Builder().batches(members(config))
-    hparams = batch.program.population.place(batch.group.hparams())
-    state, iterations = batch.program.init(hparams), 0
-    for _ in sys.stdin:
-        iterations += steps // config.steps_per_iteration
-        point, began = StatusPoint(np.int32([iterations]), np.array([True])), time.process_time()
-        state, _ = jax.block_until_ready(batch.program.advance(state, hparams, point))
-        seconds = time.process_time() - began
-        assert state.iteration.tolist() == [iterations]
-        print(seconds, flush=True)
-    batch.program.close()
-
-
-def block(worker):
-    print(file=worker.stdin, flush=True)
-    if not (line := worker.stdout.readline()):
-        raise SystemExit(f"{' '.join(worker.args)} failed.")
-    return float(line)
-
-
 def compare(name, rounds):
     _, steps, speedups = CASES[name]
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, __file__, name, "--without", speedup],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                )
-            )
-            for speedup in ["none", *speedups]
-        ]
-        # The first two rounds compile, and take DQN past its warm-up.
-        times = [[block(worker) for worker in workers] for _ in range(2 + rounds)][2:]
-    with_all, *others = zip(*times, strict=True)
+    # The rounds that warm up compile, and take DQN past its own warm-up.
+    commands = [[__file__, name, "--without", speedup] for speedup in ["none", *speedups]]
+    with_all, *others = (cpu for cpu, _ in turns.measure(commands, rounds))
     for speedup, without in zip(speedups, others, strict=True):
         gains = [a / b - 1 for a, b in zip(without, with_all, strict=True)]
         low, median, high = statistics.quantiles(gains)
@@ -112,7 +68,8 @@ def main():
         parser.error(f"there is no workload {unknown.pop()}. Choose from {', '.join(CASES)}.")
     if args.without:
         with turned_off(args.without):
-            return serve(*args.names)
+            source, steps, _ = CASES[args.names[0]]
+            return turns.serve(turns.training(source, {}, steps))
     print(f"{common.hardware()}; {common.versions('jax', 'gymnasium')}")
     common.print_table(
         ["speed-up", "workload", "CPU µs a step with it", "without it", "gain", "quartiles"],

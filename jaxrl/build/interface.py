@@ -39,7 +39,7 @@ def entries(config: Config, env: Env) -> list[ObservationEntry]:
     network, leaves = config.network, jax.tree.leaves_with_path(env.spec.observation)
     shapes = [space.shape if isinstance(space, Box) else () for _, space in leaves]
     found = (
-        layouts(network.image_layout, shapes) if network.torso == "cnn" else [None] * len(leaves)
+        layouts(network.image_layout, shapes) if network.has_image_torso else [None] * len(leaves)
     )
     peaks = env.peaks or [math.nan] * len(leaves)
     return [
@@ -71,8 +71,8 @@ def images(config: Config, env: Env) -> list[dict[str, Any]]:
 def interface_warnings(config: Config, env: Env) -> Iterator[str]:
     yield from env.warnings
     network, parts = config.network, entries(config, env)
-    if network.image_layout != "auto" and network.torso != "cnn":
-        yield "network.image_layout has no effect, since network.torso is not cnn."
+    if network.image_layout != "auto" and not network.has_image_torso:
+        yield "network.image_layout has no effect, since network.torso is not cnn or impala."
     if network.scale_images is True and not any(entry.scaled for entry in parts):
         yield "network.scale_images has no effect, since no observation is uint8."
     for entry in parts:
@@ -114,7 +114,7 @@ def _entry_warnings(config: Config, entry: ObservationEntry) -> Iterator[str]:
             "network.image_layout to hwc, chw or stacked_hwc."
         )
     if (
-        network.torso == "cnn"
+        network.has_image_torso
         and isinstance(entry.space, Box)
         and len(shape) == 4
         and not entry.layout

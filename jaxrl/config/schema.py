@@ -135,9 +135,11 @@ def _with_defaults(data: dict[str, Any], imports: bool) -> dict[str, Any]:
         return data
     torso = network.get("torso", "mlp")
     torso = torso.strip().lower() if isinstance(torso, str) else "own"
-    by_torso = {"mlp": {}, "cnn": {"hidden": (128,), "activation": "relu"}}.get(
-        torso, {"hidden": ()}
-    )
+    by_torso = {
+        "mlp": {},
+        "cnn": {"hidden": (128,), "activation": "relu"},
+        "impala": {"hidden": (256,), "activation": "relu"},
+    }.get(torso, {"hidden": ()})
     by_agent = dict(agent.section_defaults["collect"])
     if collect.get("steps_per_env") is not None:
         by_agent.pop("episodes_per_env", None)

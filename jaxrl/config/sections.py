@@ -39,7 +39,7 @@ from jaxrl.config.values import (
     to_range,
 )
 
-TORSOS, CORES = ("mlp", "cnn"), ("none", "gru", "lstm")
+TORSOS, CORES = ("mlp", "cnn", "impala"), ("none", "gru", "lstm")
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
 
 
@@ -79,19 +79,21 @@ Entries = Annotated[tuple[str, ...] | None, listed(to_text, optional=True)]
 
 class NetworkConfig(Section):
     torso: Annotated[Any, built_in_or_name(*TORSOS)] = "mlp"
-    """`mlp`, `cnn`, or your Flax module (linen or NNX), named like an env."""
+    """`mlp`, `cnn`, `impala` (a residual CNN), or your Flax module (linen or NNX), named like
+    an env."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to your torso."""
     hidden: Widths = (64, 64)
-    """Dense layers before the core. DQN and PQN default to [120, 84], a CNN to [128], and your
-    own module to none."""
+    """Dense layers before the core. DQN and PQN default to [120, 84], `cnn` to [128], `impala` to
+    [256], and your own module to none."""
     activation: Annotated[str, choice(*ACTIVATIONS)] = "tanh"
     """`tanh`, `relu`, `gelu`, `silu` (or `swish`) or `elu`. DQN, PQN and a CNN default to
     `relu`."""
     layer_norm: Flag = False
     """Normalise each hidden layer before its activation. PQN defaults to true."""
     channels: OptionalWidths = None
-    """A CNN's filters per layer. null: [16], or [32, 64, 64] for images of 36 pixels or more."""
+    """A CNN's filters per layer. null: [16], or [32, 64, 64] for images of 36 pixels or more.
+    For `impala`, the filters of each stage; null: [16, 32, 32]."""
     kernel_sizes: OptionalWidths = None
     """A CNN's filter sizes. null: [8, 4, 3] with the default large network, otherwise 3."""
     strides: OptionalWidths = None
@@ -119,8 +121,8 @@ class NetworkConfig(Section):
     critic_inputs: Entries = None
     """The entries of a Dict observation that a critic reads. null: all."""
     dtype: Annotated[str, choice("float32", "bfloat16")] = "float32"
-    """`float32` or `bfloat16`: the products and activations of hidden layers. Weights, heads and a
-    core stay float32."""
+    """`float32` or `bfloat16`: the products and activations of hidden layers and convolutions.
+    Weights, heads and a core stay float32."""
 
     @property
     def is_asymmetric(self) -> bool:
@@ -131,6 +133,10 @@ class NetworkConfig(Section):
     @property
     def has_custom_torso(self) -> bool:
         return self.torso not in TORSOS
+
+    @property
+    def has_image_torso(self) -> bool:
+        return self.torso in ("cnn", "impala")
 
     @property
     def has_custom_core(self) -> bool:
@@ -149,6 +155,8 @@ class NetworkConfig(Section):
             if getattr(self, key) == ():
                 raise Conflict(key, "name at least one entry, or write null for all")
         for key in ("kernel_sizes", "strides"):
+            if getattr(self, key) and self.torso == "impala":
+                raise Conflict(key, "impala has 3 x 3 filters and pooling. Remove this, or use cnn")
             if getattr(self, key) and len(getattr(self, key)) != len(self.channels or ()):
                 raise Conflict(key, "give one for each entry of network.channels")
         return self

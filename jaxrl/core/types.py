@@ -93,6 +93,10 @@ class Actor(Protocol):
     @property
     def carry_size(self) -> int: ...
 
+    @property
+    def weight_shapes(self) -> Weights:
+        """The shapes and dtypes of the weights."""
+
     def init(self, key: Array) -> Weights:
         """Random weights."""
 

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxrl.core.control import select
 from jaxrl.errors import ConfigError
 from jaxrl.networks.torsos import flatten
+from jaxrl.speedups import convolution
 
 LOSSES = "losses"  # the Flax collection in which a module sows what is to be added to the loss
 
@@ -33,6 +34,14 @@ class CustomModules:
         """A copy of the torso as a submodule of `parent`, with weights of its own."""
         assert self.torso is not None
         return self.torso.clone(parent=parent, name="torso", _deep_clone=True)
+
+
+def with_fast_convolutions(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """A Flax interceptor that has each `nn.Conv` use jaxrl's convolution, unless it has its own."""
+    layer = context.module
+    if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
+        object.__setattr__(layer, "conv_general_dilated", convolution)  # the layer is a bound copy
+    return method(*args, **kwargs)
 
 
 def name_of_module(module: nn.Module) -> str:

@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxrl.errors import ConfigError
 from jaxrl.networks.custom import LOSSES
+from jaxrl.speedups import convolution
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +79,11 @@ class FromNNX(nn.Module):
                 self.put_variable("params", name, value)
         own = traverse_util.flatten_dict(self.variables.get("params", {}))
         params = jax.tree.map_with_path(lambda path, _: own[_names(path)], params)
-        return nnx.merge(graph, params, others, copy=True)
+        module = nnx.merge(graph, params, others, copy=True)
+        for _, layer in nnx.iter_modules(module):
+            if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
+                layer.conv_general_dilated = convolution  # type: ignore[attr-defined]
+        return module
 
 
 def _names(path: tuple[Any, ...]) -> tuple[str, ...]:

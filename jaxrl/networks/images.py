@@ -38,6 +38,14 @@ class ImageLayout(NamedTuple):
         stacked = images.transpose(1, 4, 2, 3, 0)
         return stacked.reshape(channels, height, width, -1)
 
+    def channels_last(self, images: Array) -> Array:
+        """`[B, ...]` as `[B, H, W, C]`, with the channels in the same order as `batch_last`."""
+        height, width, channels = self.size
+        if self.channels_first:
+            return images.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
+        stacked = images if len(self.shape) == 3 else images.transpose(0, 2, 3, 1, 4)
+        return stacked.reshape(-1, height, width, channels)
+
 
 def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[ImageLayout | None]:
     """The layout of each entry under `network.image_layout`; None for one that is no image.

@@ -15,7 +15,7 @@ from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
-from jaxrl.networks.custom import CustomCore, CustomModules
+from jaxrl.networks.custom import CustomCore, CustomModules, with_fast_convolutions
 from jaxrl.speedups import product
 
 
@@ -57,10 +57,11 @@ class Tower(nn.Module):
 
         x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), inputs_of(config, features))
         if self.custom.torso is not None:
-            x = self.custom.torso_in(self)(x)
-        elif config.torso == "cnn":
+            with nn.intercept_methods(with_fast_convolutions):
+                x = self.custom.torso_in(self)(x)
+        elif config.has_image_torso:
             init = _initializers(self.gains is not None, math.sqrt(2), 1)["kernel_init"]
-            x = torsos.CNN(config, init, name="torso")(x)
+            x = torsos.ImageTorso(config, init, name="torso")(x)
         if config.core == "none":
             x = self.layers(joined(torsos.flatten(x)), config.hidden, "hidden")
             carries = jnp.zeros((*first.shape, 0))
@@ -132,7 +133,7 @@ class Model(nn.Module):
     def towers(self) -> dict[str, Mapping[str, int]]:
         """The heads of each tower. Towers share nothing."""
         config = self.config
-        by_default = (config.core != "none" or config.torso == "cnn") and not config.is_asymmetric
+        by_default = (config.core != "none" or config.has_image_torso) and not config.is_asymmetric
         if not self.separable or (by_default if config.shared is None else config.shared):
             return {"shared": self.heads} if self.heads else {}
         return {

@@ -13,9 +13,11 @@ from jax import Array
 
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.errors import ConfigError
-from jaxrl.networks.images import layouts
+from jaxrl.networks.images import ImageLayout, layouts
+from jaxrl.speedups import convolution
 
 _LARGE_IMAGE = 36  # the smallest that the network of Mnih et al. 2015 fits
+_IMPALA_CHANNELS = (16, 32, 32)
 
 
 def flatten(features: Any) -> Array:
@@ -48,30 +50,47 @@ def _patches(image: Array, size: int, stride: int) -> Array:
     )
 
 
+def _max_pool(images: Array) -> Array:
+    """The largest of each 3 x 3 pixels of `[B, H, W, C]`, at a stride of 2 and with SAME padding.
+
+    It is made of slices, since the gradient of `nn.max_pool` is many times slower on a CPU.
+    """
+    for axis in (1, 2):
+        side, edges = images.shape[axis], [(0, 0)] * 4
+        edges[axis] = (side % 2, 1)
+        padded = jnp.pad(images, edges, constant_values=-jnp.inf)
+        a, b, c = (
+            jax.lax.slice_in_dim(padded, i, i + side - 1 + side % 2, 2, axis) for i in range(3)
+        )
+        images = jnp.maximum(jnp.maximum(a, b), c)
+    return images
+
+
 class Convolution(nn.Module):
+    """Square filters on `[B, H, W, C]`, or with `batch_last` on `[C, H, W, B]` with no padding."""
+
     channels: int
     size: int
     stride: int
     kernel_init: Any
+    padding: str = "VALID"
+    batch_last: bool = False
 
     @nn.compact
-    def __call__(self, image: Array) -> Array:
-        inputs = len(image)
+    def __call__(self, images: Array) -> Array:
+        inputs = images.shape[0 if self.batch_last else -1]
         kernel = self.param("kernel", self.kernel_init, (self.size**2 * inputs, self.channels))
-        bias = self.param("bias", nn.initializers.zeros, (self.channels,))[:, None, None, None]
-        if self.size <= 3:
-            # As a matrix product, which unlike a convolution stays fast when vmapped over members.
-            return jnp.tensordot(kernel.T, _patches(image, self.size, self.stride), 1) + bias
+        bias = self.param("bias", nn.initializers.zeros, (self.channels,))
+        kernel, bias = kernel.astype(images.dtype), bias.astype(images.dtype)
+        if self.batch_last:
+            patches = _patches(images, self.size, self.stride)
+            return jnp.tensordot(kernel.T, patches, 1) + bias[:, None, None, None]
         kernel = kernel.reshape(self.size, self.size, inputs, self.channels)
-        layout = ("CHWN", "HWIO", "CHWN")
-        strides = (self.stride, self.stride)
-        return (
-            jax.lax.conv_general_dilated(image, kernel, strides, "VALID", None, None, layout) + bias
-        )
+        return convolution(images, kernel, (self.stride, self.stride), self.padding) + bias
 
 
-class CNN(nn.Module):
-    """Convolves every observation entry that is an image, and flattens the others."""
+class ImageTorso(nn.Module):
+    """Encodes every observation entry that is an image, and flattens the others."""
 
     config: NetworkConfig
     kernel_init: Any
@@ -83,26 +102,58 @@ class CNN(nn.Module):
         if not any(found):
             shapes = ", ".join(str(list(x.shape[1:])) for x in leaves)
             raise ConfigError(
-                f"network.torso: cnn needs an image, but the observation is {shapes}. Use mlp."
+                f"network.torso: {self.config.torso} needs an image, but the observation is "
+                f"{shapes}. Use mlp."
             )
+        encode = self.impala if self.config.torso == "impala" else self.cnn
         entries = enumerate(zip(leaves, found, strict=True))
+        dtype = jnp.dtype(self.config.dtype)
         return flatten(
-            [self.convolve(how.batch_last(x), i) if how else x for i, (x, how) in entries]
+            [encode(x.astype(dtype), how, f"conv_{i}") if how else x for i, (x, how) in entries]
         )
 
     @nn.nowrap
-    def convolve(self, x: Array, entry: int) -> Array:
-        """`[C, H, W, B]` to `[B, F]`."""
-        for i, (channels, size, stride) in enumerate(_filters(self.config, min(x.shape[1:3]))):
+    def cnn(self, images: Array, layout: ImageLayout, name: str) -> Array:
+        """A stack of convolutions without padding. The features are in the order `[B, C, H, W]`."""
+        filters = _filters(self.config, min(layout.size[:2]))
+        # Small filters on a small image run fastest as one matrix product, with the batch last.
+        small = min(layout.size[:2]) < _LARGE_IMAGE and all(size <= 3 for _, size, _ in filters)
+        x = layout.batch_last(images) if small else layout.channels_last(images)
+        for i, (channels, size, stride) in enumerate(filters):
             if size > min(x.shape[1:3]):
                 raise ConfigError(
                     f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an "
-                    "image of "
-                    f"{x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, another "
-                    "network.image_layout, or torso mlp."
+                    f"image of {x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, "
+                    "another network.image_layout, or torso mlp."
                 )
-            x = Convolution(channels, size, stride, self.kernel_init, name=f"conv_{entry}_{i}")(x)
-            if self.config.layer_norm:
-                x = nn.LayerNorm(reduction_axes=0, feature_axes=0, name=f"conv_{entry}_{i}_norm")(x)
-            x = activation(self.config)(x)
-        return x.reshape(-1, x.shape[-1]).T
+            layer = f"{name}_{i}"
+            x = Convolution(channels, size, stride, self.kernel_init, "VALID", small, name=layer)(x)
+            x = self.activated(x, layer, 0 if small else -1)
+        return x.reshape(-1, x.shape[-1]).T if small else jnp.moveaxis(x, -1, 1)
+
+    @nn.nowrap
+    def impala(self, images: Array, layout: ImageLayout, name: str) -> Array:
+        """The deep network of Espeholt et al. 2018, figure 3.
+
+        Each stage is a convolution, max pooling that halves the image, and two residual blocks.
+        """
+
+        def convolve(x: Array, channels: int, name: str) -> Array:
+            return Convolution(channels, 3, 1, self.kernel_init, "SAME", name=name)(x)
+
+        x = layout.channels_last(images)
+        for stage, channels in enumerate(self.config.channels or _IMPALA_CHANNELS):
+            x = _max_pool(convolve(x, channels, f"{name}_{stage}"))
+            for block in range(2):
+                residual = x
+                for layer in (f"{name}_{stage}_block_{block}_{i}" for i in range(2)):
+                    residual = convolve(self.activated(residual, layer), channels, layer)
+                x += residual
+        return self.activated(x, f"{name}_out")
+
+    @nn.nowrap
+    def activated(self, x: Array, layer: str, channel_axis: int = -1) -> Array:
+        if self.config.layer_norm:
+            axes: dict[str, Any] = {"reduction_axes": channel_axis, "feature_axes": channel_axis}
+            x = nn.LayerNorm(dtype=x.dtype, name=f"{layer}_norm", **axes)(x)
+        return activation(self.config)(x)

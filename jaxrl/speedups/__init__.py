@@ -3,16 +3,29 @@
 The rest of jaxrl imports only the names below, and each could be replaced by plain JAX:
 
 - `product` is a matrix product, in the form that a CPU runs fastest.
+- `convolution` is a convolution whose gradient stays fast inside a loop.
 - `jit_small` is `jax.jit` for a cheap function that is called very often.
 - `transcribe` turns a cheap function into NumPy calls, or declines.
 - `unfused` calls a function so that XLA fuses nothing into or out of it.
+- `keep_freed_memory` spares calls that need much working memory from mapping it anew.
 - `CPU_FLAGS` belong in `XLA_FLAGS` before JAX starts.
 
-`python bench/speedups.py` measures what they gain. `unfused` is a part of the first two.
+`python bench/speedups.py` measures what they gain. `unfused` is a part of the first three.
 """
 
+from jaxrl.speedups.allocation import keep_freed_memory
+from jaxrl.speedups.convolutions import convolution
 from jaxrl.speedups.inlining import CPU_FLAGS, jit_small
 from jaxrl.speedups.products import product, unfused
 from jaxrl.speedups.transcript import Transcript, transcribe
 
-__all__ = ["CPU_FLAGS", "Transcript", "jit_small", "product", "transcribe", "unfused"]
+__all__ = [
+    "CPU_FLAGS",
+    "Transcript",
+    "convolution",
+    "jit_small",
+    "keep_freed_memory",
+    "product",
+    "transcribe",
+    "unfused",
+]

@@ -27,7 +27,7 @@ def unfused(function: Callable[..., Any], *args: Any) -> Any:
 
 @contextlib.contextmanager
 def plain_products() -> Iterator[None]:
-    """Trace `product` as a plain `@`, for a caller that rewrites the products afterwards."""
+    """Trace `product` and `convolution` as plain JAX, for a caller that rewrites them after."""
     token = _PLAIN.set(True)
     try:
         yield
@@ -35,9 +35,14 @@ def plain_products() -> Iterator[None]:
         _PLAIN.reset(token)
 
 
+def is_plain() -> bool:
+    """Return whether products and convolutions are to be traced as JAX's own."""
+    return jax.default_backend() != "cpu" or _PLAIN.get() or is_differentiable()
+
+
 def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
     """`x @ weights`, for `[..., K]` and `[K, N]`. It can be a Flax layer's `dot_general`."""
-    if jax.default_backend() != "cpu" or x.ndim != 2 or _PLAIN.get() or is_differentiable():
+    if is_plain() or x.ndim != 2:
         return x @ weights
     return _row_by_row(x, weights) if len(x) <= _FEW_ROWS else _batched(x, weights)
 

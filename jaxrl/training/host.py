@@ -32,6 +32,8 @@ from jaxrl.training.program import Program, Status, StatusPoint, beyond_argument
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import HParams, KeyPurpose, State, keys_for
 
+_MANY_WEIGHTS = 500_000  # from about here, an iteration's working memory is tens of megabytes
+
 
 class ChunkInterrupted(Exception):
     """An env's `error` ended a chunk. The state and status are of the last whole iteration."""
@@ -53,6 +55,8 @@ class HostProgram(Program):
         self._loop_shardings = population.shardings((LoopState(BY_MEMBER, BY_ENV), BY_MEMBER))
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
+        if self._members * setup.regime.actor.weight_shapes.flat.size >= _MANY_WEIGHTS:
+            speedups.keep_freed_memory()
 
     @property
     def max_points(self) -> int:

@@ -9,7 +9,6 @@ from jaxrl.build.plan import parameter_shapes
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.networks.cores import Core, TimeLoops
 from jaxrl.networks.images import layouts
-from jaxrl.networks.torsos import Convolution
 from jaxrl.speedups import product
 from tests.probes import Torso, agent_for
 
@@ -56,20 +55,6 @@ def test_a_core_and_its_gradients_equal_a_plain_flax_cell(kind):
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, rtol=5e-3, atol=1e-4), found, expected
     )
-
-
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (4, 2)])
-def test_a_convolution_equals_flax(size, stride):
-    image = np.float32(np.random.default_rng(0).normal(size=(2, 9, 8, 3)))
-    ours, variables = Convolution(5, size, stride, nn.initializers.normal(1)).init_with_output(
-        jax.random.key(0), image.transpose(3, 1, 2, 0)
-    )
-    params = {
-        **variables["params"],
-        "kernel": variables["params"]["kernel"].reshape(size, size, 3, 5),
-    }
-    theirs = nn.Conv(5, (size, size), stride, "VALID").apply({"params": params}, image)
-    np.testing.assert_allclose(ours.transpose(3, 1, 2, 0), theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 2), (4, 20, 5), (9, 20, 5), (9, 20, 2), (70, 33, 65)])
@@ -136,3 +121,5 @@ def test_stacked_frames_become_channels_of_the_same_pixels(setting, axes):
     image = frames.transpose(axes)
     (layout,) = layouts(setting, [image.shape])
     np.testing.assert_array_equal(layout.batch_last(image[None])[..., 0], frames.reshape(6, 4, 5))
+    pixels = frames.reshape(6, 4, 5).transpose(1, 2, 0)
+    np.testing.assert_array_equal(layout.channels_last(image[None])[0], pixels)

@@ -1,0 +1,25 @@
+"""Keeping the memory of one call into XLA for the next.
+
+XLA's CPU back end allocates a call's working memory anew each time. glibc gives a block of more
+than 32 MB straight back to the system, so every call would pay for all of its pages again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+
+import jax
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the numbers of these options in malloc.h
+_LARGEST_KEPT = 2**27  # bytes; a call that needs more is too long for its pages to matter
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep large freed blocks in this process, unless the user has set its options."""
+    chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc" and not chosen:
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # glibc before 2.35 refuses
+            mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
