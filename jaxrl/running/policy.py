@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -10,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.core.spaces import Discrete, Space, cast_action, conform, env_action, misfit
+from jaxrl.core.spaces import (
+    UNBOUNDED,
+    Box,
+    Discrete,
+    Space,
+    SpaceTree,
+    cast_action,
+    conform,
+    env_action,
+    misfit,
+)
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor
@@ -167,14 +178,32 @@ def _checked(space: Space, given: np.ndarray) -> np.ndarray:
     )
 
 
+def input_spaces(policy: Policy) -> tuple[SpaceTree, Box]:
+    """The spaces of the observation and of the carry that an exported policy takes."""
+    return policy._actor.acting_space, Box((policy._actor.carry_size,))
+
+
+def nudged(policy: Policy, share: float, random: np.random.Generator) -> Policy:
+    """The policy with each weight changed at random, by about that share of itself.
+
+    Its bounds move by the rounding error of a tanh that is mapped onto them.
+    """
+    other, flat = copy.copy(policy), np.asarray(policy._weights.flat)
+    factors = np.float32(1 + share * random.normal(size=flat.shape))
+    other._weights = policy._weights._replace(flat=jnp.asarray(flat * factors))
+    if policy._bounds is not None:
+        low, high = policy._bounds
+        shift = 1e-6 * jnp.where(high - low < UNBOUNDED, high - low, 0)
+        other._bounds = low + shift, high + shift
+    return other
+
+
 def exported(policy: Policy) -> bytes:
     """Serialise the greedy policy and its weights with `jax.export`, for batches of any size."""
-    (batch,), actor = jax.export.symbolic_shape("batch"), policy._actor
-    obs = jax.tree.map(
-        lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype),
-        actor.acting_space,
+    (batch,) = jax.export.symbolic_shape("batch")
+    obs, carry = jax.tree.map(
+        lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype), input_spaces(policy)
     )
-    carry = jax.ShapeDtypeStruct((batch, actor.carry_size), jnp.float32)
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))
     limit = jax.config.jax_traceback_in_locations_limit  # type: ignore[attr-defined]
     jax.config.update(

@@ -8,6 +8,7 @@ The rest of jaxrl imports only the names below, and each could be replaced by pl
 - `transcribe` turns a cheap function into NumPy calls, or declines.
 - `unfused` calls a function so that XLA fuses nothing into or out of it.
 - `keep_freed_memory` spares calls that need much working memory from mapping it anew.
+- `plain_products` turns the first two into plain JAX, for a program that is to run elsewhere.
 - `CPU_FLAGS` belong in `XLA_FLAGS` before JAX starts.
 
 `python bench/speedups.py` measures what they gain. `unfused` is a part of the first three.
@@ -16,7 +17,7 @@ The rest of jaxrl imports only the names below, and each could be replaced by pl
 from jaxrl.speedups.allocation import keep_freed_memory
 from jaxrl.speedups.convolutions import convolution
 from jaxrl.speedups.inlining import CPU_FLAGS, jit_small
-from jaxrl.speedups.products import product, unfused
+from jaxrl.speedups.products import plain_products, product, unfused
 from jaxrl.speedups.transcript import Transcript, transcribe
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "convolution",
     "jit_small",
     "keep_freed_memory",
+    "plain_products",
     "product",
     "transcribe",
     "unfused",
