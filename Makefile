@@ -41,5 +41,5 @@ $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
 	touch $@
 
 $(VENV)-suites/installed: pyproject.toml | $(VENV)-suites/bin/python
-	$(VENV)-suites/bin/python -m pip install -q -e ".[dev,brax,craftax,jumanji,navix]"
+	$(VENV)-suites/bin/python -m pip install -q -e ".[dev,brax,craftax,jumanji,navix,playground]"
 	touch $@

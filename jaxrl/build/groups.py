@@ -19,7 +19,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
-from jaxrl.core.spaces import REVISION, Box, is_bounded, is_off_centre
+from jaxrl.core.spaces import REVISION, Box, EnvSpec, is_bounded, is_off_centre
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.envs.revisions import at_revision
@@ -103,10 +103,31 @@ class EnvCache:
 
     def get(self, whole: Config) -> Env:
         """The env of a config, with its Box actions rescaled if the agent acts from -1 to 1."""
-        config, kind = whole.env, whole.agent.actions
-        bounded, squashed = kind in _ONTO_BOUNDS, kind == "squashed"
-        key = _key([bounded, squashed, *config.params, *_without(config, ["params"])])
-        alike, rescaled = self._built.setdefault(key, []), bounded or self._rescaled
+        kind = whole.agent.actions
+        return self._get(whole.env, kind in _ONTO_BOUNDS or self._rescaled, kind == "squashed")
+
+    def for_evaluation(self, whole: Config) -> Env:
+        """The env on which a config's policies are evaluated. It takes actions as theirs does."""
+        trained = self.get(whole)
+        if not (whole.evaluate.env and whole.evaluate.episodes):
+            return trained
+        mapping = [getattr(trained.spec.action, name, False) for name in ("rescaled", "squashed")]
+        try:
+            env = self._get(whole._evaluation_env, *mapping)
+            check_spaces(env.spec, trained.spec)
+        except ConfigError as error:
+            prefix = "evaluate." if str(error).startswith("env") else "evaluate.env: "
+            raise ConfigError(f"{prefix}{error}") from error.__cause__
+        if isinstance(env, HostEnv) != isinstance(trained, HostEnv):
+            raise ConfigError(
+                "evaluate.env.id: a run cannot mix JAX envs and Python envs. Remove this key, and "
+                "after training run: jaxrl eval DIR env.id=..."
+            )
+        return env
+
+    def _get(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
+        key = _key([rescaled, squashed, *config.params, *_without(config, ["params"])])
+        alike = self._built.setdefault(key, [])
         for index, (first, env) in enumerate(alike):
             same = all(_same_param(first, config, env, name) for name in config.params)
             if same and (rescaled is not None or self._maps_alike(config, env)):
@@ -131,6 +152,17 @@ class EnvCache:
         if self._revision == 1 or not (isinstance(action, Box) and env.traced_params):
             return True
         return is_off_centre(action, first_bounds(config, env)) == action.rescaled
+
+
+def check_spaces(now: EnvSpec, trained: EnvSpec) -> None:
+    """Raise if an env's spaces differ from those that a policy is trained on."""
+    pairs = [(spec.observation, spec.action) for spec in (trained, now)]
+    if pairs[0] != pairs[1] or now.masked != trained.masked:
+        spaces = jax.tree.map(str, pairs)
+        raise ConfigError(
+            f"env: the policy was trained on the spaces {spaces[0]}, and this env has "
+            f"{spaces[1]}. Use an env with the same."
+        )
 
 
 def first_bounds(config: EnvConfig, env: Env) -> tuple[np.ndarray, np.ndarray]:
@@ -184,7 +216,8 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
             )
         agent = _without(config.agent, config.settings)
-        static[id(config)] = _key([id(env), agent, _without(config, _NOT_STRUCTURE)])
+        evaluated = id(envs.for_evaluation(config))
+        static[id(config)] = _key([id(env), evaluated, agent, _without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}
     for member in members:

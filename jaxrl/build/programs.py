@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl.build.capacity import Capacity
 from jaxrl.build.groups import (
@@ -18,21 +19,22 @@ from jaxrl.build.groups import (
     Structure,
     configs_of,
     make_groups,
-    time_limit,
 )
 from jaxrl.build.memory import Footprint, MemoryEstimate, footprint
 from jaxrl.build.paths import KernelChoice, Recorded, choose
 from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import make_setup
 from jaxrl.config.sweeps import Member
-from jaxrl.envs.protocol import Env, HostEnv
+from jaxrl.config.values import values_of
+from jaxrl.envs.protocol import HostEnv
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor
 from jaxrl.learning.updates import GradientStep
+from jaxrl.training.evaluation import EvaluationEnv
 from jaxrl.training.host import HostProgram
 from jaxrl.training.population import Population
 from jaxrl.training.program import Program
-from jaxrl.training.setup import TrainingSetup
+from jaxrl.training.setup import ENV_PARAM, TrainingSetup
 
 EVALUATION_LIMIT = 10_000  # steps of an evaluation episode, in an env with no time limit
 _SCRATCH = 1.15  # the compiler does not count what its libraries allocate
@@ -163,10 +165,19 @@ class Builder:
             )
         return self._parts[group.structure]
 
-    def evaluation_env(self, group: CompileGroup) -> Env:
-        if time_limit(group.config, group.env) is not None:
-            return group.env
-        return group.env.capped(EVALUATION_LIMIT)
+    def evaluation_env(self, group: CompileGroup) -> EvaluationEnv:
+        config, env = group.config, self.envs.for_evaluation(group.config)
+        params = config.env.params | config._evaluation_env.params
+        changed = config.evaluate.env.get("params") or ()
+        fixed = {
+            ENV_PARAM + name: np.float32(values_of(params[name])[0])
+            for name in env.traced_params
+            if name in changed or name not in group.env.traced_params
+        }
+        longest = {name: max(values_of(params[name])) for name in env.traced_params}
+        if env.time_limit(longest) is not None:
+            return EvaluationEnv(env, fixed, capped=False)
+        return EvaluationEnv(env.capped(EVALUATION_LIMIT), fixed, capped=True)
 
     def batch_size(self, group: CompileGroup, count: int) -> int:
         """How many of `count` such members to train at once."""

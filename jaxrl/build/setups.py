@@ -62,7 +62,7 @@ def make_setup(
         steps=structure.steps,
         episodes_per_env=config.collect.episodes_per_env,
         setting_names=group.setting_names,
-        info_keys=config.env.log_info,
+        info_keys=tuple(dict.fromkeys((*config.env.log_info, *group.env.metrics))),
         shards=Shards(config.runtime.env_shards),
         watch_return=structure.watch_return,
         pbt=config.pbt,

@@ -17,3 +17,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 MemberNumber = Annotated[int, typer.Option("--member", metavar="N", help="The member.")]
 Best = Annotated[bool, typer.Option("--best", help="The best evaluated policy, not the final one.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**30, metavar="N", help="Chooses the episodes.")]
+Greedy = Annotated[
+    bool | None,
+    typer.Option(
+        "--greedy/--sample",
+        help="Take the best action, or draw one as in training. Default: evaluate.greedy.",
+        show_default=False,
+    ),
+]

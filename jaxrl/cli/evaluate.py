@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from jaxrl.cli.arguments import AsJson, Best, Folder, Overrides, Seed
+from jaxrl.cli.arguments import AsJson, Best, Folder, Greedy, Overrides, Seed
 from jaxrl.storage.files import json_text
 from jaxrl.storage.folder import RunFolder
 
@@ -16,9 +16,7 @@ def evaluate(
         int, typer.Option(min=1, max=10**7, metavar="N", help="Episodes per member.")
     ] = 100,
     member: Annotated[int | None, typer.Option(metavar="N", help="Only this member.")] = None,
-    sample: Annotated[
-        bool, typer.Option("--sample", help="Draw actions as in training, not greedily.")
-    ] = False,
+    greedy: Greedy = None,
     best: Best = False,
     seed: Seed = 0,
     as_json: AsJson = False,
@@ -37,18 +35,14 @@ def evaluate(
         policies,
         overrides or [],
         episodes=episodes,
-        greedy=not sample,
+        greedy=greedy,
         best=best,
         member=member,
         seed=seed,
     )
     if as_json:
-        print(
-            json_text(
-                {"policy": "best" if best else "final", "greedy": not sample, "members": results}
-            ),
-            end="",
-        )
+        kind = {"policy": "best" if best else "final", "greedy": all(r["greedy"] for r in results)}
+        print(json_text({**kind, "members": results}), end="")
         return
     rows = [
         [

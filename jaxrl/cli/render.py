@@ -1,14 +1,18 @@
 """`jaxrl render`, which draws an episode of a trained policy."""
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxrl.cli.arguments import Best, Folder, MemberNumber, Overrides, Seed
+from jaxrl.cli.arguments import Best, Folder, Greedy, MemberNumber, Overrides, Seed
 from jaxrl.errors import ConfigError
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
+
+# Each format, with the package that writes it and the extra that installs that.
+_FORMATS = {".gif": ("PIL", ""), ".mp4": ("imageio_ffmpeg", "render"), ".html": ("brax", "brax")}
 
 
 def render(
@@ -16,21 +20,33 @@ def render(
     overrides: Overrides = None,
     member: MemberNumber = 0,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.gif", help="Default: DIR/member-N.gif.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A .gif, .mp4 or .html file. Default: DIR/member-N.gif."),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="The most steps to draw.")] = 500,
+    greedy: Greedy = None,
     best: Best = False,
     seed: Seed = 0,
 ) -> None:
-    """Draw one greedy episode as a GIF."""
+    """Draw one episode as a GIF or an MP4 video, or for MuJoCo and Brax as a web page."""
     out = out or folder.expanduser() / f"member-{member}.gif"
-    if out.suffix.lower() != ".gif":
-        raise ConfigError(f"{out}: render writes a GIF. End --out in .gif.")
+    suffix = out.suffix.lower()
+    if suffix not in _FORMATS:
+        raise ConfigError(f"{out}: render cannot write this. End --out in .gif, .mp4 or .html.")
+    package, extra = _FORMATS[suffix]
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(
+            f"{out}: this format needs the {extra} extra. In a clone of jaxrl, run: "
+            f'pip install ".[{extra}]"'
+        )
     RunFolder.existing(folder).prepare_output(out)
 
     from jaxrl.api.animation import animate
     from jaxrl.api.run import load
 
-    gif, frames, episode_return = animate(load(folder), member, best, overrides or [], seed, steps)
-    files.replace(out, gif)
-    print(f"{out}: {frames} frames, return {episode_return:.5g}")
+    run, changes = load(folder), overrides or []
+    animation = animate(
+        run, suffix, changes, member=member, best=best, greedy=greedy, seed=seed, steps=steps
+    )
+    files.replace(out, animation.data)
+    print(f"{out}: {animation.frames} frames, return {animation.episode_return:.5g}")

@@ -137,6 +137,8 @@ def unknown_key(key: str, section: type[AgentConfig]) -> str:
     """The message for a dotted key that a config with this `agent` section does not have."""
     built_in = built_in_sections()
     agent = next((k for k in built_in if built_in[k] is section), section.definition.__name__)
+    if key.startswith("evaluate.env."):
+        return unknown_key(key.removeprefix("evaluate."), section)
     parent, _, name = key.rpartition(".")
     keys = list(all_keys(section))
     owners = [other for other, each in built_in.items() if name in each.model_fields]

@@ -20,6 +20,7 @@ DOTTED = (("sweep",), ("tune", "space"), ("pbt", "space"))
 _FREE = (
     ("env", "kwargs"),
     ("env", "params"),
+    ("env", "randomize"),
     ("network", "kwargs"),
     ("network", "core_kwargs"),
     ("agent", "optimizer", "kwargs"),
@@ -38,6 +39,7 @@ _SECTIONS = (
 )
 _NAMES = (
     "env.id",
+    "env.randomize",
     "network.torso",
     "network.core",
     "env.wrappers",
@@ -129,13 +131,19 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
         path = (*prefix, *str(key).strip().split("."))
         dotted = next((root for root in DOTTED if path[: len(root)] == root != path), None)
         is_domain = dotted and isinstance(value, dict) and {"low", "high", "choices"} & set(value)
-        opaque = is_domain or (not dotted and any(path[: len(x)] == x != path for x in _FREE))
+        own = _as_env(path)
+        opaque = is_domain or (not dotted and any(own[: len(x)] == x != own for x in _FREE))
         if isinstance(value, dict) and value and "unit" not in value and not opaque:
             yield from _entries(value, path)
         elif dotted:
             yield (*dotted, ".".join(path[len(dotted) :])), value
         elif not (len(path) == 1 and path[0] in _SECTIONS and value in (None, {})):
             yield path, value
+
+
+def _as_env(path: KeyPath) -> KeyPath:
+    """The keys below `evaluate.env` behave like those below `env`."""
+    return path[1:] if path[:2] == ("evaluate", "env") else path
 
 
 def _anchored(path: str, folder: Path) -> str:
@@ -151,6 +159,7 @@ def _anchored(path: str, folder: Path) -> str:
 def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     """The value of a dotted key, with `change` applied to the path of each file or run in it."""
     key = key.removeprefix(".").removeprefix("sweep.").removeprefix("tune.space.")
+    key = ".".join(_as_env(tuple(key.split("."))))
     if isinstance(value, list):
         return [map_paths(item, change, key) for item in value]
     if isinstance(value, dict):
@@ -185,11 +194,24 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
     if not isinstance(base, dict) or not isinstance(top, dict):
         return top
     is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)
-    if is_schedule or (not top and path in _FREE) or path[:-1] in DOTTED:
+    own = _as_env(path)
+    is_free = own in _FREE or path == ("evaluate", "env")
+    if is_schedule or (not top and is_free) or own[:-1] in (*DOTTED, ("env", "randomize")):
         return top
+    if own == ("env",):
+        base = _without_rival_fields(base, top)
     rivals = {_RIVAL.get((*path, key)) for key, value in top.items() if not is_null(value)}
     result = {key: value for key, value in base.items() if key not in rivals}
     return result | {key: merge(base.get(key), value, (*path, key)) for key, value in top.items()}
+
+
+def _without_rival_fields(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """An env's field is either set or drawn, and the upper layer says which."""
+    for key, rival in (("params", "randomize"), ("randomize", "params")):
+        if isinstance(base.get(key), dict) and isinstance(top.get(rival), dict):
+            kept = {name: x for name, x in base[key].items() if is_null(top[rival].get(name))}
+            base = {**base, key: kept}
+    return base
 
 
 def has(data: Any, key: str) -> bool:

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, PrivateAttr, ValidationInfo, model_validator
+from pydantic import (
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.definitions import read_agent, section_for
 from jaxrl.config.fields import ONE_OR_MORE, Name
+from jaxrl.config.layers import merge
 from jaxrl.config.regimes import MAX_STEPS_PER_ITERATION
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.sections import (
@@ -84,7 +92,7 @@ class Config(Section):
             return validate(data)
         config = validate(_with_defaults(data, _may_import(info)))
         config._given, config._imports = data, _may_import(info)
-        for check in (_check_stop, _check_agent, _check_shards, _check_pbt):
+        for check in (_check_stop, _check_agent, _check_shards, _check_pbt, _check_evaluation):
             check(config)
         return config
 
@@ -92,6 +100,15 @@ class Config(Section):
     def settings(self) -> dict[str, float | Schedule | None]:
         """The agent's traced settings, by field name."""
         return self.agent.settings
+
+    @property
+    def _evaluation_env(self) -> EnvConfig:
+        """`env` with `evaluate.env` laid over it."""
+        if not self.evaluate.env:
+            return self.env
+        return EnvConfig.model_validate(
+            merge(dict(self._given["env"]), self.evaluate.env, ("env",))
+        )
 
     @property
     def steps_per_iteration(self) -> int | None:
@@ -182,6 +199,22 @@ def _check_agent(config: Config) -> None:
     config.agent.check_against(config)
     if (config.steps_per_iteration or 0) > MAX_STEPS_PER_ITERATION:
         raise Conflict("collect", "num_envs times steps_per_env is above 2^30. Lower one of them")
+
+
+def _check_evaluation(config: Config) -> None:
+    try:
+        params = config._evaluation_env.params
+    except ValidationError as error:
+        problems: Any = [
+            {**problem, "loc": ("evaluate", "env", *problem["loc"])} for problem in error.errors()
+        ]
+        raise ValidationError.from_exception_data(error.title, problems) from None
+    for name in config.evaluate.env.get("params") or ():
+        if isinstance(params.get(name), Schedule):
+            raise Conflict(
+                f"evaluate.env.params.{name}",
+                "evaluations under a schedule could not be compared. Give one value",
+            )
 
 
 def _check_shards(config: Config) -> None:

@@ -25,6 +25,7 @@ from jaxrl.config.fields import (
     to_text,
     to_wandb,
 )
+from jaxrl.config.randomization import to_randomization
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
@@ -52,14 +53,21 @@ class WrapperConfig(Section):
 
 class EnvConfig(Section):
     id: Name
-    """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `brax:NAME`, `craftax:NAME`,
-    `jumanji:NAME`, `navix:NAME`, `package.module:Name` or `path/file.py:Name`."""
+    """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `playground:NAME`, `brax:NAME`,
+    `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `package.module:Name` or `path/file.py:Name`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the env's constructor."""
     params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(
         default_factory=dict
     )
     """Fields of a gymnax env's `EnvParams`. Numbers are traced, and take schedules."""
+    randomize: Annotated[Any, reads(to_randomization)] = None
+    """Fields of `EnvParams` that each env draws at every reset, each `{uniform: [low, high]}`,
+    `{log_uniform: [low, high]}` or `{choice: [...]}`. For Brax and Playground: true for the task's
+    own randomiser, or a function, named like an env."""
+    action_repeat: Annotated[int, count(1, 10_000)] = 1
+    """How many times each action is repeated. Rewards are summed, and an env step is one
+    decision."""
     max_episode_steps: OptionalCount = None
     """A time limit, where the env has none or another is wanted. It bounds evaluation too."""
     time_limit_is_terminal: Flag = False
@@ -72,6 +80,15 @@ class EnvConfig(Section):
     """Obey the env's invalid-action mask, if it has one."""
     workers: Annotated[int, count(0, 1024)] = 0
     """Worker processes that step Python envs; 0 steps them in the training process."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> EnvConfig:
+        for name in self.randomize if isinstance(self.randomize, dict) else ():
+            if name in self.params:
+                raise Conflict(f"randomize.{name}", "env.params sets this too. Remove one of them")
+        if (self.max_episode_steps or 1) * self.action_repeat >= 2**31:
+            raise Conflict("action_repeat", "times max_episode_steps, this is above 2^31. Lower it")
+        return self
 
 
 Entries = Annotated[tuple[str, ...] | None, listed(to_text, optional=True)]
@@ -200,9 +217,14 @@ class InitFrom(Section):
 
 class EvaluateConfig(Section):
     episodes: Annotated[int, count(0, 10**7)] = 100
-    """Greedy episodes per member at the end of the run; 0 turns evaluation off."""
+    """Episodes per member at the end of the run; 0 turns evaluation off."""
     every_iterations: OptionalCount = None
     """Also evaluate this often."""
+    env: Kwargs = Field(default_factory=dict)
+    """Keys of `env` that differ in every evaluation and in `jaxrl render`, such as a test split or
+    harder physics. Lists are replaced."""
+    greedy: Flag = True
+    """Take the best action. If false, actions are drawn as in training."""
 
 
 class WandbConfig(Section):

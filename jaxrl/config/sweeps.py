@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.config.ambiguity import is_free, unmarked
 from jaxrl.config.bounds import MAX_SWEEP_SIZE, size_of
-from jaxrl.config.layers import ConfigLayer, flatten, make_layer, merge, place_of
+from jaxrl.config.layers import ConfigLayer, flatten, has, make_layer, merge, place_of
 from jaxrl.config.objects import Tagged, Unsaved, is_small_array, saved
 from jaxrl.config.schema import MAX_MEMBERS, Config
 from jaxrl.config.section import Section
@@ -81,6 +81,9 @@ def _points(layer: ConfigLayer) -> list[SweepPoint]:
         where = places[tuple(key.split("."))] = place_of(layer.places, f"sweep.{key}")
         if any(f"{key}.".startswith(f"{whole}.") for whole in WHOLE_RUN):
             raise ConfigError(f"{where}: sweep.{key}: this holds for the whole run. Set it once.")
+        drawn = key.replace("env.params.", "env.randomize.")
+        if drawn != key and has(layer.data, drawn):
+            raise ConfigError(f"{where}: sweep.{key}: {drawn} draws this. Remove one of them.")
         if not isinstance(values, list) or not values:
             raise ConfigError(
                 f"{where}: sweep.{key}: expected a list of values like [1, 2], got {shown(values)}."

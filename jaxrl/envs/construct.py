@@ -99,9 +99,12 @@ def call(
 
     An error names the config key `kwargs_key` if the arguments are at fault, and otherwise `key`.
     """
+    # Playground's envs write their overrides into a default argument, which all of them share.
+    defaults = {p.name: p.default for p in _parameters(target)[len(args) :]}
+    shared = {name: x for name, x in defaults.items() if type(x).__name__ == "ConfigDict"}
     with blame(key, f"building {label(target)}"):
         try:
-            return target(*args, **own_copy(dict(kwargs)))
+            return target(*args, **own_copy({**shared, **kwargs}))
         except TypeError as error:
             explain_arguments(str(error), target, kwargs, kwargs_key, len(args))
             raise

@@ -15,10 +15,12 @@ from jaxrl.envs.construct import blame
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.env import PythonEnv
 from jaxrl.envs.host.group import EnvGroup
-from jaxrl.envs.host.layers import attribute
+from jaxrl.envs.host.layers import attribute, layers
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.protocol import Env, Params
+from jaxrl.envs.repeat import Repeated
 from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.envs.simulator import Pose
 from jaxrl.errors import ConfigError
 
 Act = Callable[[Any], Any]  # from one observation to an action; it may keep a recurrent state
@@ -27,39 +29,75 @@ _SMALLEST_SIDE = 240  # smaller pictures are enlarged
 
 
 class Recording(NamedTuple):
-    """The pictures of one episode, and its return."""
+    """What one episode looked like, and its return."""
 
-    frames: list[np.ndarray]  # uint8 [height, width, 3]: the start, then one per step
+    frames: list[Any]  # the start, then one per step: each uint8 [height, width, 3], or a Pose
     episode_return: float
+    step_seconds: float | None  # the simulated time between two frames, if the env has one
 
 
-def record_episode(env: Env, params: Params, act: Act, seed: int, max_steps: int) -> Recording:
-    """Play and draw one episode, or its first `max_steps` steps."""
+def record_episode(
+    env: Env, params: Params, act: Act, seed: int, max_steps: int, poses: bool = False
+) -> Recording:
+    """Play and draw one episode, or its first `max_steps` steps.
+
+    With `poses`, the env must have a MuJoCo model, whose poses take the place of the pictures.
+    """
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if isinstance(env, Repeated):  # the steps between two decisions are drawn too
+        env, act, max_steps = env.inner, _held(act, env.times), max_steps * env.times
     if isinstance(env, PythonEnv):
-        recording = _record_python(env, act, seed, max_steps)
+        recording = _record_python(env, act, seed, max_steps, poses)
     else:
         assert isinstance(env, SimulatedEnv)
-        recording = _record_jax(env, params, act, seed, max_steps)
+        recording = _record_jax(env, params, act, seed, max_steps, poses)
+    if poses:
+        return recording
+    if isinstance(recording.frames[0], Pose):
+        from jaxrl.envs.mujoco_drawing import pictures
+
+        recording = recording._replace(frames=pictures(recording.frames))
     corner = recording.frames[0][0, 0]
     if all((frame == corner).all() for frame in recording.frames):
         raise ConfigError("env.id: the env drew only blank frames. Correct its render method.")
     return recording
 
 
+def _no_model() -> ConfigError:
+    return ConfigError(
+        "env.id: a web page shows a MuJoCo model, and this env has none. End --out in .gif or .mp4."
+    )
+
+
+def _held(act: Act, times: int) -> Act:
+    """Return a function that asks `act` at every `times`-th call, and repeats its answer."""
+    pending: list[Any] = []
+
+    def held(obs: Any) -> Any:
+        if not pending:
+            pending.extend([act(obs)] * times)
+        return pending.pop()
+
+    return held
+
+
 def _record_jax(
-    env: SimulatedEnv, params: Params, act: Act, seed: int, max_steps: int
+    env: SimulatedEnv, params: Params, act: Act, seed: int, max_steps: int, poses: bool
 ) -> Recording:
     @jax.jit
     def advance(key: jax.Array, state: Any, action: Any, start: Any) -> tuple[Any, ...]:
         key, step_key = jax.random.split(key)
-        step, steps = env.advance(step_key, state, action, params)
-        return key, step, *env.restart(step, steps, start)
+        step = env.advance(step_key, state, action, params)
+        return key, step, *env.restart(step, state, params, start)
 
-    def frame(inner: Any) -> np.ndarray:
+    def frame(inner: Any) -> np.ndarray | Pose:
         with _drawing():
+            if pose := env.simulator.pose(inner):
+                return pose
+            if poses:
+                raise _no_model()
             return _to_frame(env.simulator.draw(inner, bound), "render(state, params)")
 
     bound = env.bind(params)
@@ -75,15 +113,18 @@ def _record_jax(
             frames.append(frame(step.state))
         if done:
             break
-    return Recording(frames, total)
+    return Recording(frames, total, env.simulator.step_seconds)
 
 
 class _Camera:
     """A wrapper that draws after each step, before the pool can reset the env."""
 
-    def __init__(self, env: Any) -> None:
-        self.env, self.reset = env, env.reset
-        self.frames: list[np.ndarray] = []
+    def __init__(self, env: Any, poses: bool) -> None:
+        self.env, self.reset, self._poses = env, env.reset, poses
+        self._bare = list(layers(env))[-1]
+        self._is_mujoco = type(getattr(self._bare, "model", None)).__name__ == "MjModel"
+        self.step_seconds = getattr(self._bare, "dt", None) if self._is_mujoco else None
+        self.frames: list[np.ndarray | Pose] = []
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
@@ -91,19 +132,30 @@ class _Camera:
         return result
 
     def shoot(self) -> None:
+        if self._poses:
+            if not self._is_mujoco:
+                raise _no_model()
+            data = self._bare.data
+            mocap = data.mocap_pos.copy(), data.mocap_quat.copy()
+            self.frames.append(Pose(self._bare.model, data.qpos.copy(), mocap))
+            return
         picture, render = None, attribute(self.env, "render")
-        with _drawing():
+        with _drawing(), contextlib.ExitStack() as stack:
+            if self._is_mujoco:
+                from jaxrl.envs.mujoco_drawing import needing_opengl
+
+                stack.enter_context(needing_opengl())
             with contextlib.suppress(NotImplementedError):
                 picture = render and render()
             self.frames.append(_to_frame(picture, "render()"))
 
 
-def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int) -> Recording:
+def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int, poses: bool) -> Recording:
     try:
-        drawn, limit = env.recipe.build(drawn=True)
+        drawn, limit = env.recipe.build(drawn=not poses)
     except ConfigError:
         drawn, limit = env.recipe.build()  # it takes no render_mode, and may draw all the same
-    camera = _Camera(drawn)
+    camera = _Camera(drawn, poses)
     pool = Pool(EnvGroup([camera], limit, env.terms), env.spec, env.terms.log_info)
     with contextlib.closing(pool):
         obs, total = pool.reset([seed]), 0.0
@@ -114,7 +166,7 @@ def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int) -> Recor
             total += float(outcome.reward[0])
             if outcome.terminated[0] or outcome.truncated[0]:
                 break
-    return Recording(camera.frames, total)
+    return Recording(camera.frames, total, camera.step_seconds)
 
 
 @contextlib.contextmanager

@@ -54,16 +54,16 @@ def field_names(params: Any) -> list[str]:
     return list(getattr(params, "_fields", ()))
 
 
-def build_in(defaults: Any, settings: Mapping[str, Any]) -> Any:
-    """Return the env's `defaults` with the config's `settings`, each at its first value."""
+def build_in(defaults: Any, settings: Mapping[str, Any], key: str = "env.params") -> Any:
+    """Return the env's `defaults` with the first values of `settings`, the config's `key`."""
     names = field_names(defaults)
     for name in settings:
         if name not in names:
             fix = f"It has {', '.join(names)}." if names else "It has none: use env.kwargs."
             raise ConfigError(
-                f"env.params.{name}: the env has no such parameter.{suggestion(name, names)} {fix}"
+                f"{key}.{name}: the env has no such parameter.{suggestion(name, names)} {fix}"
             )
-    values = {name: _read(defaults, name, setting) for name, setting in settings.items()}
+    values = {name: _read(defaults, name, setting, key) for name, setting in settings.items()}
     # Envs are written for parameters that jit has made arrays: `~True` is -2. NumPy scalars act
     # like those arrays, and can still set a shape.
     return jax.tree.map(_numpy_scalar, replace(defaults, **values))
@@ -102,7 +102,7 @@ def _kind(value: Any) -> str:
     return np.asarray(value).dtype.kind if numeric else "O"
 
 
-def _read(defaults: Any, name: str, setting: Any) -> Any:
+def _read(defaults: Any, name: str, setting: Any, key: str) -> Any:
     """Return a setting's first value, converted to the type of the env's default."""
     value = values_of(setting)[0]
     default = getattr(defaults, name)
@@ -117,10 +117,10 @@ def _read(defaults: Any, name: str, setting: Any) -> Any:
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf" or (array.ndim and not np.ndim(default)):
-        raise ConfigError(f"env.params.{name}: expected a value like {default}, got {value!r}.")
+        raise ConfigError(f"{key}.{name}: expected a value like {default}, got {value!r}.")
     if kind in "iu" and not isinstance(setting, Schedule) and (array % 1).any():
         raise ConfigError(
-            f"env.params.{name}: the env declares a whole number, got {value!r}. Round it."
+            f"{key}.{name}: the env declares a whole number, got {value!r}. Round it."
         )
     if np.ndim(default):
         return jnp.asarray(array if array.ndim else np.full(default.shape, array), default.dtype)
@@ -139,8 +139,13 @@ def _can_trace(base: Any, name: str, setting: Any) -> bool:
         return False
     if not _is_number(value) or (_kind(value) in "iu" and abs(value) > _EXACT_IN_FLOAT32):
         return False
-    marker = np.copy(value)
-    return any(leaf is marker for leaf in jax.tree.leaves(replace(base, **{name: marker})))
+    return is_leaf(base, name)
+
+
+def is_leaf(params: Any, name: str) -> bool:
+    """Return whether a field is part of the pytree, and not of its static structure."""
+    marker = np.copy(getattr(params, name))
+    return any(leaf is marker for leaf in jax.tree.leaves(replace(params, **{name: marker})))
 
 
 def _cast(value: Any, like: Any) -> jax.Array:

@@ -27,7 +27,7 @@ class StepOutcome(NamedTuple):
     reward: Any  # float32
     terminated: Any  # bool: the episode reached a terminal state, whose value is 0
     truncated: Any  # bool: the time limit ended it. This is never set together with `terminated`
-    info: dict[str, Any]  # one float32 per `env.log_info` key; NaN where the env gave none
+    info: dict[str, Any]  # one float32 per logged key; NaN where the env gave none
 
 
 class Env(abc.ABC):
@@ -37,6 +37,7 @@ class Env(abc.ABC):
     # The `env.params` that arrive as `Params`. The others are built in, so that members which
     # differ in them need a compile each.
     traced_params: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()  # keys of `info` that are logged beside those of `env.log_info`
     notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.

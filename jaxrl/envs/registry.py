@@ -7,17 +7,30 @@ from typing import Any
 from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
-from jaxrl.envs import suites
+from jaxrl.envs import brax_env, suites
 from jaxrl.envs.construct import instantiate, is_instance, label
 from jaxrl.envs.host.env import PythonEnv
 from jaxrl.envs.host.recipe import GYMNASIUM
 from jaxrl.envs.protocol import HostEnv, JaxEnv
+from jaxrl.envs.repeat import repeated
 from jaxrl.errors import ConfigError
 
 
 def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
     """Build the env that `config` describes, with the adapter that its id calls for."""
-    config = usable_env(config)
+    config, times = usable_env(config), config.action_repeat
+    if config.max_episode_steps:  # from here on it counts the env's own steps
+        config = config.model_copy(update={"max_episode_steps": config.max_episode_steps * times})
+    env = _adapted(config)
+    if config.randomize and isinstance(env, HostEnv):
+        raise ConfigError(
+            "env.randomize: a Python env has no params to draw. Draw them in its own reset, or in "
+            "a wrapper."
+        )
+    return repeated(env, times)
+
+
+def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
         prefix, colon, rest = name.partition(":")
@@ -39,8 +52,10 @@ def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise ConfigError(
             f"env.id: {label(target)} gives a {type(env).__name__}, which has no reset and step. "
-            "Name a gymnax or Gymnasium env, or a function that returns one."
+            "Name a gymnax, Gymnasium, Brax or Playground env, or a function that returns one."
         )
+    if brax_env.follows_brax(made):
+        return _without_workers(config, brax_env.adapt(made, config, trusted=False))
     if env is made and not callable(getattr(env, "action_space", None)):
         return PythonEnv(config, None if is_instance(target) else env)
     from jaxrl.envs.gymnax_env import from_object

@@ -6,6 +6,7 @@ Under revision 1:
 - Integer observations are int32 whatever their bounds, and a JAX env's have their reset's dtype.
 - `env.max_episode_steps` cuts an episode from outside, unseen by the env and its wrappers.
 - Brax's `AutoResetWrapper` stays in place, and the limit of its `EpisodeWrapper` is not read.
+- A Brax env keeps no spare start state, and its `metrics` are logged only if `env.log_info` asks.
 """
 
 from __future__ import annotations

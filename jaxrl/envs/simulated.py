@@ -20,6 +20,7 @@ from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
 from jaxrl.envs.params import ParamBinding, build_in, choose_traced, field_names, replace
 from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
+from jaxrl.envs.randomization import randomized
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.statistics import jax_warnings
@@ -41,6 +42,7 @@ class SimulatedEnv(JaxEnv):
         revision, base = revision_of(config), build_in(simulator.params, config.params)
         with blame("env.id", "tracing the env"):
             base = self._with_limit(base)
+            self.simulator = simulator = randomized(simulator, config, base)
             declared = simulator.action_space(base)
             action = spaces.action_space(declared, revision)
             self.bind = choose_traced(base, config.params, functools.partial(self._traces, action))
@@ -53,6 +55,8 @@ class SimulatedEnv(JaxEnv):
             observation = Box(observation.shape, "bool")
         self.spec = spaces.env_spec(observation, action, config)
         self.traced_params = self.bind.traced
+        self.metrics = tuple(k for k, x in step.metrics.items() if getattr(x, "size", None) == 1)
+        self._logged = (*config.log_info, *self.metrics)
         masked = (spaces.mask_note("the observation's action_mask"),) if self.spec.masked else ()
         self.notes = (*simulator.notes, *masked)
         if config.wrappers:
@@ -98,34 +102,33 @@ class SimulatedEnv(JaxEnv):
     def step(
         self, key: jax.Array, state: Any, action: Any, params: Params, fresh: tuple[Any, Any]
     ) -> tuple[Any, Any, StepOutcome]:
-        return self.restart(*self.advance(key, state, action, params), fresh)
+        return self.restart(self.advance(key, state, action, params), state, params, fresh)
 
-    def advance(
-        self, key: jax.Array, state: Any, action: Any, params: Params
-    ) -> tuple[SimulatorStep, jax.Array | None]:
-        """Step the simulator, and return its results in fixed dtypes and the new step count."""
-        inner, steps = state
-        take = functools.partial(self.simulator.step, key, inner, action, self.bind(params))
+    def advance(self, key: jax.Array, state: Any, action: Any, params: Params) -> SimulatorStep:
+        """Step the simulator, and return its results in fixed dtypes."""
+        take = functools.partial(self.simulator.step, key, state[0], action, self.bind(params))
         step = without_stop_gradient(take) if self.simulator.detaches else take()
-        conformed = SimulatorStep(
+        return SimulatorStep(
             self._observe(step.obs),
             _cast(step.state, self._state_types),
             _scalar(step.reward, jnp.float32),
             _scalar(step.terminated, jnp.bool_),
             _scalar(step.truncated, jnp.bool_),
-            {name: _scalar(lookup(step.info, name), jnp.float32) for name in self._config.log_info},
+            {name: _scalar(lookup(step.info, name), jnp.float32) for name in self._logged},
             None if step.restart_obs is None else self._observe(step.restart_obs),
         )
-        return conformed, None if steps is None else steps + 1
+
+    def ends(self, step: SimulatorStep, before: Any) -> jax.Array:
+        """Return whether the step from the state `before` is the last of its episode."""
+        ended = step.terminated | step.truncated
+        return ended | (before[1] + 1 >= self._limit) if self._limit else ended
 
     def restart(
-        self, step: SimulatorStep, steps: jax.Array | None, fresh: tuple[Any, Any]
+        self, step: SimulatorStep, before: Any, params: Params, fresh: tuple[Any, Any]
     ) -> tuple[Any, Any, StepOutcome]:
-        """Finish what `advance` began: apply the time limit, and restart an ended episode."""
-        done = ended = step.terminated | step.truncated
-        if steps is not None and self._limit:
-            done = ended | (steps >= self._limit)
-            steps = jnp.where(done, 0, steps)
+        """Finish what `advance` began at `before`: count the step, and restart an ended episode."""
+        done, ended = self.ends(step, before), step.terminated | step.truncated
+        steps = jnp.where(done, 0, before[1] + 1) if self._limit else None
         fresh_obs, (fresh_state, _) = fresh
         if step.restart_obs is None:
             obs, state = _select(done, (fresh_obs, fresh_state), (step.obs, step.state))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,10 @@ import jax.numpy as jnp
 
 from jaxrl.core.spaces import SpaceTree
 from jaxrl.envs import spaces
+from jaxrl.envs.params import replace
+from jaxrl.errors import ConfigError
+
+Drawn = dict[str, Any]  # the values that one env has drawn for its episode, by field name
 
 _CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
 
@@ -26,6 +30,15 @@ class SimulatorStep(NamedTuple):
     info: Mapping[str, Any]
     # An env that resets itself also gives the observation that belongs to `state`.
     restart_obs: Any = None
+    metrics: Mapping[str, Any] = {}  # the part of `info` that is logged without being asked for
+
+
+class Pose(NamedTuple):
+    """Where the bodies of a MuJoCo model are."""
+
+    model: Any  # a mujoco.MjModel
+    qpos: Any
+    mocap: tuple[Any, Any] | None  # the positions and quaternions of bodies that are placed freely
 
 
 class Simulator(abc.ABC):
@@ -39,6 +52,7 @@ class Simulator(abc.ABC):
     may_repeat: bool = False  # a wrapper may take several of the env's own steps in one
     binary: bool = False  # every observed number is 0 or 1
     detaches: bool = False  # its library stops gradients at each step, which the user did not ask
+    step_seconds: float | None = None  # the simulated time of one step
     notes: tuple[str, ...] = ()
 
     @abc.abstractmethod
@@ -60,6 +74,21 @@ class Simulator(abc.ABC):
     def draw(self, state: Any, params: Any) -> Any:
         """Return an image or a Matplotlib figure of `state`, or None if there is no way to draw."""
         return None
+
+    def pose(self, state: Any) -> Pose | None:
+        """Return `state` in MuJoCo's terms, or None if the env has no MuJoCo model."""
+        return None
+
+    def with_drawn(self, params: Any, drawn: Drawn) -> Any:
+        """Return the `params` of an env that has drawn some values of its own."""
+        return replace(params, **drawn)
+
+    def randomizer(self, name: Any) -> Callable[[jax.Array], Drawn]:
+        """Return what draws one env's values from a key, if `env.randomize` names a function."""
+        raise ConfigError(
+            "env.randomize: true and functions are for Brax and Playground. Name fields of this "
+            "env's params, like {gravity: {uniform: [5, 12]}}."
+        )
 
 
 def inner_steps(simulator: Simulator, params: Any) -> int:

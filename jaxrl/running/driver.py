@@ -236,6 +236,7 @@ class Driver:
             state.iteration,
             settings,
             self.config.evaluate.episodes,
+            self.config.evaluate.greedy,
         )
 
     def _evaluate(self, which: np.ndarray) -> None:
@@ -245,10 +246,7 @@ class Driver:
         self.history.note(
             result, self.stats.iteration, fetch(self.state.learner.weights, len(which)), which
         )
-        if (
-            self.program.evaluation_env is not self.batch.group.env
-            and result.longest.max() >= EVALUATION_LIMIT
-        ):
+        if self.program.evaluation_env.capped and result.longest.max() >= EVALUATION_LIMIT:
             self.context.display.warn(
                 f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
                 "limit. Set env.max_episode_steps."

@@ -35,7 +35,8 @@ _MAY_CHANGE = (
     "schedule_budget.",
     "log.",
     "checkpoint.",
-    "evaluate.",
+    "evaluate.episodes",
+    "evaluate.every_iterations",
     "tune",
     "callbacks",
     "env.workers",
@@ -83,7 +84,7 @@ def _is_edited(folder: RunFolder) -> bool:
 
 def _stored_config(folder: RunFolder) -> Config:
     """`config.yaml`, unless an edit would make it misdescribe the saved policies."""
-    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
+    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.", "evaluate.")
     if _is_edited(folder) and (
         changes := _forbidden_changes(load_record(folder.config_lock), config, free)
     ):

@@ -12,10 +12,11 @@ import numpy as np
 from scipy import stats
 
 from jaxrl.build import runtime
-from jaxrl.build.groups import CompileGroup, make_groups
+from jaxrl.build.groups import CompileGroup, check_spaces, make_groups
 from jaxrl.build.programs import Builder
-from jaxrl.config.layers import has
+from jaxrl.config.layers import ConfigLayer, flatten, merge
 from jaxrl.config.loading import Overrides, override_layer
+from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
 from jaxrl.config.validation import config_warnings, located
 from jaxrl.errors import ConfigError
@@ -31,19 +32,18 @@ _NEUTRAL = {
 
 
 def changed_members(policies: Policies, numbers: list[int], overrides: Overrides) -> list[Member]:
-    """Return the members `numbers` with `overrides` applied, which may change only the env."""
+    """Return the members `numbers` on their evaluation env, with `overrides` laid over that."""
     change = override_layer(overrides)
-    if others := sorted(set(change.data) - {"env"}):
-        raise ConfigError(
-            f"{change.places[()]}: {others[0]}: only env keys can change here, like "
-            "env.params.gravity=5."
-        )
-    configs: dict[int, Any] = {}
+    for key in flatten(change.data):
+        if not f"{key}.".startswith(("env.", "evaluate.env.", "evaluate.greedy.")):
+            raise ConfigError(
+                f"{change.places[()]}: {key}: only env keys can change here, like "
+                "env.params.gravity=5."
+            )
+    configs: dict[int, Config] = {}
     for member in (policies.members[number] for number in numbers):
         if id(member.config) not in configs:
-            layer = layer_of(member.config)
-            layer = layer._replace(places={**layer.places, **change.places})
-            configs[id(member.config)] = point_at(layer, {**change.data, **_NEUTRAL}).config
+            configs[id(member.config)] = _changed(member.config, change)
     for text in config_warnings(next(iter(configs.values()))):
         Display().warn(text)
     return [
@@ -52,29 +52,32 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
     ]
 
 
+def _changed(config: Config, change: ConfigLayer) -> Config:
+    """Return a config whose `env` is the one to evaluate on."""
+    layer = layer_of(config)
+    layer = layer._replace(places={**layer.places, **change.places})
+    evaluate = point_at(layer, {"evaluate": change.data.get("evaluate")}).config.evaluate
+    data = {**layer.data, "evaluate": {"greedy": evaluate.greedy}}
+    layer = layer._replace(data=merge(data, {"env": evaluate.env}))
+    return point_at(layer, {"env": change.data.get("env"), **_NEUTRAL}).config
+
+
 def settings_for(
-    group: CompileGroup, policy: SavedPolicy, row: int, overrides: Overrides
+    policies: Policies, group: CompileGroup, row: int, policy: SavedPolicy
 ) -> dict[str, Any]:
-    """Return the settings that a member ended with, but with any overridden env parameters."""
-    change = override_layer(overrides).data
-    first = dataclasses.replace(group, members=[group.members[row]]).hparams().table.value[0, :, 0]
-    kept = {
-        k: v for k, v in policy.settings.items() if not (k.startswith(ENV_PARAM) and has(change, k))
+    """Return the settings that the member in `row` ended with, but for changed env parameters."""
+    member = group.members[row]
+    trained = policies.members[member.number].config.env.params
+    changed = {
+        ENV_PARAM + name
+        for name in group.env.traced_params
+        if trained.get(name) != member.config.env.params[name]
     }
+    kept = {name: value for name, value in policy.settings.items() if name not in changed}
+    first = dataclasses.replace(group, members=[member]).hparams().table.value[0, :, 0]
     return {
         name: kept.get(name, value) for name, value in zip(group.setting_names, first, strict=True)
     }
-
-
-def check_spaces(group: CompileGroup, policy: SavedPolicy) -> None:
-    """Raise if the env's spaces differ from those that the policy was trained on."""
-    now, then = group.env.spec, policy.spec
-    if (now.observation, now.action, now.masked) != (then.observation, then.action, then.masked):
-        spaces = [jax.tree.map(str, (spec.observation, spec.action)) for spec in (then, now)]
-        raise ConfigError(
-            f"env: the policy was trained on the spaces {spaces[0]}, and this env has "
-            f"{spaces[1]}. Use an env with the same."
-        )
 
 
 def score(
@@ -82,7 +85,7 @@ def score(
     overrides: Overrides,
     *,
     episodes: int,
-    greedy: bool,
+    greedy: bool | None,
     best: bool,
     member: int | None,
     seed: int,
@@ -93,7 +96,8 @@ def score(
         policies: The run's policies.
         overrides: Changes to the env's keys.
         episodes: The number of episodes for each member.
-        greedy: Whether to take the best action, instead of drawing one as in training.
+        greedy: Whether to take the best action, instead of drawing one as in training. None
+            follows `evaluate.greedy`.
         best: Whether to use the best evaluated policy, instead of the final one.
         member: The one member to evaluate, or None for all.
         seed: Chooses the episodes.
@@ -109,14 +113,15 @@ def score(
     members, results = changed_members(policies, numbers, overrides), []
     with located(members[0].config):
         for builder, group in _groups(members, saved):
-            check_spaces(group, saved[group.members[0].number])
+            check_spaces(group.env.spec, saved[group.members[0].number].spec)
+            is_greedy = group.config.evaluate.greedy if greedy is None else greedy
             program, actor = builder.evaluator(group)
             own = [saved[each.number] for each in group.members]
             weights = jax.tree.map(
                 lambda *xs: np.stack(xs), *[policy.weights(actor) for policy in own]
             )
             values = np.array(
-                [list(settings_for(group, p, i, overrides).values()) for i, p in enumerate(own)],
+                [list(settings_for(policies, group, i, p).values()) for i, p in enumerate(own)],
                 np.float32,
             )
             # No training iteration has this number, so these episodes are new ones.
@@ -125,9 +130,10 @@ def score(
                 (weights, group.hparams().seed, stream, values)
             )
             with contextlib.closing(program):
-                result = program.evaluate(weights, seeds, stream, values, episodes, greedy)
+                result = program.evaluate(weights, seeds, stream, values, episodes, is_greedy)
             results += [
-                _entry(each, *(x[i] for x in result[:3])) for i, each in enumerate(group.members)
+                {**_entry(each, *(x[i] for x in result[:3])), "greedy": is_greedy}
+                for i, each in enumerate(group.members)
             ]
     return sorted(results, key=lambda entry: entry["member"])
 

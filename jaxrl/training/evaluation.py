@@ -11,10 +11,18 @@ from jax import Array, lax
 
 from jaxrl.core.control import for_any_member
 from jaxrl.core.types import Actor, Settings, Weights
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import Env, JaxEnv
 from jaxrl.training.collect import RandomDraws, RunnerState, reset_envs, step_envs
 
 MOST_ENVS = 128
+
+
+class EvaluationEnv(NamedTuple):
+    """The env on which a program's members are evaluated."""
+
+    env: Env
+    settings: dict[str, Any]  # the env parameters that do not follow a member's own
+    capped: bool  # its episodes are cut, since it has no time limit
 
 
 class Scores(NamedTuple):

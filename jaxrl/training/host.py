@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxrl import speedups
 from jaxrl.core.types import Minibatch, Weights
-from jaxrl.envs.protocol import Env, EnvPool
+from jaxrl.envs.protocol import EnvPool
 from jaxrl.errors import ConfigError
 from jaxrl.training import host_collect, host_iteration
-from jaxrl.training.evaluation import Evaluation, Scores
+from jaxrl.training.evaluation import Evaluation, EvaluationEnv, Scores
 from jaxrl.training.host_collect import (
     Act,
     Decision,
@@ -45,9 +45,11 @@ class ChunkInterrupted(Exception):
 class HostProgram(Program):
     """The `Program` for Python envs. All members are on one device, and their envs in one pool."""
 
-    def __init__(self, setup: TrainingSetup, population: Population, evaluation_env: Env) -> None:
+    def __init__(
+        self, setup: TrainingSetup, population: Population, evaluation_env: EvaluationEnv
+    ) -> None:
         super().__init__(setup, population, evaluation_env)
-        self._pools = Pools(setup.env, evaluation_env, population.padded, setup.num_envs)
+        self._pools = Pools(setup.env, evaluation_env.env, population.padded, setup.num_envs)
         self._format = RolloutFormat(setup, population.padded)
         self._act = functools.partial(host_iteration.act, setup)
         self._transcripts: dict[Any, speedups.Transcript | None] = {}

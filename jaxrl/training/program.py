@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as Spec
 from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch, Weights
-from jaxrl.envs.protocol import Env, JaxEnv
+from jaxrl.envs.protocol import JaxEnv
 from jaxrl.training import blocks, evaluation, evolution, iteration, stopping
-from jaxrl.training.evaluation import Evaluation
+from jaxrl.training.evaluation import Evaluation, EvaluationEnv
 from jaxrl.training.metrics import metric_names
 from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
 from jaxrl.training.setup import TrainingSetup
@@ -115,7 +115,9 @@ def beyond_arguments(traced: jax.stages.Traced) -> int:
 class Program:
     """`advance` is the one function that trains. It takes the state's buffers for its result."""
 
-    def __init__(self, setup: TrainingSetup, population: Population, evaluation_env: Env) -> None:
+    def __init__(
+        self, setup: TrainingSetup, population: Population, evaluation_env: EvaluationEnv
+    ) -> None:
         self.setup, self.population, self.evaluation_env = setup, population, evaluation_env
         self.shardings = population.shardings(STATE_SPECS)
         self._compiled: dict[Any, Any] = {}
@@ -258,16 +260,15 @@ class Program:
         greedy: bool = True,
     ) -> Evaluation:
         """All arguments are placed, and the result has their padding."""
-        env, actor = self.evaluation_env, self.setup.regime.actor
+        (env, fixed, _), actor = self.evaluation_env, self.setup.regime.actor
         assert isinstance(env, JaxEnv)
 
         def member(
             weights: Weights, seed: Array, iteration: Array, values: Array
         ) -> evaluation.Scores:
             key = keys_for(seed, iteration, KeyPurpose.EVALUATION)[0]
-            return evaluation.evaluate(
-                env, actor, episodes, greedy, weights, key, self.setup.named(values)
-            )
+            settings = {**self.setup.named(values), **fixed}
+            return evaluation.evaluate(env, actor, episodes, greedy, weights, key, settings)
 
         run = self._jit(
             ("evaluate", episodes, greedy), self.population.map(member, BY_MEMBER, BY_MEMBER)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zipfile
 
+import imageio.v3 as imageio
 import jax
 import numpy as np
 import pytest
@@ -212,6 +213,10 @@ def test_render(cli, trained, tmp_path):
     assert cli("render", trained[0]).status == 2 and not list(trained[0].glob("*.gif"))
     jaxrl.train(config_for("dqn", {"env.id": "Catch-bsuite"}), out=tmp_path)
     assert "10 frames" in cli("render", tmp_path).out
+    assert cli("render", tmp_path, "--sample", "--out", tmp_path / "a.mp4").status == 0
+    video = imageio.imread(tmp_path / "a.mp4", plugin="FFMPEG")
+    assert video.shape == (10, 240, 120, 3) and video[0, :24].max() > 100 > video[5, :20].max()
+    assert "End --out in .gif, .mp4 or .html" in cli("render", tmp_path, "--out", "a.avi").err
     assert (
         len(
             {

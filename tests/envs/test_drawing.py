@@ -13,7 +13,7 @@ def record(env, max_steps):
 
 @pytest.mark.parametrize("walk", [jax_envs.PaintedWalk, python_envs.PaintedWalk])
 def test_the_frames_run_from_the_start_to_the_final_state(walk):
-    frames, episode_return = record(make(walk, max_episode_steps=3), 10)
+    frames, episode_return, _ = record(make(walk, max_episode_steps=3), 10)
     assert [(frame[:, 0] == 255).all(axis=-1).sum() for frame in frames] == [1, 2, 3, 4]
     assert episode_return == 6
 
@@ -22,7 +22,7 @@ def test_the_frames_run_from_the_start_to_the_final_state(walk):
     "name", ["CartPole-v1", "gymnasium:CartPole-v1", "Catch-bsuite", "FourRooms-misc"]
 )
 def test_drawable_envs(name):
-    frames, _ = record(make(name), 2)
+    frames, *_ = record(make(name), 2)
     assert len(frames) == 3
     assert {(frame.shape[2:], frame.dtype.name) for frame in frames} == {((3,), "uint8")}
 

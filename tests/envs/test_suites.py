@@ -6,14 +6,14 @@ import pytest
 
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.envs.drawing import record_episode
-from jaxrl.envs.suites import NAMES
+from jaxrl.envs.suites import MODULES, NAMES
 from jaxrl.errors import ConfigError
 from tests.envs.driving import assert_keeps_its_types, make, play
 
 
 @pytest.mark.parametrize("suite", NAMES)
 def test_a_missing_suite_names_its_extra(suite, monkeypatch):
-    monkeypatch.setitem(sys.modules, suite, None)
+    monkeypatch.setitem(sys.modules, MODULES.get(suite, suite), None)
     with pytest.raises(ConfigError, match=rf'^env.id: .*pip install "\.\[{suite}\]"'):
         make(f"{suite}:anything")
 
@@ -23,6 +23,7 @@ def test_a_missing_suite_names_its_extra(suite, monkeypatch):
     ("name", "settings"),
     [
         ("brax:inverted_pendulum", {"max_episode_steps": 2}),
+        ("playground:CartpoleBalance", {"kwargs": {"episode_length": 2}}),
         ("navix:Navix-Empty-Random-8x8-v0", {"kwargs": {"max_steps": 2}}),
         ("jumanji:RubiksCube-v0", {"kwargs": {"time_limit": 2}}),
         ("craftax:Craftax-Classic-Symbolic-v1", {"params": {"max_timesteps": 2}}),
@@ -75,7 +76,7 @@ def test_a_snake_that_hits_the_wall_terminates():
 @pytest.mark.suites
 @pytest.mark.parametrize("name", ["navix:Navix-Empty-5x5-v0", "jumanji:Snake-v1"])
 def test_drawing(name):
-    frames, _ = record_episode(make(name), {}, lambda obs: np.int32(0), seed=0, max_steps=1)
+    frames, *_ = record_episode(make(name), {}, lambda obs: np.int32(0), seed=0, max_steps=1)
     assert (frames[0] != frames[1]).any()
 
 

@@ -28,6 +28,9 @@ CASES = {
                 "minibatch_size": 5,
             },
             "sweep": {"env.params.g": [9, 11]},
+            "env.randomize": {"m": {"log_uniform": [0.5, 2]}, "l": {"choice": [0.5, 1, 2]}},
+            "env.action_repeat": 2,
+            "env.max_episode_steps": 2,
         },
     ),
     "scheduled": (

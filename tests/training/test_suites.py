@@ -11,6 +11,7 @@ from tests.probes import config_for
     ("name", "env"),
     [
         ("ppo", "brax:inverted_pendulum"),
+        ("ppo", "playground:CartpoleBalance"),
         ("dqn", "jumanji:Snake-v1"),
         ("pqn", "navix:Navix-Empty-5x5-v0"),
         ("ppo", "craftax:Craftax-Classic-Symbolic-v1"),

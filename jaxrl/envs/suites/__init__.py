@@ -16,12 +16,13 @@ from jaxrl.envs.construct import blame, wrap
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 
-NAMES = ("brax", "craftax", "jumanji", "navix")
+NAMES = ("brax", "craftax", "jumanji", "navix", "playground")
+MODULES = {"playground": "mujoco_playground"}  # where that is not the name of the suite
 
 
 def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
     """Import a suite and build its env `name`, or say how to install the suite."""
-    if importlib.util.find_spec(suite) is None:
+    if importlib.util.find_spec(MODULES.get(suite, suite)) is None:
         raise ConfigError(
             f"env.id: {suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
             f'pip install ".[{suite}]"'

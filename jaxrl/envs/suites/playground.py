@@ -1,0 +1,69 @@
+"""The tasks of MuJoCo Playground, by name. `env.kwargs` change the task's own config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
+from mujoco_playground._src.mjx_env import MENAGERIE_PATH
+
+from jaxrl.config.sections import EnvConfig
+from jaxrl.config.values import shown, suggestion
+from jaxrl.envs.brax_env import adapt
+from jaxrl.envs.construct import blame
+from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.envs.suites import check_name
+from jaxrl.errors import ConfigError
+
+
+def make(name: str, config: EnvConfig) -> SimulatedEnv:
+    # The registry's own list lacks the tasks that a user has registered since its import.
+    with_robots = (*locomotion.ALL_ENVS, *manipulation.ALL_ENVS)
+    check_name("playground", name, (*dm_control_suite.ALL_ENVS, *with_robots))
+    if name in with_robots and not MENAGERIE_PATH.exists():
+        raise ConfigError(
+            f"env.id: playground:{name} needs the robot models of MuJoCo Menagerie, which are a "
+            "download that jaxrl does not start. With git and a network connection, run this "
+            'once: python -c "from mujoco_playground._src import mjx_env; '
+            f'mjx_env.ensure_menagerie_exists()". Or put a copy at {MENAGERIE_PATH}.'
+        )
+    settings = registry.get_default_config(name)
+    settings.impl = "jax"
+    if config.max_episode_steps:  # some tasks watch the clock themselves
+        settings.episode_length = config.max_episode_steps
+    _change(settings, config.kwargs, "env.kwargs")
+    if config.randomize is True:
+        config = config.model_copy(
+            update={"randomize": registry.get_domain_randomizer(name) or True}
+        )
+    with blame("env.id", f"building {name}"):
+        env = adapt(registry.load(name, settings), config)
+    if (meant := settings.get("action_repeat", 1)) not in (1, config.action_repeat):
+        env.warnings += (
+            f"The config of {name} has action_repeat {meant}, which is for the trainer to apply. "
+            f"Set env.action_repeat to {meant}.",
+        )
+    return env
+
+
+def _change(settings: ConfigDict, changes: Mapping[str, Any], key: str) -> None:
+    """Write nested or dotted `changes` into a task's config, which must have each of them."""
+    for name, value in changes.items():
+        name, dot, rest = str(name).partition(".")
+        value = {rest: value} if dot else value
+        if name not in settings:
+            raise ConfigError(
+                f"{key}.{name}: the task's config has no such key.{suggestion(name, settings)} "
+                f"It has {', '.join(settings)}."
+            )
+        if isinstance(settings[name], ConfigDict) and isinstance(value, Mapping):
+            _change(settings[name], value, f"{key}.{name}")
+            continue
+        try:
+            settings[name] = value
+        except TypeError:
+            raise ConfigError(
+                f"{key}.{name}: expected a value like {shown(settings[name])}, got {shown(value)}."
+            ) from None
