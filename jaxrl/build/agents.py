@@ -34,7 +34,7 @@ def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) ->
     """The agent with its networks. This needs no env, only its spaces."""
     agent = _agent(config, spec)
     models = {
-        name: _model(agent, config.network, network, loops or TimeLoops())
+        name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
         for name, network in checked_networks(agent).items()
     }
     actor = NetworkActor(spec, config.agent, agent, models)
@@ -99,7 +99,9 @@ def _check_roles(config: Config, models: Collection[Model], features: Any) -> No
                 raise ConfigError(f"network.{key}: {config.agent.label} has no critic. Remove it.")
 
 
-def _model(agent: Agent, section: NetworkConfig, network: Network, loops: TimeLoops) -> Model:
+def _model(
+    agent: Agent, section: NetworkConfig, network: Network, loops: TimeLoops, stack: int
+) -> Model:
     if network.config:
         # Arguments go with their module.
         dropped = {"kwargs": "torso", "core_kwargs": "core"}
@@ -115,4 +117,14 @@ def _model(agent: Agent, section: NetworkConfig, network: Network, loops: TimeLo
     heads = {name: int(size) for name, size in network.heads.items()}
     vectors = {name: tuple(np.asarray(x, float).tolist()) for name, x in network.vectors.items()}
     inputs, gains, towers = int(network.inputs), network.gains, network.towers
-    return Model(section, heads, inputs, vectors, gains, towers, loops, critic=network.critic)
+    return Model(
+        section,
+        heads,
+        inputs,
+        vectors,
+        gains,
+        towers,
+        loops,
+        critic=network.critic,
+        frame_stack=stack,
+    )

@@ -42,6 +42,7 @@ class Structure:
     steps: int  # the rollout's length
     fixed_epochs: int | None
     watch_return: bool
+    time_limit: int | None  # the lowest of any member
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -255,7 +256,8 @@ def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     watch_return = any(config.stop.mean_return is not None for config in configs)
     steps = max(rollout_length(config, env) for config in configs)
     fixed_epochs = epochs.pop() if len(epochs) == 1 else None
-    return Structure(static, knots, cosine, steps, fixed_epochs, watch_return)
+    limit = min(filter(None, (time_limit(config, env) for config in configs)), default=None)
+    return Structure(static, knots, cosine, steps, fixed_epochs, watch_return, limit)
 
 
 def time_limit(config: Config, env: Env) -> int | None:

@@ -38,9 +38,8 @@ class ObservationEntry(NamedTuple):
 def entries(config: Config, env: Env) -> list[ObservationEntry]:
     network, leaves = config.network, jax.tree.leaves_with_path(env.spec.observation)
     shapes = [space.shape if isinstance(space, Box) else () for _, space in leaves]
-    found = (
-        layouts(network.image_layout, shapes) if network.has_image_torso else [None] * len(leaves)
-    )
+    found = layouts(network.image_layout, shapes, env.spec.frame_stack)
+    found = found if network.has_image_torso else [None] * len(leaves)
     peaks = env.peaks or [math.nan] * len(leaves)
     return [
         ObservationEntry(

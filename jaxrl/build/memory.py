@@ -189,6 +189,7 @@ class MemoryEstimate(NamedTuple):
         return ConfigError(
             f"{keys[0]}: {who} about {size_text(need)} of memory ({size_text(size)} each for "
             f"{what}), and {owner} allows {size_text(limit)}. Lower {' or '.join(keys)}."
+            + (f" {advice}" if (advice := planner_for(config).memory_advice()) else "")
         )
 
 

@@ -56,7 +56,7 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
         "action_rescaled": getattr(spec.action, "rescaled", False),
         "images": images(config, group.env),
         "time_limit": time_limit(config, group.env),
-        "notes": list(group.env.notes),
+        "notes": [*group.env.notes, *planner_for(config).memory_notes(batch.program.setup.regime)],
         "iteration": _iteration(config),
         "settings": [_point(each, swept[id(each)], batch) for each in configs_of(group.members)],
         "pbt": to_data(config.pbt),

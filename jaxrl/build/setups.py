@@ -49,6 +49,7 @@ def make_setup(
         structure.fixed_epochs,
         epochs if "update" in fuse else Epochs,
         fused_loops.valuation(target) if "values" in fuse else Valuation(),
+        time_limit=structure.time_limit,
     )
     gradient = fused.gradient if fuse.get("gradient") == TRITON else None
     regime: Any = make_regime(config, actor, backend, gradient)

@@ -67,6 +67,9 @@ class ReplayConfig(AgentConfig):
     sequence_length: Annotated[int, count()] = 16
     replay_capacity: Annotated[int, count()] = 10_000
     """The newest env steps that each member keeps."""
+    replay_episodes: Annotated[int | None, count(optional=True)] = None
+    """How many episodes those steps may span. Replay needs room for one more observation for each.
+    null: one for 16 steps, or more for small observations or a short time limit."""
     batch_size: Annotated[int, count()] = 128
     """Env steps per gradient step, drawn with replacement."""
     warmup_env_steps: Annotated[int, count(0)] = 10_000

@@ -74,6 +74,8 @@ class EnvConfig(Section):
     """Treat the time limit as the task's true end: do not bootstrap through it."""
     wrappers: Annotated[tuple[Annotated[WrapperConfig, short_form("id")], ...], ONE_OR_MORE] = ()
     """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
+    frame_stack: Annotated[int, count(1, 256)] = 1
+    """Observe this many of the latest frames, along a new first axis. Replay holds each once."""
     log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
     """Keys of the env's `info` to log."""
     use_action_mask: Flag = True

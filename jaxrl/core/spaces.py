@@ -91,6 +91,13 @@ class EnvSpec:
     # The NumPy dtype in which a Python env takes its actions. JAX may lack it, as it does int64.
     action_dtype: str | None = None
     revision: int = REVISION
+    frame_stack: int = 1  # the length of the first axis of each `stacked` entry
+
+    @property
+    def stacked(self) -> Any:
+        """For each entry of the observation, whether it is a stack of frames. The mask never is."""
+        flags = conform(self.observation, self.observation, lambda *_: self.frame_stack > 1)
+        return {**flags, ACTION_MASK: False} if self.masked else flags
 
     def zeros(self, *batch: int) -> Any:
         """A blank observation with the given leading axes."""
@@ -103,12 +110,13 @@ class EnvSpec:
         data = {"observation": observation, "action": action, "masked": self.masked}
         if self.revision > 1:
             data |= {"action_dtype": self.action_dtype, "revision": self.revision}
-        return data
+        return data | ({"frame_stack": self.frame_stack} if self.frame_stack > 1 else {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
-        spaces = _from_json(data["observation"]), _from_json(data["action"])
-        return cls(*spaces, data["masked"], data.get("action_dtype"), data.get("revision", 1))
+        observation, action = _from_json(data["observation"]), _from_json(data["action"])
+        later = {key: data[key] for key in ("action_dtype", "frame_stack") if key in data}
+        return cls(observation, action, data["masked"], revision=data.get("revision", 1), **later)
 
 
 def conform(space: SpaceTree, value: Any, convert: Callable[[Space, Any], Any]) -> Any:

@@ -21,6 +21,7 @@ from jaxrl.envs.protocol import Env, Params
 from jaxrl.envs.repeat import Repeated
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.envs.simulator import Pose
+from jaxrl.envs.stacking import Stacked
 from jaxrl.errors import ConfigError
 
 Act = Callable[[Any], Any]  # from one observation to an action; it may keep a recurrent state
@@ -43,6 +44,8 @@ def record_episode(
 
     With `poses`, the env must have a MuJoCo model, whose poses take the place of the pictures.
     """
+    if isinstance(env, Stacked):
+        env, act = env.inner, env.on_frames(act)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

@@ -43,7 +43,7 @@ class Env(abc.ABC):
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
     peaks: tuple[float, ...] = ()
     # Whether the compiled program calls back into Python, where an exception would end it.
-    calls_python = False
+    calls_python: bool = False
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:

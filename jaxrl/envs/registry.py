@@ -13,6 +13,7 @@ from jaxrl.envs.host.env import PythonEnv
 from jaxrl.envs.host.recipe import GYMNASIUM
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.repeat import repeated
+from jaxrl.envs.stacking import with_frame_stack
 from jaxrl.errors import ConfigError
 
 
@@ -27,7 +28,7 @@ def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
             "env.randomize: a Python env has no params to draw. Draw them in its own reset, or in "
             "a wrapper."
         )
-    return repeated(env, times)
+    return with_frame_stack(repeated(env, times), config.frame_stack)
 
 
 def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.envs.layered import Layered
 from jaxrl.envs.protocol import Env, EnvPool, HostEnv, JaxEnv, Params, StepOutcome
 
 
@@ -22,13 +23,12 @@ def repeated(env: JaxEnv | HostEnv, times: int) -> JaxEnv | HostEnv:
     return _RepeatedJax(env, times) if isinstance(env, JaxEnv) else _RepeatedHost(env, times)
 
 
-class Repeated(Env):
+class Repeated(Layered):
     """What the two kinds of env share. The limits of `inner` count its own steps."""
 
     def __init__(self, inner: Any, times: int) -> None:
-        self.inner, self.times, self.spec = inner, times, inner.spec
-        for name in ("traced_params", "metrics", "warnings", "peaks", "calls_python"):
-            setattr(self, name, getattr(inner, name))
+        super().__init__(inner)
+        self.times = times
         self.notes = (*inner.notes, f"Each env step repeats its action {times} times.")
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
@@ -36,17 +36,7 @@ class Repeated(Env):
         return limit and -(-limit // self.times)
 
     def capped(self, steps: int) -> Env:
-        return type(self)(self.inner.capped(steps * self.times), self.times)
-
-    def with_every_param(self) -> tuple[Env, dict[str, float]]:
-        inner, values = self.inner.with_every_param()
-        return type(self)(inner, self.times), values
-
-    def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
-        return self.inner.action_bounds(params)
-
-    def check(self, params: Mapping[str, float]) -> None:
-        self.inner.check(params)
+        return super().capped(steps * self.times)
 
 
 def _joined(so_far: StepOutcome, new: StepOutcome, metrics: Sequence[str], xp: Any) -> StepOutcome:

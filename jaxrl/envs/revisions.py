@@ -7,6 +7,7 @@ Under revision 1:
 - `env.max_episode_steps` cuts an episode from outside, unseen by the env and its wrappers.
 - Brax's `AutoResetWrapper` stays in place, and the limit of its `EpisodeWrapper` is not read.
 - A Brax env keeps no spare start state, and its `metrics` are logged only if `env.log_info` asks.
+- Replay holds each step with its observation and its successor, and no frames.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ from jaxrl.learning.agent import ReplayAgent
 from jaxrl.learning.batch import Batch, Networks, Observations, Predecessors
 from jaxrl.learning.updates import AGENT_KEYS, GradientStep, StepSums
 from jaxrl.ops import priorities, returns
+from jaxrl.ops.frames import Frames
 from jaxrl.ops.replay import Replay, Ring, Window
 
 PRIORITY_TERM = "td_error"  # the logged value from which priorities are made
@@ -55,6 +56,7 @@ class Due(NamedTuple):
     cursor: Array  # the slot of its first step
     written: Array  # the steps that it adds to this shard's replay
     size: Array  # the filled slots after that
+    size_before: Array
     gradient_steps: Array
     target_updates: Array  # [U + 1] how many come before each gradient step, and after the last
     noise: Array | None  # [U, ...] for the draws from replay, unless that would be large
@@ -82,6 +84,7 @@ class ReplayRegime:
     step: GradientStep
     length: int  # of a window
     cheap_gates: bool  # a loop that ends early costs no round trip to the host
+    frames: Frames | None = None  # of one shard's replay
 
     @property
     def actor(self) -> NetworkActor:
@@ -100,7 +103,9 @@ class ReplayRegime:
         return learner._replace(extra=TargetState(learner.weights.flat, clocks))
 
     def replay(self, rollout: Rollout) -> Replay:
-        return Replay.of(rollout, self.config.replay_capacity // self.step.shards.count)
+        return Replay.of(
+            rollout, self.config.replay_capacity // self.step.shards.count, self.frames
+        )
 
     def init_memory(self, rollout: Rollout) -> ReplayMemory:
         replay = self.replay(rollout)
@@ -158,10 +163,10 @@ class ReplayRegime:
             noise = None
             if len(index) * self.windows <= _MOST_DRAWS_AHEAD:
                 noise = jax.vmap(lambda i: self.noise(jax.random.fold_in(key, i), memory))(index)
-            cursor = replay.moved_on(memory.ring, before).cursor[0]
+            start = replay.moved_on(memory.ring, before)
             size = replay.moved_on(memory.ring, before + written).size[0]
             counts = jnp.diff(made, prepend=0, append=targets)
-            return Due(key, cursor, written, size, due, counts, noise)
+            return Due(key, start.cursor[0], written, size, start.size[0], due, counts, noise)
 
         return jax.vmap(one)(keys, jnp.cumsum(steps) - steps, steps)
 
@@ -182,10 +187,14 @@ class ReplayRegime:
         record: int = 0,
     ) -> tuple[Learner, ReplayMemory, StepSums, Minibatch | None]:
         replay, tree = self.replay(rollout), memory.priorities
-        ring, slots = replay.write(memory.ring._replace(cursor=due.cursor[None]), rollout)
+        ring = memory.ring._replace(cursor=due.cursor[None], size=due.size_before[None])
+        ring, slots = replay.write(ring, rollout)
         ring = ring._replace(size=due.size[None])
         if tree is not None:
             tree = priorities.update(tree, slots, tree.largest, slots < replay.capacity)
+            if ring.lost is not None:
+                slots, lost = replay.lost_slots(ring, len(slots))
+                tree = priorities.update(tree, slots, jnp.zeros(1), lost)
         weights = self.actor.observe(learner.weights, rollout, self.step.shards)
         count = jnp.where(active, due.gradient_steps, 0)
         # The loop may end at the last step that is due, so all later target updates follow it.

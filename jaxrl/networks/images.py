@@ -47,14 +47,25 @@ class ImageLayout(NamedTuple):
         return stacked.reshape(-1, height, width, channels)
 
 
-def layouts(setting: str, shapes: Sequence[tuple[int, ...]]) -> list[ImageLayout | None]:
+def layouts(
+    setting: str, shapes: Sequence[tuple[int, ...]], frame_stack: int = 1
+) -> list[ImageLayout | None]:
     """The layout of each entry under `network.image_layout`; None for one that is no image.
 
     An image has two to four axes. Beside one with fewer, `auto` takes none with four for an image.
+    Under `env.frame_stack`, an entry is read by the shape of one frame, which has two or three.
     """
+    if frame_stack > 1:
+        return [_stack_layout(setting, shape) for shape in shapes]
     stacks = setting != "auto" or not any(len(shape) in (2, 3) for shape in shapes)
     most = 4 if stacks else 3
     return [_layout(setting, shape) if 2 <= len(shape) <= most else None for shape in shapes]
+
+
+def _stack_layout(setting: str, shape: tuple[int, ...]) -> ImageLayout | None:
+    if len(shape) == 3:
+        return ImageLayout(shape, True)
+    return _layout(setting, shape) if len(shape) == 4 else None
 
 
 def _layout(setting: str, shape: tuple[int, ...]) -> ImageLayout:

@@ -45,6 +45,7 @@ class Tower(nn.Module):
     gains: Mapping[str, float] | None
     custom: CustomModules
     loops: TimeLoops
+    frame_stack: int
 
     @nn.compact
     def __call__(
@@ -61,7 +62,7 @@ class Tower(nn.Module):
                 x = self.custom.torso_in(self)(x)
         elif config.has_image_torso:
             init = _initializers(self.gains is not None, math.sqrt(2), 1)["kernel_init"]
-            x = torsos.ImageTorso(config, init, name="torso")(x)
+            x = torsos.ImageTorso(config, init, self.frame_stack, name="torso")(x)
         if config.core == "none":
             x = self.layers(joined(torsos.flatten(x)), config.hidden, "hidden")
             carries = jnp.zeros((*first.shape, 0))
@@ -119,6 +120,7 @@ class Model(nn.Module):
     loops: TimeLoops = TimeLoops()
     custom: CustomModules = CustomModules()  # see `build.modules.with_custom_modules`
     critic: bool = False
+    frame_stack: int = 1  # of the observation
 
     @nn.nowrap
     def config_of(self, tower: str) -> NetworkConfig:
@@ -164,7 +166,13 @@ class Model(nn.Module):
         parts = jnp.split(carry, len(self.towers), -1) if self.towers else []
         for (name, heads), part in zip(self.towers.items(), parts, strict=True):
             tower = Tower(
-                self.config_of(name), heads, self.gains, self.custom, self.loops, name=name
+                self.config_of(name),
+                heads,
+                self.gains,
+                self.custom,
+                self.loops,
+                self.frame_stack,
+                name=name,
             )
             more, after = tower(features, first, part, inputs)
             outputs |= more

@@ -94,11 +94,12 @@ class ImageTorso(nn.Module):
 
     config: NetworkConfig
     kernel_init: Any
+    frame_stack: int = 1
 
     @nn.compact
     def __call__(self, features: Any) -> Array:
         leaves = jax.tree.leaves(features)
-        found = layouts(self.config.image_layout, [x.shape[1:] for x in leaves])
+        found = layouts(self.config.image_layout, [x.shape[1:] for x in leaves], self.frame_stack)
         if not any(found):
             shapes = ", ".join(str(list(x.shape[1:])) for x in leaves)
             raise ConfigError(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.types import Rollout
+from jaxrl.ops.frames import FrameRing, Frames
 from jaxrl.ops.rows import RowFormat, merge_axes
 
 
@@ -19,6 +20,16 @@ class Ring(NamedTuple):
     tables: dict[str, Array]  # [capacity, ...]
     cursor: Array  # [1] the slot to write next
     size: Array  # [1] how many slots are filled
+    frames: FrameRing | None = None  # the observations that are not in `tables`
+    # With too little room for frames: how many of the oldest steps have lost theirs, `[1]`, and
+    # the most that ever had.
+    lost: Array | None = None
+    most_lost: Array | None = None
+
+    @property
+    def held(self) -> Array:
+        """How many of the newest steps can be read, `[1]`."""
+        return self.size if self.lost is None else self.size - self.lost
 
 
 class Window(NamedTuple):
@@ -40,17 +51,25 @@ class Replay:
     capacity: int
     num_envs: int
     format: RowFormat
+    frames: Frames | None  # without them, a step's row holds its observation and its successor
 
     @classmethod
-    def of(cls, rollout: Rollout, capacity: int) -> Replay:
+    def of(cls, rollout: Rollout, capacity: int, frames: Frames | None = None) -> Replay:
         """Lay out a buffer of `capacity` steps for rollouts shaped like this one, `[T, N, ...]`."""
-        items = jax.eval_shape(_items, rollout)
-        return cls(capacity, rollout.valid.shape[1], RowFormat.of(items, 1))
+
+        def items(rollout: Rollout) -> Any:
+            return _items(rollout, frames, frames.init() if frames else None)[0]
+
+        row_format = RowFormat.of(jax.eval_shape(items, rollout), 1)
+        return cls(capacity, rollout.valid.shape[1], row_format, frames)
 
     def init(self) -> Ring:
         """Return an empty buffer."""
         blank = [jnp.zeros((self.capacity, *x.shape), x.dtype) for x in self.format.leaves]
-        return Ring(self.format.pack(blank), jnp.zeros(1, jnp.int32), jnp.zeros(1, jnp.int32))
+        zero, frames = jnp.zeros(1, jnp.int32), self.frames
+        lost = zero if frames and frames.episodes < self.capacity else None
+        empty = frames.init() if frames else None
+        return Ring(self.format.pack(blank), zero, zero, empty, lost, lost)
 
     def write(self, ring: Ring, rollout: Rollout) -> tuple[Ring, Array]:
         """Add a rollout's valid steps, which must come first in time-major order.
@@ -66,12 +85,31 @@ class Replay:
         if len(index) > self.capacity:
             kept &= index >= count - self.capacity
         slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
-        rows = self.format.pack(_items(rollout), ring.tables)
+        items, frames = _items(rollout, self.frames, ring.frames)
+        rows = self.format.pack(items, ring.tables)
         tables = {
             name: table.at[slots].set(rows[name], mode="drop", unique_indices=True)
             for name, table in ring.tables.items()
         }
-        return self.moved_on(ring._replace(tables=tables), count), slots[: rollout.valid.size]
+        after = self.moved_on(ring._replace(tables=tables, frames=frames), count)
+        if ring.lost is not None:
+            after = self._with_losses(after, ring.held + count, rollout.valid.size)
+        return after, slots[: rollout.valid.size]
+
+    def _with_losses(self, ring: Ring, held: Array, steps: int) -> Ring:
+        """Count the oldest of `held` steps whose frames a write of up to `steps` has replaced."""
+        assert self.frames is not None and ring.frames is not None and ring.most_lost is not None
+        held = jnp.minimum(held, ring.size)
+        # A step adds up to two frames, and each of them can cost one step.
+        age = held - 1 - jnp.arange(2 * steps)
+        *_, numbers = self.format.take(ring.tables, (ring.cursor - 1 - age) % self.capacity)
+        lost = ring.size - held + ((age >= 0) & ~self.frames.are_intact(ring.frames, numbers)).sum()
+        return ring._replace(lost=lost, most_lost=jnp.maximum(ring.most_lost, lost))
+
+    def lost_slots(self, ring: Ring, steps: int) -> tuple[Array, Array]:
+        """The slots that a write of up to `steps` may just have lost, and which of them it has."""
+        age = ring.held + jnp.arange(2 * steps)
+        return (ring.cursor - 1 - age) % self.capacity, age < ring.size
 
     def moved_on(self, ring: Ring, count: Array) -> Ring:
         """Return the ring with its cursor and size as they are after `count` more steps."""
@@ -84,13 +122,20 @@ class Replay:
         return jax.random.bits(key, (count,))
 
     def draw(self, noise: Array, ring: Ring) -> Array:
-        """Draw a filled slot for each entry of `noise`, uniformly and with replacement."""
-        return (noise % jnp.maximum(ring.size, 1).astype(jnp.uint32)).astype(jnp.int32)
+        """Draw a held step's slot for each entry of `noise`, uniformly and with replacement."""
+        drawn = (noise % jnp.maximum(ring.held, 1).astype(jnp.uint32)).astype(jnp.int32)
+        if ring.lost is None:
+            return drawn
+        return (jnp.where(ring.lost > 0, ring.cursor - ring.held, 0) + drawn) % self.capacity
 
     def steps(self, ring: Ring, slots: Array) -> tuple[Rollout, Array]:
         """Return the steps in `slots` and the env that took each, with the axes of `slots`."""
-        steps, env = self.format.take(ring.tables, slots)
-        return steps, env
+        steps, env, numbers = self.format.take(ring.tables, slots)
+        if self.frames is None or ring.frames is None:
+            return steps, env
+        obs = self.frames.read(ring.frames, numbers[..., :-1], steps.obs)
+        next_obs = self.frames.read(ring.frames, numbers[..., 1:], steps.next_obs)
+        return steps._replace(obs=obs, next_obs=next_obs), env
 
     def window(self, ring: Ring, slots: Array, start: int, length: int) -> Window:
         """Read a sequence of one env's steps around each slot.
@@ -106,7 +151,7 @@ class Replay:
         if (start, length) == (0, 1):
             steps, env = self.steps(ring, slots[None])
             return Window(steps._replace(valid=jnp.ones(age.shape, bool)), env, slots[None], age)
-        held = (age >= 0) & (age < ring.size)
+        held = (age >= 0) & (age < ring.held)
         slot = jnp.where(held, (slots + ahead) % self.capacity, slots)
         steps, env = self.steps(ring, slot)
         # If a run stopped after only some envs had stepped and was then extended, the slot
@@ -115,6 +160,11 @@ class Replay:
         return Window(steps._replace(valid=held), env, slot, age)
 
 
-def _items(rollout: Rollout) -> Any:
-    env = jnp.broadcast_to(jnp.arange(rollout.valid.shape[1]), rollout.valid.shape)
-    return merge_axes((rollout._replace(valid=None), env))  # type: ignore[arg-type]
+def _items(rollout: Rollout, frames: Frames | None, ring: FrameRing | None) -> tuple[Any, Any]:
+    """The rows of a rollout's steps, `[T * N, ...]`, and the ring with their frames added."""
+    env, numbers = jnp.broadcast_to(jnp.arange(rollout.valid.shape[1]), rollout.valid.shape), None
+    if frames is not None and ring is not None:
+        ring, numbers = frames.write(ring, rollout)
+        obs, next_obs = frames.without(rollout.obs), frames.without(rollout.next_obs)
+        rollout = rollout._replace(obs=obs, next_obs=next_obs)
+    return merge_axes((rollout._replace(valid=None), env, numbers)), ring  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.build.interface import entries, size_advice
 from jaxrl.build.programs import MemberBatch
+from jaxrl.build.regimes import planner_for
 from jaxrl.training.population import fetch
 from jaxrl.training.program import MemberStats
 from jaxrl.training.state import Fault, State
@@ -62,6 +63,14 @@ def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, 
         # In the remaining case, the plan has already given this warning.
         fix = "If they are codes or counts, set network.scale_images to false."
         yield f"{start}, once divided by 255. {fix}", "observations"
+
+
+def memory_alerts(batch: MemberBatch, state: State) -> Iterator[str]:
+    """Yield the regime's warnings about its memory. Every process must call this."""
+    members = len(batch.group.members)
+    return planner_for(batch.group.config).memory_warnings(
+        state.memory, lambda x: fetch(x, members)
+    )
 
 
 def divergence_alerts(

@@ -332,6 +332,8 @@ class Driver:
         }
 
     def _save(self, record: dict[str, Any]) -> None:
+        for text in alerts.memory_alerts(self.batch, self.state):
+            self.context.display.warn(text, "replay")
         # At a log point, the device resets its sums of metrics only for members that still run.
         written = self.history.logged == self.stats.iteration
         self.state = self.program.clear_windows(self.state, written)

@@ -1,9 +1,13 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.ops import priorities
+from jaxrl.ops.frames import Frames, entries_of
 from jaxrl.ops.replay import Replay
 from tests.probes import rollout_of
 
@@ -57,6 +61,54 @@ def test_a_window_follows_one_env_and_never_crosses_the_cursor():
 def test_a_window_ends_where_a_budget_cut_a_row():
     replay, ring = filled(9, [[0, 100]], [[1, -1]], [[2, 101]], [[3, 102]])
     assert windows(replay, ring, 0, 2) == [[0, 1], [1], [2, 3], [3], [100], [101, 102], [102]]
+
+
+def stacked_play(random, stack, length, writes, share):
+    """Rollouts of 3 envs with no two frames alike, of which the budget cuts some short."""
+    frames = itertools.count(1)
+    now, first = [[next(frames)] * stack for _ in range(3)], [True] * 3
+    for write in range(writes):
+        obs, after = np.zeros((2, length, 3, stack))
+        starts, valid = np.zeros((2, length, 3), bool)
+        for t, env in list(np.ndindex(length, 3))[: -1 if write % 7 == 3 else None]:
+            obs[t, env], starts[t, env], valid[t, env] = now[env], first[env], True
+            after[t, env] = now[env] = [*now[env][1:], next(frames)]
+            first[env] = random.random() < (share if write < writes // 2 else 0)
+            now[env] = [next(frames)] * stack if first[env] else now[env]
+        wide = [x[..., None].repeat(33, -1).squeeze(2) if stack == 1 else x for x in (obs, after)]
+        yield rollout_of(wide[0], next_obs=wide[1], first=starts, valid=valid)
+
+
+@pytest.mark.parametrize(
+    ("stack", "length", "episodes", "share"),
+    [(4, 2, 20, 0.3), (1, 1, 3, 0.5), (3, 2, 2, 1), (2, 25, 5, 0.5)],
+)
+def test_frames_give_back_the_steps_that_were_written(stack, length, episodes, share):
+    shape = (33,) if stack == 1 else (stack,)
+    spec = EnvSpec(Box(shape), Discrete((2,), (0,)), frame_stack=stack)
+    rollouts = list(stacked_play(np.random.default_rng(0), stack, length, 40, share))
+    replay = Replay.of(rollouts[0], 20, Frames(entries_of(spec), stack, 3, 20, episodes))
+    ring, steps, noise = replay.init(), [], jnp.arange(20, dtype=jnp.uint32)
+    # The frames' numbers wrap on the way.
+    cursor = jnp.array([replay.frames.period - 50])
+    ring = ring._replace(frames=ring.frames._replace(cursor=cursor))
+
+    @jax.jit
+    def write_and_read(ring, rollout):
+        ring, _ = replay.write(ring, rollout)
+        return ring, replay.steps(ring, replay.draw(noise, ring))[0]
+
+    def rows(rollout):
+        return np.concatenate([rollout.obs, rollout.next_obs, rollout.first[..., None]], -1)
+
+    for rollout in jax.device_get(rollouts):
+        ring, drawn = jax.device_get(write_and_read(ring, rollout))
+        steps += map(tuple, rows(rollout)[rollout.valid])
+        # A step needs a frame, and each later one that starts an episode needs two.
+        later = np.cumsum([0] + [1 + step[-1] for step in steps[::-1]])[:-1]
+        held = min(20, (later < 20 + episodes).sum())
+        assert ring.held == held and set(map(tuple, rows(drawn))) == set(steps[-held:])
+    assert held == 20 and (episodes == 20 or ring.most_lost > 0)
 
 
 @pytest.mark.parametrize("updates", [0, 1_000_000])

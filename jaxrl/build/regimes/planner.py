@@ -29,12 +29,13 @@ class PlannedCounts(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """Where a regime runs. Kernels may replace the last two."""
+    """Where a regime runs. Kernels may replace `make_epochs` and `valuation`."""
 
     platform: str = "cpu"
     fixed_epochs: int | None = None  # the count, if it is the same for every member and iteration
     make_epochs: Callable[..., Epochs] = Epochs
     valuation: Valuation = Valuation()
+    time_limit: int | None = None  # of the env
 
 
 class Planner(abc.ABC):
@@ -106,6 +107,18 @@ class Planner(abc.ABC):
         """The key that sets the size of what is trained on at once."""
         episodes = self.config.collect.episodes_per_env
         return "env.max_episode_steps" if episodes else "collect.steps_per_env"
+
+    def memory_notes(self, regime: Regime) -> Iterator[str]:
+        """What `explain` says of the memory that the regime keeps between iterations."""
+        yield from ()
+
+    def memory_advice(self) -> str | None:
+        """A way for this config to keep less memory and train the same, if there is one."""
+        return None
+
+    def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
+        """What has gone wrong in a population's `memory`. `fetch` copies parts of it to NumPy."""
+        yield from ()
 
     def fixed_epochs(self) -> int | None:
         """The epochs of an iteration, if they are the same in all of them."""

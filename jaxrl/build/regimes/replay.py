@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from jaxrl.config.regimes import ReplayConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import counted, in_words, values_of
-from jaxrl.core.types import Learner, Rollout, Settings
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.types import Learner, Regime, Rollout, Settings
 from jaxrl.errors import ConfigError
 from jaxrl.learning.agent import ReplayAgent
 from jaxrl.learning.replay_regime import PRIORITY_TERM, ReplayRegime
 from jaxrl.learning.updates import GradientStep
+from jaxrl.ops.frames import Frames, entries_of
 from jaxrl.ops.replay import Window
 
 _FEW_GRADIENT_STEPS = 5000
@@ -28,6 +30,8 @@ _LARGE_LAG = 0.02  # of the steps after warm-up; a value spreads back about one 
 # A block that ends early, as at a log point, has been planned in full. A CPU pays for that.
 _LONGEST_BLOCK, _LONGEST_CPU_BLOCK = 64, 16
 _BLOCK_NUMBERS, _NUMBERS_PER_STEP = 2**15, 32  # in a block's plan and records; roughly, for a step
+# Replay has room for episodes of this many steps, and for as many more as fit into these bytes.
+_SHORT_EPISODE, _EPISODE_BYTES = 16, 2**23
 _PLANNED_KEYS = (
     "env_steps_per_update",
     "warmup_env_steps",
@@ -51,7 +55,46 @@ class ReplayPlanner(Planner):
     ) -> ReplayRegime:
         agent, length = step.actor.agent, self.config.window_length
         assert isinstance(agent, ReplayAgent)
-        return ReplayRegime(agent, self.keys, step, length, backend.platform == "cpu")
+        frames = self._frames(step.actor.spec, backend)
+        return ReplayRegime(agent, self.keys, step, length, backend.platform == "cpu", frames)
+
+    def _frames(self, spec: EnvSpec, backend: Backend) -> Frames | None:
+        entries, shards = entries_of(spec), self.config.runtime.env_shards
+        if not entries or spec.revision == 1:
+            return None
+        steps, envs = self.keys.replay_capacity // shards, self.config.collect.num_envs // shards
+        if self.keys.replay_episodes:
+            episodes = -(-self.keys.replay_episodes // shards)
+        else:
+            length = max(1, min(_SHORT_EPISODE, 3 * (backend.time_limit or steps) // 4))
+            size = sum(frame.size * frame.dtype.itemsize for frame, _ in entries.values())
+            episodes = max(steps // length, _EPISODE_BYTES // max(size, 1))
+        return Frames(entries, spec.frame_stack, envs, steps, min(steps, episodes + envs))
+
+    def memory_notes(self, regime: Regime) -> Iterator[str]:
+        assert isinstance(regime, ReplayRegime)
+        if frames := regime.frames:
+            episodes = frames.episodes * self.config.runtime.env_shards
+            what = "frame" if frames.stack > 1 else "observation"
+            yield f"Replay holds each {what} once, and has room for {counted(episodes, 'episode')}."
+
+    def memory_advice(self) -> str | None:
+        if not any("FrameStack" in str(entry.id) for entry in self.config.env.wrappers):
+            return None
+        return (
+            "A wrapper stacks frames, so replay holds each of them many times. Remove it from "
+            "env.wrappers, and set env.frame_stack."
+        )
+
+    def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
+        if memory.ring.most_lost is not None and (
+            lost := fetch(memory.ring.most_lost).sum(1).max()
+        ):
+            yield (
+                f"Episodes were shorter than replay has room for, so it dropped up to {lost:,} of "
+                f"its {self.keys.replay_capacity:,} steps early. In a new run, set "
+                "agent.replay_episodes to agent.replay_capacity divided by their mean length."
+            )
 
     def example_targets(
         self, step: GradientStep, learner: Learner, rollout: Rollout, settings: Settings
@@ -91,6 +134,8 @@ class ReplayPlanner(Planner):
 
     def warnings(self, counts: PlannedCounts) -> Iterator[str]:
         agent = self.keys
+        if advice := self.memory_advice():
+            yield advice
         if agent.replay_capacity < agent.batch_size:
             yield (
                 f"Replay holds {agent.replay_capacity:,} steps, fewer than a batch of "
