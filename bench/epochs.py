@@ -13,6 +13,7 @@ import common
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.report import plots
+from jaxrl.report.layout import Panel
 from jaxrl.report.series import Series
 from jaxrl.report.statistics import summarize
 
@@ -41,8 +42,8 @@ def study(seeds, out, overrides):
         ["setting", "seconds", "return at 100", "final return", "greedy return"], rows
     )
     panels = [
-        [("train_return", "iterations"), ("train_return", "seconds")],
-        [("epochs_run", "iterations"), ("approx_kl", "iterations")],
+        [Panel("train_return", "iterations"), Panel("train_return", "seconds")],
+        [Panel("epochs_run", "iterations"), Panel("approx_kl", "iterations")],
     ]
     out.write_bytes(plots.figure(series, panels, out.suffix[1:]))
 

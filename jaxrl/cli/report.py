@@ -4,13 +4,16 @@ import enum
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxrl.errors import ConfigError
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
+
+if TYPE_CHECKING:
+    from jaxrl.report.series import Series
 
 
 class Axis(enum.StrEnum):
@@ -24,6 +27,17 @@ def report(
     x: Annotated[
         Axis, typer.Option("--x", case_sensitive=False, help="The x axis.")
     ] = Axis.env_steps,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME...",
+            help="Columns of metrics.csv to plot; * stands for any text. Default: returns and "
+            "diagnostics.",
+        ),
+    ] = None,
+    smooth: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Average each curve over N log rows.")
+    ] = 1,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -31,7 +45,11 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Plot learning curves and diagnostics, and print the final table."""
+    """Plot each env's learning curves, and print the results and how the runs differ."""
+    # An option takes one word, so the further words of `--metric a b` arrive among the folders.
+    words = [f for f in folders[1:] if metric and str(f) == f.name and not os.path.exists(f)]
+    folders = folders[:1] + [folder for folder in folders[1:] if folder not in words]
+    patterns = [name for word in (*(metric or ()), *words) for name in str(word).split(",") if name]
     runs = _named([RunFolder.existing(folder) for folder in folders])
     out = out or folders[0].expanduser() / "report.html"
     kind = out.suffix.lower().lstrip(".")
@@ -41,27 +59,56 @@ def report(
         run.prepare_output(out)
 
     from jaxrl.cli.tables import table
-    from jaxrl.report import page, plots
-    from jaxrl.report.series import HEADER, NEEDED, split_run
+    from jaxrl.report import layout, page, plots
+    from jaxrl.report.series import HEADER
     from jaxrl.report.statistics import METHOD
+
+    series, differences = _read(runs)
+    panels = layout.grid(series, layout.chosen_metrics(series, patterns), x.value)
+    drawn, note = layout.best(series), ""
+    if len(drawn) < len(series):
+        note = f"Only the {len(drawn)} best of {len(series):,} settings are drawn."
+        print(note, file=sys.stderr)
+    picture = plots.figure(drawn, panels, "svg" if kind == "html" else kind, smooth)
+    results = [list(HEADER), *(each.table_row() for each in series)]
+    if len(layout.by_env(series)) > 1:
+        envs = ["env", *(each.env for each in series)]
+        results = [[env, *row] for env, row in zip(envs, results, strict=True)]
+    tables, text = {"Results": results}, f"{table(results[0], results[1:])}\n{METHOD}"
+    if differences[1:]:
+        if len(differences[0]) > max(5, len(differences)):  # many runs read better as rows
+            differences[0][0] = "run"
+            differences = [list(column) for column in zip(*differences, strict=True)]
+        tables["Keys in which the runs differ"] = differences
+        text += f"\n\nThe runs differ in these keys:\n{table(differences[0], differences[1:])}\n"
+    elif len(differences[0]) > 2:
+        text += "\nThe runs have the same config."
+    configs = {name: run.config.read_text("utf-8", "replace") for name, run in runs.items()}
+    files.replace(out, page.page(picture, tables, configs, note) if kind == "html" else picture)
+    print(f"{text}\n{out}")
+
+
+def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:
+    """The series of these runs, and the table of the keys in which they differ, with its header."""
+    from jaxrl.report.differences import differences, env_names, keys_by_member
+    from jaxrl.report.series import NEEDED, split_run
     from jaxrl.storage import documents
     from jaxrl.storage.table import read_metrics
 
-    series = []
+    keys, series = {}, []
+    for name, run in runs.items():
+        try:
+            keys[name] = keys_by_member(run.config)
+        except ConfigError as error:  # its curves are still of use
+            print(f"The config of {name} is left out of the comparison. {error}", file=sys.stderr)
+    names = env_names(each["env.id"] for run in keys.values() for each in run)
     for name, run in runs.items():
         members = documents.read(run.summary, documents.Summary)["members"]
+        known = {number: names[each["env.id"]] for number, each in enumerate(keys.get(name, ()))}
+        envs = [known.get(member["member"], "unknown env") for member in members]
         prefix = name if len(runs) > 1 or not members[0]["settings"] else ""
-        series += split_run(prefix, members, read_metrics(run.metrics, NEEDED))
-    note = ""
-    if len(series) > plots.MOST_CURVES:
-        note = f"Only the {plots.MOST_CURVES} best of {len(series):,} settings are drawn."
-        print(note, file=sys.stderr)
-    best = sorted(series, key=lambda each: -each.final_return())[: plots.MOST_CURVES]
-    picture = plots.overview(best if note else series, x.value, "svg" if kind == "html" else kind)
-    rows = [each.table_row() for each in series]
-    configs = {name: run.config.read_text("utf-8", "replace") for name, run in runs.items()}
-    files.replace(out, page.page(picture, rows, configs, note) if kind == "html" else picture)
-    print(f"{table(HEADER, rows)}\n{METHOD}\n{out}")
+        series += split_run(prefix, members, read_metrics(run.metrics, NEEDED), envs)
+    return series, [["key", *keys], *differences(keys)]
 
 
 def _named(runs: list[RunFolder]) -> dict[str, RunFolder]:

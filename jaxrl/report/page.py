@@ -6,7 +6,6 @@ import base64
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from jaxrl.report.series import HEADER
 from jaxrl.report.statistics import METHOD
 
 _STYLE = """
@@ -17,7 +16,7 @@ img { width: 100%; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .35rem .8rem; border-bottom: 1px solid #d8dee4;
          white-space: nowrap; }
-td:first-child { white-space: normal; min-width: 10rem; }
+td:first-child { white-space: normal; min-width: 10rem; overflow-wrap: break-word; }
 pre { background: #f6f8fa; padding: 1rem; }
 summary { cursor: pointer; }
 """
@@ -27,17 +26,23 @@ def _row(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def page(svg: bytes, rows: Sequence[Sequence[str]], configs: Mapping[str, str], note: str) -> bytes:
+def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    cells = _row("th", rows[0]) + "".join(_row("td", row) for row in rows[1:])
+    return f'<h2>{title}</h2>\n<div class="scroll"><table>{cells}</table></div>'
+
+
+def page(
+    svg: bytes, tables: Mapping[str, Sequence[Sequence[str]]], configs: Mapping[str, str], note: str
+) -> bytes:
     """Return the page as UTF-8.
 
     Args:
         svg: The figure with the learning curves.
-        rows: The table of results, with the columns of `HEADER`.
+        tables: The rows of each table, with the header first, by the table's title.
         configs: The text of each run's config, by the run's name.
         note: A sentence to add above the figure, or "".
     """
     title, picture = escape(", ".join(configs)), base64.b64encode(svg).decode()
-    cells = _row("th", HEADER) + "".join(_row("td", row) for row in rows)
     details = (
         f"<details><summary>{escape(name)}</summary><pre>{escape(text)}</pre></details>"
         for name, text in configs.items()
@@ -49,8 +54,7 @@ def page(svg: bytes, rows: Sequence[Sequence[str]], configs: Mapping[str, str], 
 <h1>{title}</h1>
 <p>{METHOD} A member that has stopped leaves its curve. {escape(note)}</p>
 <img alt="Learning curves and diagnostics" src="data:image/svg+xml;base64,{picture}">
-<h2>Results</h2>
-<div class="scroll"><table>{cells}</table></div>
+{"".join(_table(*each) for each in tables.items())}
 <h2>Configs</h2>
 {"".join(details)}
 </body></html>

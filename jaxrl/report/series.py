@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxrl.config.values import by_setting
+from jaxrl.config.values import by_setting, label
 from jaxrl.report.statistics import Estimate, interquartile_mean, summarize
 
 AXES = {"env_steps": "env_steps", "iterations": "iteration", "seconds": "seconds"}
@@ -26,26 +26,29 @@ class Series:
     name: str
     members: Sequence[Mapping[str, Any]]  # their entries in summary.json
     rows: pd.DataFrame  # their rows of metrics.csv
+    env: str = ""
 
     def has(self, metric: str) -> bool:
         """Return whether any member has logged a number for `metric`."""
         column = self.rows.get(metric)
         return column is not None and column.dtype.kind in "iuf" and bool(column.notna().any())
 
-    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate]:
+    def curve(self, metric: str, axis: str, smooth: int = 1) -> tuple[np.ndarray, Estimate]:
         """Return points on the x axis, and the metric's interquartile mean over seeds at each.
 
-        A seed is interpolated between its rows, and left out before its first and after its last.
+        A seed's values are averaged over `smooth` log rows, centred so that the curve does not lag.
+        The seed is interpolated between them, and keeps its last value until its log ends.
         """
         rows = self.rows[np.isfinite(self.rows[metric])]
         if metric == "train_return":
             rows = _with_short_ends_pooled(rows)
-        rows = rows[["member", AXES[axis], metric]]
         grid = np.unique(rows[AXES[axis]].to_numpy(float))
         if len(grid) > _POINTS:
             grid = np.linspace(grid[0], grid[-1], _POINTS)
-        seeds = [each.to_numpy(float).T for _, each in rows.groupby("member")]
-        values = [np.interp(grid, x, y, left=np.nan, right=np.nan) for _, x, y in seeds]
+        x = self.rows[AXES[axis]].to_numpy(float)
+        y = rows[metric].reindex(self.rows.index).to_numpy(float)
+        seeds = self.rows.groupby("member").indices.values()
+        values = [_on_grid(grid, x[own], y[own], smooth) for own in seeds]
         return grid, interquartile_mean(np.array(values).reshape(len(seeds), len(grid)))
 
     def final_return(self) -> float:
@@ -64,13 +67,24 @@ class Series:
         ]
         steps = [max(m["env_steps"], last["env_steps"].get(m["member"], 0)) for m in self.members]
         return [
-            self.name,
+            self.name or "all",
             f"{len(self.members):,}",
             summarize([member["eval_return"] for member in self.members]),
             summarize(train),
             f"{min(steps):,}" + (f" to {max(steps):,}" if max(steps) > min(steps) else ""),
             ", ".join(f"{name} ({n})" if len(reasons) > 1 else name for name, n in reasons.items()),
         ]
+
+
+def _on_grid(grid: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> np.ndarray:
+    """One seed's values at these points. `y` is NaN in the rows that have no value."""
+    logged = ~np.isnan(y)
+    if not logged.any():
+        return np.full(len(grid), np.nan)
+    if smooth > 1:
+        window = pd.Series(y).rolling(min(smooth, 2 * len(y)), min_periods=1, center=True)
+        y = window.mean().to_numpy()
+    return np.where(grid <= x[-1], np.interp(grid, x[logged], y[logged], left=np.nan), np.nan)
 
 
 def _with_short_ends_pooled(rows: pd.DataFrame) -> pd.DataFrame:
@@ -84,14 +98,23 @@ def _with_short_ends_pooled(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def split_run(
-    name: str, members: Sequence[Mapping[str, Any]], metrics: pd.DataFrame
+    name: str, members: Sequence[Mapping[str, Any]], metrics: pd.DataFrame, envs: Sequence[str]
 ) -> list[Series]:
-    """Make one series for each combination of swept settings in a run."""
-    return [
-        Series(
-            f"{name} {setting}".strip(),
-            some,
-            metrics[metrics["member"].isin([m["member"] for m in some])],
-        )
-        for setting, some in by_setting(members).items()
-    ]
+    """Make one series for each combination of swept settings in a run.
+
+    `envs` names each member's env. A series' name leaves that out, since it has its own panels.
+    """
+    own = dict(zip((member["member"] for member in members), envs, strict=True))
+    series = []
+    for some in by_setting(members).values():
+        numbers, settings = [member["member"] for member in some], some[0]["settings"]
+        setting = label(_without_env(settings) if len(set(envs)) > 1 else settings)
+        rows = metrics[metrics["member"].isin(numbers)]
+        series.append(Series(f"{name} {setting}".strip(), some, rows, own[numbers[0]]))
+    return series
+
+
+def _without_env(settings: Mapping[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in settings.items() if key != "env.id"}
+    section = rest.pop("env", None) or {}
+    return {f"env.{key}": value for key, value in section.items() if key != "id"} | rest

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from jaxrl.report import layout, plots
 from jaxrl.report.series import Series
 from jaxrl.report.statistics import interquartile_mean
 
@@ -44,7 +45,29 @@ def test_a_last_row_of_a_few_episodes_is_pooled_with_the_one_before():
     assert Series("a", [], rows).curve("train_return", "env_steps")[1].mean.tolist() == [5, 10, 9]
 
 
-def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
+def test_a_seed_with_no_episode_in_its_last_row_stays_in_the_mean():
+    rows = pd.DataFrame({"member": [0, 1, 0, 1], "env_steps": [1, 1, 2, 2], "x": [1, 3, np.nan, 7]})
+    assert Series("a", [], rows).curve("x", "env_steps")[1].mean.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("values", "smooth", "smoothed"),
+    [
+        ([0, 6, 0, 6, 30], 3, [3, 2, 4, 12, 18]),
+        ([0, np.nan, np.nan, 6, np.inf], 3, [0, 6]),  # rare evaluations are not run together
+        ([0, 6, 0, 6, 3], 10**30, [3] * 5),
+    ],
+)
+def test_smoothing_is_a_centred_mean_over_each_seeds_log_rows(values, smooth, smoothed):
+    one = pd.DataFrame({"member": 0, "env_steps": range(5), "x": values})
+    rows = pd.concat([one, one.assign(member=1, x=one.x + 100)], ignore_index=True)
+    _, (_, low, high) = Series("a", [], rows.sort_values("env_steps")).curve(
+        "x", "env_steps", smooth
+    )
+    assert (low.tolist(), (high - 100).tolist()) == (smoothed, smoothed)
+
+
+def make_run(folder, settings, seeds, rows, stopped_by="env_steps", config=None):
     folder.mkdir(parents=True)
     count, steps = len(settings) * seeds, 10 * np.arange(1, rows + 1)
     ended = {
@@ -59,6 +82,9 @@ def make_run(folder, settings, seeds, rows, stopped_by="env_steps"):
     (folder / "summary.json").write_text(json.dumps({"format": 1, "members": members}))
     (folder / "run.json").write_text('{"format": 1}')
     (folder / "config.yaml").write_text("note: </pre><script>alert(1)</script>")
+    if config:
+        text = json.dumps({"agent.name": "ppo", "stop.env_steps": 9, "num_seeds": seeds} | config)
+        (folder / "config.yaml").write_text(text)
     log = pd.DataFrame(
         {"member": np.tile(np.arange(count), rows), "env_steps": steps.repeat(count)}
     )
@@ -104,3 +130,55 @@ def test_large_runs(cli, tmp_path, settings, seeds):
     assert (31, 119, 180) in {
         color for _, color in Image.open(tmp_path / "a.png").convert("RGB").getcolors(10**6)
     }
+
+
+@pytest.fixture
+def panels(monkeypatch):
+    """The title, the y label and the colours of the curves in each panel of the last figure."""
+    drawn = []
+
+    def record(canvas, *_, **__):
+        drawn[:] = [
+            (axes.get_title("left"), axes.get_ylabel(), [line.get_color() for line in axes.lines])
+            for axes in canvas.axes
+        ]
+
+    monkeypatch.setattr(plots.Figure, "savefig", record)
+    return drawn
+
+
+def test_each_env_has_its_panels_in_which_a_setting_keeps_its_colour(cli, tmp_path, panels):
+    sweep = {"env.id": ["A", "B"], "agent.gamma": [0.5, 0.9]}
+    settings = [{"env.id": env, "agent.gamma": x} for env in "AB" for x in (0.5, 0.9)]
+    one = make_run(tmp_path / "one", settings, 2, 3, config={"sweep": sweep})
+    two = make_run(tmp_path / "two", [{}], 2, 3, config={"env.id": "gymnax:B"})
+    assert cli("report", one, two, "--metric", "entropy", "train_*").status == 0
+    a, b = ["C0", "C1"], ["C0", "C1", "C2"]
+    assert panels == [("A", "entropy", a), ("B", "", b), ("A", "train_return", a), ("B", "", b)]
+    status, _, err = cli("report", one, "--metric", "entrpy")
+    assert status == 2 and "logged no entrpy. Did you mean entropy?" in err
+
+
+def test_the_keys_in_which_runs_differ_are_listed(cli, tmp_path, panels):
+    configs = {
+        "a": {"env.id": "A", "agent.epochs": 2, "env.kwargs.x": "<b>"},
+        "b": {"env.id": "A", "sweep": {"agent.epochs": [2, 3]}},
+        "c": {"env.id": "A", "agent.epochs": 2, "env.kwargs.x": "<b>", "agent.gamma": 0.99},
+    }
+    a, b, c = (make_run(tmp_path / name, [{}], 1, 3, config=x) for name, x in configs.items())
+    lines = cli("report", a, b).out.partition("differ in these keys:")[2].split("\n")[1:-2]
+    assert [" ".join(line.split()) for line in lines] == [
+        *("key a b", "env.kwargs.x <b> -", "agent.epochs 2 2, 3", "")
+    ]
+    assert "<td>env.kwargs.x</td><td>&lt;b&gt;</td>" in (a / "report.html").read_text()
+    assert "The runs have the same config." in cli("report", a, c).out
+
+
+def test_the_best_settings_are_chosen_by_rank_and_not_by_one_envs_scale():
+    def series(env, name, final):
+        return Series(str(name), [], pd.DataFrame({"member": [0], "train_return": [final]}), env)
+
+    large = [series("large", n, 1000 * n) for n in range(21)]
+    small = [series(env, n, -n) for env in "ab" for n in range(21)]
+    left_out = {str(n) for n in range(21)} - {each.name for each in layout.best(large + small)}
+    assert left_out == {"20"}

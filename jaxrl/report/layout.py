@@ -1,0 +1,110 @@
+"""Choosing what a report's figure shows: its metrics, its curves and its grid of panels."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.config.values import suggestion
+from jaxrl.errors import ConfigError
+from jaxrl.report.series import Series
+
+MOST_CURVES = 20  # in one panel
+RETURNS = ("train_return", "eval_return")
+DIAGNOSTICS = (
+    "approx_kl",
+    "entropy",
+    "explained_variance",
+    "epochs_run",
+    "q_value",
+    "td_error",
+    "epsilon",
+    "temperature",
+)
+_COLUMNS, _MOST_INFO, _MOST_PANELS = 4, 8, 400
+
+
+class Panel(NamedTuple):
+    metric: str
+    axis: str
+    env: str | None = None  # None draws every series
+
+
+def by_env(series: Sequence[Series]) -> dict[str, list[Series]]:
+    groups = collections.defaultdict(list)
+    for each in series:
+        groups[each.env].append(each)
+    return groups
+
+
+def best(series: Sequence[Series]) -> list[Series]:
+    """At most `MOST_CURVES` series of each env.
+
+    Returns of different envs do not compare, so a setting is judged by its mean rank in them.
+    """
+    groups, ranks = by_env(series).values(), collections.defaultdict(list)
+    for group in groups:
+        for rank, each in enumerate(sorted(group, key=lambda each: -each.final_return())):
+            ranks[each.name].append(rank / len(group))
+    return [
+        each
+        for group in groups
+        for each in (
+            sorted(group, key=lambda each: (np.mean(ranks[each.name]), each.name))[:MOST_CURVES]
+            if len(group) > MOST_CURVES
+            else group
+        )
+    ]
+
+
+def chosen_metrics(series: Sequence[Series], patterns: Sequence[str]) -> list[str]:
+    """The logged metrics that these names stand for. A `*` in a name stands for any text."""
+    logged = [name for name in _columns(series) if name != "member"]
+    chosen: list[str] = []
+    for pattern in patterns:
+        found = [pattern] if pattern in logged else fnmatch.filter(logged, pattern)
+        if not found:
+            hint = suggestion(pattern, logged) or f" They have {', '.join(logged)}."
+            raise ConfigError(f"--metric: these runs have logged no {pattern}.{hint}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def grid(series: Sequence[Series], metrics: Sequence[str], axis: str) -> list[list[Panel]]:
+    """Rows with a panel for each env and metric.
+
+    Without `metrics`, these are the returns, and for a few envs also the diagnostics.
+    """
+
+    def present(names: Sequence[str]) -> list[str]:
+        return [name for name in names if any(each.has(name) for each in series)]
+
+    envs, bands = list(by_env(series)), [list(metrics)]
+    if not metrics:
+        info = [name for name in _columns(series) if name.startswith("info_")][:_MOST_INFO]
+        small = present([*DIAGNOSTICS, *info]) if len(envs) <= _COLUMNS else []
+        bands = [present(RETURNS) or [RETURNS[0]], small]
+    if (count := len(envs) * sum(map(len, bands))) > _MOST_PANELS:
+        raise ConfigError(
+            f"The report would have {count:,} panels, and the limit is {_MOST_PANELS}. Give fewer "
+            "runs, or choose fewer metrics with --metric."
+        )
+    if len(envs) == 1:
+        lines = [[Panel(metric, axis) for metric in band] for band in bands if band]
+    else:
+        lines = [[Panel(metric, axis, env) for env in envs] for band in bands for metric in band]
+    return [row for line in lines for row in _wrapped(line)]
+
+
+def _columns(series: Sequence[Series]) -> list[str]:
+    return list(dict.fromkeys(name for each in series for name in each.rows))
+
+
+def _wrapped(panels: list[Panel]) -> list[list[Panel]]:
+    width = math.ceil(len(panels) / math.ceil(len(panels) / _COLUMNS))
+    return [panels[i : i + width] for i in range(0, len(panels), width)]
