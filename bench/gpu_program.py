@@ -59,7 +59,6 @@ def compile_for_h100(config):
     from jaxrl.build.groups import EnvCache, make_groups
     from jaxrl.config.sweeps import members
     from jaxrl.envs.protocol import JaxEnv
-    from jaxrl.kernels import backend
     from jaxrl.training.population import BY_MEMBER, Population
     from jaxrl.training.program import Program
 
@@ -73,7 +72,7 @@ def compile_for_h100(config):
         population = Population.plan(len(group.members), devices, shards, together=True)
         described = mock.Mock(platform="gpu", compute_capability="9.0", core_count=132)
         described.device_kind = "NVIDIA H100"
-        with mock.patch.object(jax, "default_backend", lambda: "gpu"), backend.as_on_an_h100():
+        with mock.patch.object(jax, "default_backend", lambda: "gpu"):
             choice = paths.choose(group, described, population.each, check=False)
             place = population.shardings(BY_MEMBER)
             hparams = jax.tree.map(
@@ -125,8 +124,7 @@ def one_block(text, block):
 
 
 def show(choice, jaxpr, compiled, everything):
-    from jaxrl.kernels.cuda import nvrtc
-    from jaxrl.kernels.verdicts import kernel_calls
+    from jaxrl.kernels import nvrtc, verdicts
 
     for stage, path in choice.paths.items():
         print(f"{stage}: {path.language or 'XLA'}" + f" ({path.reason})" * (not path.language))
@@ -153,7 +151,7 @@ def show(choice, jaxpr, compiled, everything):
             for times, name, size, origin in (found if everything else largest)
         ),
     )
-    kernels = {c.params["launch"] for c in kernel_calls(jaxpr) if "launch" in c.params}
+    kernels = set(verdicts.launches(jaxpr))
     if kernels:
         print()
         common.print_table(

@@ -22,7 +22,7 @@ _PASSING_TROUBLE = (_NO_REFERENCE, "RESOURCE_EXHAUSTED")  # which the next start
 
 def failures(trials: Sequence[KernelTrial]) -> list[str | None]:
     """For each trial, why its kernel is not to be used; or None."""
-    verdicts = [Verdict(trial.traced.jaxpr, trial.target.kind) for trial in trials]
+    verdicts = [Verdict(trial.traced.jaxpr, trial.gpu.kind) for trial in trials]
     with contextlib.ExitStack() as stack:
         for verdict in sorted(verdicts, key=lambda verdict: verdict.path):
             stack.enter_context(verdict.held())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 from jaxrl import kernels
@@ -20,38 +20,37 @@ from jaxrl.learning.values import Valuation
 from jaxrl.networks.cores import TimeLoops
 from jaxrl.training.setup import TrainingSetup
 
-CUDA, TRITON = "CUDA", "Triton"
-Fused = Mapping[str, str]  # the stages that take a kernel, each with the kernel's language
-_ROLLOUTS: dict[str | None, Any] = {CUDA: fused_loops.rollout, TRITON: fused.rollout}
+Fused = Collection[str]  # the stages that take a kernel
 
 
 def make_setup(
     group: CompileGroup,
     platform: str,
     fuse: Fused | None = None,
-    target: kernels.Target | None = None,
+    gpu: kernels.TargetGPU | None = None,
 ) -> TrainingSetup:
-    """`target` is the device that the CUDA kernels among `fuse` are laid out for."""
+    """`gpu` is the device that the kernels of the stages in `fuse` are laid out for."""
     config, structure = group.config, group.structure
-    fuse, target = fuse or {}, target or kernels.Target()
+    fuse, gpu = fuse or (), gpu or kernels.TargetGPU()
     loops = (
         TimeLoops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
     )
-    actor, rollout = make_actor(config, group.env.spec, loops), _ROLLOUTS.get(fuse.get("rollout"))
+    actor = make_actor(config, group.env.spec, loops)
     if "core" in fuse and any(model.custom.cell for model in actor.models.values()):
         raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
     num_envs = config.collect.num_envs // config.runtime.env_shards
     epochs = functools.partial(
-        fused_loops.KernelEpochs, target=target, samples=structure.steps * num_envs
+        fused_loops.KernelEpochs, gpu=gpu, samples=structure.steps * num_envs
     )
     backend = Backend(
         platform,
         structure.fixed_epochs,
         epochs if "update" in fuse else Epochs,
-        fused_loops.valuation(target) if "values" in fuse else Valuation(),
+        fused.valuation(gpu) if "values" in fuse else Valuation(),
         time_limit=structure.time_limit,
     )
-    gradient = fused.gradient if fuse.get("gradient") == TRITON else None
+    gradient = functools.partial(fused.gradient, gpu) if "gradient" in fuse else None
+    rollout = functools.partial(fused.rollout, gpu, actor) if "rollout" in fuse else None
     regime: Any = make_regime(config, actor, backend, gradient)
     if gradient or "update" in fuse:
         _check_step(regime.step, whole="update" in fuse)
@@ -69,7 +68,7 @@ def make_setup(
         pbt=config.pbt,
         unroll=1 if platform == "cpu" else 4,
         gradient_work=samples * actor.weight_shapes.flat.size,
-        fused_rollout=rollout and functools.partial(rollout, actor),
+        fused_rollout=rollout,
         block_length=planner_for(config).block_length(platform),
         undoes_faults="update" in fuse and regime.epochs.undoes_faults,
     )

@@ -19,7 +19,7 @@ from jaxrl.core import schedules
 from jaxrl.core.reductions import ENV_AXIS
 from jaxrl.core.spaces import ACTION_MASK, Discrete
 from jaxrl.core.types import Rollout, Settings, Weights
-from jaxrl.kernels import Target
+from jaxrl.kernels import TargetGPU
 from jaxrl.learning.actor import NetworkActor
 from jaxrl.learning.epoch_regime import EpochRegime
 from jaxrl.training import iteration
@@ -44,10 +44,10 @@ class KernelTrial:
     stage: str
     platform: str
     fuse: Fused
-    target: Target
+    gpu: TargetGPU
 
     def on_xla(self) -> KernelTrial:
-        return dataclasses.replace(self, fuse={})
+        return dataclasses.replace(self, fuse=())
 
     @functools.cached_property
     def setup(self) -> TrainingSetup:
@@ -59,11 +59,11 @@ class KernelTrial:
                 dataclasses.replace(structure, steps=steps),
             )
         group = dataclasses.replace(self.group, members=[member], structure=structure)
-        return make_setup(group, self.platform, self.fuse, self.target)
+        return make_setup(group, self.platform, self.fuse, self.gpu)
 
     @property
     def members(self) -> int:
-        return min(self.target.members, 2)
+        return min(self.gpu.members, 2)
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:

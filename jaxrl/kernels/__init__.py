@@ -1,28 +1,44 @@
-"""GPU kernels for one member. Those of `cuda` take whole loops. The ones here are in Triton: an
-MLP's gradient and a rollout for wider networks, and the recurrent time loops.
+"""GPU kernels in CUDA C++ that take whole loops: a rollout, its values, the gradient steps.
 
-On a CPU they are emulated or interpreted. Each raises `Unsupported` while it is traced if it cannot
-take its arguments, so tracing tells a caller whether to stay on XLA.
+The fixed parts of the source are in `src`. The agent's loss, the optimiser and the env's step are
+translated from their jaxprs and put in front. NVRTC compiles the result for a GPU, and on a CPU the
+same source runs in an emulator.
+
+Each function here is written for one member, and under `vmap` one launch serves them all. It raises
+`Unsupported` while it is traced if it cannot take its arguments, so tracing tells a caller whether
+to stay on XLA.
 """
 
-from jaxrl.kernels.acting import rollout
-from jaxrl.kernels.backend import interpreted, lower_for_cuda
-from jaxrl.kernels.devices import Target
-from jaxrl.kernels.errors import KernelError, Unsupported
-from jaxrl.kernels.gradient import mlp_gradient
-from jaxrl.kernels.mlp import Layer, Tower
+from jaxrl.kernels.acting import EnvLoop, rollout
+from jaxrl.kernels.devices import TargetGPU
+from jaxrl.kernels.errors import KernelError, TooManyInputs, Unsupported
+from jaxrl.kernels.gradients import MinibatchGradients, MinibatchTable, SampleTable, gradient
+from jaxrl.kernels.launch import obstacle
+from jaxrl.kernels.network import CoreLayers, DenseLayer, FlatNetwork, TowerLayers
 from jaxrl.kernels.recurrent import recurrent_backward, recurrent_forward
+from jaxrl.kernels.updating import stays_on_chip, update
+from jaxrl.kernels.valuing import recurrence, values
 
 __all__ = [
+    "CoreLayers",
+    "DenseLayer",
+    "EnvLoop",
+    "FlatNetwork",
     "KernelError",
-    "Layer",
-    "Target",
-    "Tower",
+    "MinibatchGradients",
+    "MinibatchTable",
+    "SampleTable",
+    "TargetGPU",
+    "TooManyInputs",
+    "TowerLayers",
     "Unsupported",
-    "interpreted",
-    "lower_for_cuda",
-    "mlp_gradient",
+    "gradient",
+    "obstacle",
+    "recurrence",
     "recurrent_backward",
     "recurrent_forward",
     "rollout",
+    "stays_on_chip",
+    "update",
+    "values",
 ]

@@ -1,154 +1,147 @@
-"""The rollout kernel: a policy and an environment's own step in one loop, on chip.
+"""The rollout kernels: the policy and the env's own step, for all steps in one launch.
 
-A block takes its envs through every step, and reads the weights once. Triton divides a chain of
-products among warps by rows only, so a block has one warp for every 16 envs.
+A small env with a small policy has a thread (`src/rollout.cu`). Any other has a warp, whose lanes
+divide the work on its arrays (`src/wide_rollout.cu`).
 """
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxrl.kernels import backend, lanes, mlp
-from jaxrl.kernels.backend import Span
+from jaxrl.kernels import wide
+from jaxrl.kernels.assembly import Kernel
+from jaxrl.kernels.devices import TargetGPU
 from jaxrl.kernels.errors import Unsupported
-from jaxrl.kernels.mlp import Tower
-from jaxrl.kernels.precision import Operand, narrow_rows
+from jaxrl.kernels.narrow import NarrowLayout, is_narrow
+from jaxrl.kernels.network import FlatNetwork, blocks
+from jaxrl.kernels.translation import Translation, one_of, word_count
 
-MOST_FEATURES = 128
-MOST_WORDS = 256  # of one env's state
-_WEIGHTS_FOR_ONE_WARP = 7168  # they fit its registers; four warps read them from shared memory
-STEP = "the environment's step"
-
-
-class _Plan(NamedTuple):
-    activation: str
-    steps: int
-    envs: int  # in a block
-    state: list[lanes.Lane]
-    heads: dict[str, lanes.Words]
-    features: lanes.Words
-    successor: list[lanes.Lane]
-    observe: lanes.Schedule
-    advance: lanes.Schedule
+_ENVS_IN_A_WARP = 16
+_WORDS_FOR_A_THREAD, _WORDS_FOR_A_WARP = 256, 2**13  # of an env's state
+_STEP = "the environment's step"
 
 
-class _Inputs(NamedTuple):
-    tower: Tower
-    state: lanes.Port
-    xs: lanes.Port
-    shared: lanes.Port
+class EnvLoop(NamedTuple):
+    """What the step loop does with one env's state."""
+
+    features: Callable[[Any], Any]  # gives the network's input
+    step: Callable[[Any, dict[str, Array], Any], tuple[Any, Any]]  # see `rollout`
+    flags: Callable[[Any], tuple[Array, Array]]  # whether an episode starts; whether the env moves
+
+
+class RolloutResult(NamedTuple):
+    """The result of `T` steps of `N` envs."""
+
+    state: Any  # [N, ...] after the last step
+    carry: Array  # [N, C] likewise
+    records: Any  # [T, N, ...]
+    carries: Array  # [T, N, C] before each step
 
 
 def rollout(
-    tower: Tower,
-    free: dict[str, Array],
-    activation: str,
-    features: Callable[[Any, Any], Array],
-    step: Callable[[Any, dict[str, Array], Any, Any], tuple[Any, Any]],
+    network: FlatNetwork,
+    gpu: TargetGPU,
+    weights: Array,
+    loop: EnvLoop,
     state: Any,
-    xs: Any,
-    constants: Any,
-) -> tuple[Any, Any]:
-    """Scan `state` [N, ...] over `xs` [T, N, ...]; return the last state and records [T, N, ...].
+    carry: Array,
+    draws: Any,
+) -> RolloutResult:
+    """Scan the envs' `state` `[N, ...]` and the network's `carry` over `draws` `[T, N, ...]`.
 
-    For each env and step, `outputs` holds the tower's heads on `features(state, constants)`,
-    flattened, and the vectors in `free`. Then `state, record = step(state, outputs, x, constants)`.
+    For each env and step, `state, record = loop.step(state, outputs, draw)`. The `outputs` are
+    those of the network's first tower.
     """
-    mlp.check([tower], free, activation)
-    if not jax.tree.leaves(xs):
-        raise Unsupported("a rollout takes its length from its per-step inputs, and has none")
-    steps, envs = jax.tree.leaves(xs)[0].shape[:2]
-
-    def one_step(state: Any, heads: dict, x: Any, free: dict, constants: Any) -> Any:
-        observed = jnp.ravel(features(state, constants)).astype(jnp.float32)
-        return observed, *step(state, heads | free, x, constants)
-
-    examples = lanes.one_of(state, 1), mlp.output_shapes([tower]), lanes.one_of(xs, 2)
-    program = lanes.trace(one_step, *examples, *lanes.one_of((free, constants)))
-    state_words, _, x_words, *shared_words = program.arguments
-    _, successor, record = program.results
-    warps = 1 if mlp.padded_weights(tower) <= _WEIGHTS_FOR_ONE_WARP else 4
-    plan = _plan(program, activation, steps, warps * backend.SMALLEST_PRODUCT)
-    mlp.check_input(tower, len(plan.features.lanes))
-    reads = plan.observe.reads | plan.advance.reads
-    inputs = _Inputs(
-        tower,
-        lanes.source(state, state_words, reads, (envs,)),
-        lanes.source(xs, x_words, reads, (steps, envs)),
-        lanes.source(
-            (free, constants, program.captured), (shared_words, program.captured_words), reads
-        ),
-    )
-    shapes = lanes.sink(successor, (envs,)), lanes.sink(record, (steps, envs))
-    needs = backend.Resources(warps, mlp.shared_bytes([tower]))
-    last, records = backend.launch(_kernel(plan), inputs, shapes, (-(-envs // plan.envs),), needs)
-    return lanes.assemble(successor, (envs,), last), lanes.assemble(record, (steps, envs), records)
-
-
-def check_state(state: Any, successor: Any) -> None:
-    """Raise `Unsupported` unless a kernel's loop can carry an env's state, given as `Words`."""
-    if (words := len(lanes.lanes_of(state))) > MOST_WORDS:
+    if not network.recurrent:  # or the other towers have a carry to advance
+        network = dataclasses.replace(network, towers=network.towers[:1])
+    if (words := word_count(one_of(state, 1))) > _WORDS_FOR_A_WARP:
         raise Unsupported(
-            f"the rollout kernel takes states of up to {MOST_WORDS} numbers, not {words}"
+            f"the rollout kernel takes states of up to {_WORDS_FOR_A_WARP:,} numbers, not {words:,}"
         )
-    before, after = (jax.tree.map(lambda w: f"{w.dtype}{w.shape}", s) for s in (state, successor))
+    if is_narrow(network) and words <= _WORDS_FOR_A_THREAD:
+        with contextlib.suppress(Unsupported):  # its step may still be too large for a thread
+            return _by_threads(network, weights, loop, state, carry, draws)
+    return _by_warps(network, gpu, weights, loop, state, carry, draws)
+
+
+def _add_env(
+    kernel: Kernel, network: FlatNetwork, loop: EnvLoop, state: Any, draws: Any, *, team: bool
+) -> tuple[Translation, Translation]:
+    """Translate an env's `Features` and `Step`."""
+    steps, envs = jax.tree.leaves(draws)[0].shape[:2]
+    kernel.define(STEPS=steps, ENVS=envs)
+    features = network.add_features(kernel, loop.features, one_of(state, 1), team=team)
+    step = kernel.function(
+        "Step",
+        _STEP,
+        lambda state, raw, draw: loop.step(state, network.named(raw), draw),
+        one_of(state, 1),
+        network.raw_outputs,
+        one_of(draws, 2),
+        team=team,
+        in_place=team,
+    )
+    before, after = (
+        jax.tree.map(lambda x: f"{x.dtype}{x.shape}", tree)
+        for tree in (one_of(state, 1), step.results[0])
+    )
     if jax.tree.flatten(before) != jax.tree.flatten(after):
-        raise Unsupported(f"{STEP} changes the type of its state from {before} to {after}")
+        raise Unsupported(f"{_STEP} changes the type of its state from {before} to {after}")
+    return features, step
 
 
-def _plan(program: lanes.Program, activation: str, steps: int, envs: int) -> _Plan:
-    state, heads, *_ = program.arguments
-    features, successor, record = program.results
-    if len(features.lanes) > MOST_FEATURES:
-        raise Unsupported(
-            f"the rollout kernel takes observations of up to {MOST_FEATURES} numbers, "
-            f"not {len(features.lanes)}"
-        )
-    check_state(state, successor)
-    return _Plan(
-        activation,
-        steps,
-        envs,
-        lanes.lanes_of(state),
-        heads,
-        features,
-        lanes.lanes_of(successor),
-        lanes.Schedule(features, "the observation"),
-        lanes.Schedule((successor, record), STEP),
-    )
+def _by_threads(
+    network: FlatNetwork, weights: Array, loop: EnvLoop, state: Any, carry: Array, draws: Any
+) -> RolloutResult:
+    steps, envs = jax.tree.leaves(draws)[0].shape[:2]
+    kernel = Kernel("rollout", "tiles.cuh", "narrow.cuh", "rollout.cu")
+    layout = NarrowLayout(network)
+    layout.add_to(kernel, 1)
+    _, step = _add_env(kernel, network, loop, state, draws, team=False)
+    kernel.inputs(weights=weights)
+    kernel.packed("draws", draws, 2, step.reads[2])
+    last = kernel.table("envs", state, 1, written=True)
+    records = kernel.new_table("records", step.results[1], steps, envs)
+    shared_bytes = layout.tower_bytes + layout.workspace_bytes(_ENVS_IN_A_WARP)
+    kernel.launch(blocks(envs, _ENVS_IN_A_WARP), 32, shared_bytes)
+    return RolloutResult(last(), carry, records(), jnp.zeros((steps, *carry.shape)))
 
 
-def _kernel(plan: _Plan) -> Callable:
-    def rollout(block: tuple[Array], inputs: _Inputs, outputs: tuple[lanes.Port, ...]) -> None:
-        envs, tower = Span(block[0] * plan.envs, plan.envs), mlp.load(inputs.tower)
-        reads = plan.observe.reads | plan.advance.reads
-        shared, start = inputs.shared.read(reads), inputs.state.read(reads, envs)
+def _by_warps(
+    network: FlatNetwork,
+    gpu: TargetGPU,
+    weights: Array,
+    loop: EnvLoop,
+    state: Any,
+    carry: Array,
+    draws: Any,
+) -> RolloutResult:
+    steps, envs = jax.tree.leaves(draws)[0].shape[:2]
+    kernel = Kernel("wide_rollout", "tiles.cuh", "wide.cuh", "carry.cuh", "wide_rollout.cu")
+    layout = wide.WideLayout(network)
+    features, step = _add_env(kernel, network, loop, state, draws, team=True)
+    kernel.table("draws", draws, 2)
+    last = kernel.table("envs", state, 1, written=True)
+    records = kernel.new_table("records", step.results[1], steps, envs)
+    layout.add_core(kernel)
+    if network.recurrent:
+        kernel.function("Flags", _STEP, loop.flags, one_of(state, 1))
+        last_carry = kernel.in_place("carry", [carry])
+        carries = kernel.output("carries", (steps, *carry.shape))
 
-        def step(t: Array, state: list[Array]) -> list[Array]:
-            values = shared | dict(zip(plan.state, state, strict=True))
-            values |= inputs.xs.read(reads, t, envs)
-            values = plan.advance.run(values | _policy(plan, tower, values), (plan.envs,))
-            outputs[1].write(values, t, envs)
-            return [values[lane] for lane in plan.successor]
-
-        state = [
-            start[lane] if lane in reads else jnp.zeros(plan.envs, successor.dtype)
-            for lane, successor in zip(plan.state, plan.successor, strict=True)
-        ]
-        state = lax.fori_loop(0, plan.steps, step, state)
-        outputs[0].write(dict(zip(plan.successor, state, strict=True)), envs)
-
-    return rollout
-
-
-def _policy(plan: _Plan, tower: mlp.LoadedTower, state: lanes.Values) -> lanes.Values:
-    observed = plan.observe.run(state, (plan.envs,))
-    x = _by_env(mlp.from_columns([observed[lane] for lane in plan.features.lanes]))
-    return mlp.outputs(tower, mlp.forward(tower, plan.activation, x, _by_env)[-1], plan.heads)
-
-
-def _by_env(x: Array) -> Operand:
-    return narrow_rows([x])[0]
+    # Every warp takes part in the products, so a block has eight even if it has fewer envs.
+    arena = max(features.array_bytes, step.array_bytes)
+    warps = wide.WARPS if envs > wide.WARPS // 2 else wide.WARPS // 2
+    while warps > 1 and layout.shared_bytes(_ENVS_IN_A_WARP, warps, arena) > gpu.shared_bytes:
+        warps //= 2
+    gpu.fitting(layout.shared_bytes(_ENVS_IN_A_WARP, warps, arena))
+    count = blocks(envs, warps)
+    layout.launch(kernel, weights, count, rows=_ENVS_IN_A_WARP, arena=arena, warps=warps)
+    if network.recurrent:
+        return RolloutResult(last(), last_carry()[0], records(), carries())
+    return RolloutResult(last(), carry, records(), jnp.zeros((steps, *carry.shape)))

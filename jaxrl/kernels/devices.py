@@ -11,8 +11,8 @@ _LEAST_SHARED_KIB = 99
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """The defaults are an H100's, which a CPU emulates."""
+class TargetGPU:
+    """The GPU that kernels are laid out for. The defaults are an H100's, which a CPU emulates."""
 
     kind: str = "NVIDIA H100"
     shared_bytes: int = 227 * 1024  # the most that one block can have
@@ -20,7 +20,7 @@ class Target:
     members: int = 1  # that share the device
 
     @classmethod
-    def of(cls, device: Any, members: int = 1) -> "Target":
+    def of(cls, device: Any, members: int = 1) -> "TargetGPU":
         """Raise `Unsupported` if kernels cannot run on the device."""
         if device.platform == "cpu":
             return cls(members=members)

@@ -11,22 +11,22 @@ from typing import Any
 import filelock
 import jax
 
-from jaxrl.kernels.cuda import files, nvrtc
-from jaxrl.kernels.cuda.launch import launch_p
+from jaxrl.kernels import files, nvrtc
+from jaxrl.kernels.launch import Launch, launch_p
 
 PASSED = "passed"
 _UNFINISHED = "an earlier check of it ended the process"
 
 
-def kernel_calls(jaxpr: Any) -> Iterator[Any]:
-    """The equations that launch a kernel, at any depth."""
+def launches(jaxpr: Any) -> Iterator[Launch]:
+    """The kernels that a jaxpr launches, at any depth."""
     for equation in jaxpr.eqns:
-        if equation.primitive is launch_p or equation.primitive.name == "pallas_call":
-            yield equation
+        if equation.primitive is launch_p:
+            yield equation.params["launch"]
             continue
         for value in jax.tree.leaves(equation.params):
             if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
-                yield from kernel_calls(inner)
+                yield from launches(inner)
 
 
 class Verdict:
@@ -36,12 +36,7 @@ class Verdict:
     """
 
     def __init__(self, jaxpr: Any, device_kind: str) -> None:
-        sources = [
-            call.params["launch"].source
-            if call.primitive is launch_p
-            else str(call.params["jaxpr"])
-            for call in kernel_calls(jaxpr)
-        ]
+        sources = [launch.source for launch in launches(jaxpr)]
         sources.append(files.read("device.cuh"))  # a launch's source has only a mark for it
         client = jax.local_devices()[0].client
         versions = [metadata.version(name) for name in ("jax", "jaxlib")]

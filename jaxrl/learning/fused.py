@@ -1,88 +1,128 @@
-"""An actor's network in the form that kernels take, and the Triton kernels on it."""
+"""An actor's network in the form that kernels take, and the kernels in place of its loops."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl import kernels
-from jaxrl.core.types import Settings, Weights
-from jaxrl.learning.actor import NetworkActor, flatten_params
+from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.learning.actor import NetworkActor
 from jaxrl.learning.agent import Terms
 from jaxrl.learning.updates import Objective
-from jaxrl.networks.torsos import flatten
+from jaxrl.learning.values import Valuation, Values, has_own_successor
+from jaxrl.networks.cores import KINDS
 from jaxrl.ops.rows import merge_axes
 
 
-def towers_of(actor: NetworkActor, params: Any) -> tuple[tuple[kernels.Tower, ...], dict[str, Any]]:
-    """The acting network's towers, and its outputs that are parameters themselves."""
-    config, params = actor.network.config, actor.by_network(params)[actor.acting]
-    if config.torso != "mlp" or actor.carry_size or config.head_hidden:
-        raise kernels.Unsupported(
-            "this kernel takes an MLP with no core and no network.head_hidden"
-        )
-
+def flat_network(actor: NetworkActor) -> kernels.FlatNetwork:
+    """Where each layer of the acting network lies in the flat weights; or raise `Unsupported`."""
+    model, size = actor.network, actor.weight_shapes.flat.size
+    config = model.config
+    if config.torso != "mlp" or model.custom.torso is not None:
+        raise kernels.Unsupported("this kernel takes only the mlp torso")
+    if model.custom.cell is not None:
+        raise kernels.Unsupported("this kernel takes gru and lstm, not a cell of your own")
+    if model.inputs or not model.heads:
+        raise kernels.Unsupported("this kernel takes a network from observations alone to heads")
+    if actor.carry_size != model.carry_size:
+        raise kernels.Unsupported("this kernel takes a core only in the network that acts")
     if config.dtype != "float32":
         raise kernels.Unsupported(f"this kernel has its own precision, not {config.dtype}")
     if config.is_asymmetric or config.actor_inputs:
         raise kernels.Unsupported("this kernel takes towers of one size that read every input")
+    params = actor.by_network(actor.params(np.arange(size)))[actor.acting]
 
-    def layer(tower: Any, name: str) -> kernels.Layer:
-        norm = tower.get(f"{name}_norm", {})
-        return kernels.Layer(
-            tower[name]["kernel"], tower[name]["bias"], norm.get("scale"), norm.get("bias")
+    def layer(tower: Any, name: str) -> kernels.DenseLayer:
+        dense, norm = tower[name], tower.get(f"{name}_norm", {})
+        return kernels.DenseLayer(
+            dense["kernel"], dense["bias"], norm.get("scale"), norm.get("bias")
         )
+
+    def layers(tower: Any, name: str, widths: tuple[int, ...]) -> tuple[kernels.DenseLayer, ...]:
+        return tuple(layer(tower, f"{name}_{i}") for i in range(len(widths)))
+
+    def core(tower: Any) -> kernels.CoreLayers | None:
+        if config.core == "none":
+            return None
+        kind, own = KINDS[config.core], tower["core"]
+        return kernels.CoreLayers(kind.cell, kind.states, layer(own, "input"), own["recurrent"])
 
     towers = tuple(
-        kernels.Tower(
-            tuple(layer(params[name], f"hidden_{i}") for i in range(len(config.hidden))),
-            {head: layer(params[name], head) for head in heads},
+        kernels.TowerLayers(
+            layers(params[name], "hidden", config.hidden),
+            core(params[name]),
+            {
+                head: (*layers(params[name], head, config.head_hidden), layer(params[name], head))
+                for head in heads
+            },
         )
-        for name, heads in actor.network.towers.items()
+        for name, heads in model.towers.items()
     )
-    return towers, {name: params[name] for name in params if name not in actor.network.towers}
-
-
-def gradient(
-    actor: NetworkActor, loss: Callable[..., Any], weights: Weights, objective: Objective
-) -> tuple[Array, Terms]:
-    """`BoundUpdate.gradient` as one kernel."""
-    params, shape = actor.params(weights.flat), objective.weight.shape
-    towers, free = towers_of(actor, params)
-    obs, samples, weight = merge_axes((objective.batch.obs, objective.samples, objective.weight))
-    x, activation = flatten(actor.features(weights, obs)), actor.network.config.activation
-    gradients, terms = kernels.mlp_gradient(
-        towers, free, activation, x, loss, samples, objective.settings, weight
-    )
-    leaves, tree = jax.tree.flatten(params)
-    positions = jax.tree.leaves(towers_of(actor, jax.tree.unflatten(tree, range(len(leaves)))))
-    by_position = dict(zip(positions, jax.tree.leaves(gradients), strict=True))
-    return flatten_params(by_position), {name: x.reshape(shape) for name, x in terms.items()}
+    free = {name: params[name] for name in model.vectors}
+    return kernels.FlatNetwork(towers, free, config.activation, size)
 
 
 def rollout(
+    gpu: kernels.TargetGPU,
     actor: NetworkActor,
     step: Callable[..., Any],
     weights: Weights,
     runners: Any,
+    carry: Array,
     draws: Any,
-    settings: Settings,
-) -> Any:
-    """The step loop as one kernel. `step(runner, outputs, draw, settings)` is that of one env."""
-    towers, free = towers_of(actor, actor.params(weights.flat))
+) -> tuple[Any, Array, Any]:
+    """The step loop as one kernel. `step(runner, outputs, draw)` is that of one env.
 
-    def features(runner: Any, constants: Any) -> Array:
-        parts = actor.features(weights._replace(observations=constants[1]), runner.obs)
-        return jnp.concatenate([x.ravel() for x in jax.tree.leaves(parts)])
-
-    def advance(runner: Any, outputs: Any, draw: Any, constants: Any) -> Any:
-        return step(runner, outputs, draw, constants[0])
-
-    constants, activation = (settings, weights.observations), actor.network.config.activation
-    return kernels.rollout(
-        towers[0], free, activation, features, advance, runners, draws, constants
+    Returns the last runners and carry, and the rollout with its info.
+    """
+    loop = kernels.EnvLoop(
+        lambda runner: actor.features(weights, runner.obs),
+        step,
+        lambda runner: (runner.first, runner.quota > 0),
     )
+    played = kernels.rollout(flat_network(actor), gpu, weights.flat, loop, runners, carry, draws)
+    steps, info = played.records
+    return played.state, played.carry, (steps._replace(carry=played.carries), info)
+
+
+def valuation(gpu: kernels.TargetGPU) -> Valuation:
+    """`rollout_values` and `returns.recurrence` as a kernel each."""
+
+    def values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> Values:
+        features, apart = functools.partial(actor.features, weights), has_own_successor(rollout)
+        observations = rollout.obs, rollout.next_obs, apart, rollout.first, rollout.carry
+        outputs, value, successor = kernels.values(
+            flat_network(actor), gpu, weights.flat, features, actor.value, *observations
+        )
+        return Values(outputs, value, jnp.where(apart, successor, jnp.roll(value, -1, 0)))
+
+    return Valuation(values, kernels.recurrence)
+
+
+def gradient(
+    gpu: kernels.TargetGPU,
+    actor: NetworkActor,
+    loss: Callable[..., Any],
+    weights: Weights,
+    objective: Objective,
+) -> tuple[Array, Terms]:
+    """`BoundUpdate.gradient` as one kernel, for a `loss` on outputs."""
+    names: list[str] = []
+
+    def weighted(outputs: Outputs, fields: Any, _: None) -> tuple[Array, list[Array]]:
+        value, terms = loss(outputs, fields[0], objective.settings)
+        names[:] = terms
+        return fields[1] * value, list(terms.values())
+
+    obs, fields = merge_axes((objective.batch.obs, (objective.samples, objective.weight)))
+    samples = kernels.SampleTable(
+        functools.partial(actor.features, weights), obs, fields, jnp.ones(fields[1].shape, bool)
+    )
+    flat, terms = kernels.gradient(flat_network(actor), gpu, weights.flat, samples, weighted)
+    return flat, dict(zip(names, terms.T.reshape(-1, *objective.weight.shape), strict=True))

@@ -6,7 +6,6 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.control import scan, select
@@ -115,9 +114,11 @@ def play(
     assert isinstance(env, JaxEnv)
     runners = RunnerState(envs.obs, envs.state, envs.first, inputs.quota)
     if setup.fused_rollout is not None:
-        step = functools.partial(step_env, env, actor, setup.episodes_per_env is not None)
-        runners, (rollout, info) = setup.fused_rollout(step, weights, runners, draws, settings)
-        carry, rollout = envs.carry, rollout._replace(carry=jnp.zeros((*rollout.valid.shape, 0)))
+        whole_episodes = setup.episodes_per_env is not None
+        step = functools.partial(step_env, env, actor, whole_episodes, settings=settings)
+        runners, carry, (rollout, info) = setup.fused_rollout(
+            step, weights, runners, envs.carry, draws
+        )
     else:
         runners, carry, (rollout, info) = _loop(
             setup, weights, runners, envs.carry, draws, settings

@@ -13,8 +13,8 @@ import jaxrl
 from jaxrl.build import checks, paths
 from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
-from jaxrl.kernels.cuda import emulator, files
-from jaxrl.kernels.verdicts import kernel_calls
+from jaxrl.kernels import emulator, files
+from jaxrl.kernels.verdicts import launches
 from jaxrl.training.population import Population
 from jaxrl.training.program import Program
 from tests.probes import config_for
@@ -70,7 +70,7 @@ def test_auto_takes_each_kernel_after_one_check_for_each_source_and_device(monke
 @pytest.mark.parametrize("name", ["ppo", "pqn"])
 def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name):
     def sources(traced):
-        return {call.params["launch"].source for call in kernel_calls(traced.jaxpr)}
+        return {launch.source for launch in launches(traced.jaxpr)}
 
     checked = []
     monkeypatch.setattr(checks, "failures", lambda trials: [checked.append(t) for t in trials])
@@ -86,20 +86,20 @@ def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "changes", "expected"),
     [
-        ("dqn", {}, {"rollout": "CUDA", "gradient": "Triton"}),
-        ("ppo", {"network.core": "gru"}, {"core": "Triton"}),
+        ("dqn", {}, ["rollout", "gradient"]),
+        ("ppo", {"network.core": "gru"}, ["rollout", "values", "core"]),
     ],
 )
-def test_auto_checks_and_takes_the_triton_kernels_too(name, changes, expected):
+def test_auto_checks_and_takes_the_kernels_of_replay_and_of_cores_too(name, changes, expected):
     choice = choose(changes, name)
-    assert (languages(choice), choice.warnings) == (expected, [])
+    assert (languages(choice), choice.warnings) == (dict.fromkeys(expected, "CUDA"), [])
 
 
 @pytest.mark.parametrize(
     ("stage", "fault", "cause"),
     [
         ("values", ("recurrence.cu", "float total", "flaot total"), "failed to compile"),
-        ("rollout", ("mlp.cuh", "fast_tanh(y[e])", "-fast_tanh(y[e])"), "differ from XLA's"),
+        ("rollout", ("narrow.cuh", "fast_tanh(y[e])", "-fast_tanh(y[e])"), "differ from XLA's"),
         ("update", ("gradient.cuh", "times_tanh_slope(own, h)", "own"), "differ from XLA's"),
         pytest.param(
             "values",
@@ -111,7 +111,7 @@ def test_auto_checks_and_takes_the_triton_kernels_too(name, changes, expected):
 )
 def test_a_kernel_that_fails_its_check_gives_one_warning_and_xla(monkeypatch, stage, fault, cause):
     alter(monkeypatch, *fault)
-    monkeypatch.setattr(paths, "STAGES", {s: paths.STAGES[s] * (s == stage) for s in paths.STAGES})
+    monkeypatch.setattr(paths, "_absent", lambda _, other: None if other == stage else "not here")
     first = choose()
     monkeypatch.setattr(checks, "_run", None)  # the second start remembers
     for choice in (first, choose()):
@@ -153,7 +153,9 @@ def test_a_resumed_run_keeps_its_paths_or_says_why_it_cannot():
     assert (languages(choice), choice.warnings) == ({}, [])
     first_release = {"rollout": {"path": "kernel"}, "gradient": {"path": "kernel"}}
     choice = choose(before=first_release, check=False)
-    assert (languages(choice), choice.warnings) == (dict.fromkeys(first_release, "Triton"), [])
+    assert languages(choice) == dict.fromkeys(first_release, "CUDA")
+    (warning,) = choice.warnings
+    assert "its rollout and gradient: it began on Triton kernels" in warning
     before = choose(check=False).to_json()
     (warning,) = choose(before=before, kind="Tesla T4", capability="7.5").warnings
     assert "cannot keep the path of its rollout, values and update" in warning
@@ -185,3 +187,9 @@ def test_with_no_compiler_on_trains_on_xla_with_one_warning(monkeypatch, capsys)
 def test_on_says_why_nothing_applies():
     with pytest.raises(jaxrl.ConfigError, match=r"no kernel applies.*gradient: .*not gelu"):
         choose({"runtime.kernels": "on", "network.activation": "gelu"})
+
+
+def test_on_still_trains_with_an_observation_that_is_too_large_for_the_kernels():
+    changes = {"env": {"id": "tests.kernels.envs:Cells", "kwargs": {"cells": 2049}, "params": None}}
+    (warning,) = choose({**changes, "runtime.kernels": "on"}).warnings
+    assert "rollout, values, update and gradient kernels" in warning and "not 2049" in warning

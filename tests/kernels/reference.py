@@ -5,38 +5,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import kernels
-from jaxrl.kernels import Layer, Tower
-from jaxrl.kernels.cuda import assembly, files
-from jaxrl.kernels.verdicts import kernel_calls
+from jaxrl.kernels import DenseLayer, FlatNetwork, TowerLayers, assembly, files, nvrtc, verdicts
+
+CAPABILITIES = {227: "90", 163: "80", 99: "89"}  # by KiB of shared memory
 
 
 def normal(rng, *shape, scale=1.0):
     return (scale * rng.standard_normal(shape)).astype(np.float32)
 
 
-def random_tower(rng, inputs, widths, heads, norm=False):
+def random_mlp(rng, inputs, widths, outputs, activation="tanh", norm=False):
+    """A network with the one head `y`, and its flat weights."""
+    weights = []
+
+    def placed(values):
+        weights.append(values.ravel())
+        return np.arange(-values.size, 0).reshape(values.shape) + sum(map(len, weights))
+
     def layer(inputs, outputs, norm):
-        vectors = [normal(rng, outputs, scale=0.1) + mean for mean in (0, 1, 0)]
-        return Layer(normal(rng, inputs, outputs, scale=inputs**-0.5), *vectors[: 3 if norm else 1])
+        vectors = [normal(rng, outputs, scale=0.1) + mean for mean in (0, 1, 0)[: 1 + 2 * norm]]
+        return DenseLayer(
+            *map(placed, (normal(rng, inputs, outputs, scale=inputs**-0.5), *vectors))
+        )
 
-    hidden = [layer(*pair, norm) for pair in zip((inputs, *widths), widths, strict=False)]
-    return Tower(tuple(hidden), {name: layer(widths[-1], k, False) for name, k in heads.items()})
+    hidden = tuple(layer(*pair, norm) for pair in zip((inputs, *widths), widths, strict=False))
+    tower = TowerLayers(hidden, None, {"y": (layer(widths[-1], outputs, False),)})
+    return FlatNetwork((tower,), {}, activation, sum(map(len, weights))), np.concatenate(weights)
 
 
-def network(towers, free, activation, x):
-    outputs = dict(free)
-    for tower in towers:
-        h = x.astype(jnp.float32)
-        for layer in tower.hidden:
-            h = h @ layer.kernel + layer.bias
-            if layer.scale is not None:
-                h = nn.LayerNorm().apply(
-                    {"params": {"scale": layer.scale, "bias": layer.offset}}, h
-                )
-            h = getattr(jax.nn, activation)(h)
-        outputs |= {name: h @ head.kernel + head.bias for name, head in tower.heads.items()}
-    return outputs
+def apply_mlp(network, weights, x):
+    ((hidden, _, heads),) = jax.tree.map(lambda places: weights[places], network.towers)
+    x = x.astype(jnp.float32)
+    for layer in hidden:
+        x = x @ layer.kernel + layer.bias
+        if layer.scale is not None:
+            x = nn.LayerNorm().apply({"params": {"scale": layer.scale, "bias": layer.offset}}, x)
+        x = getattr(jax.nn, network.activation)(x)
+    return {name: x @ head.kernel + head.bias for name, (head,) in heads.items()}
 
 
 def exactly(function, *args):
@@ -67,12 +72,20 @@ def stack(members):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
 
 
-def assert_lowers(function, *args):
-    assert "triton" in kernels.lower_for_cuda(function, *args).as_text()
-
-
 def launches(traced):
-    return {call.params["launch"] for call in kernel_calls(traced.jaxpr)}
+    return set(verdicts.launches(traced.jaxpr))
+
+
+def most_spilled(traced, kib=227):
+    """The bytes that the worst of its kernels spills on a GPU with so much shared memory.
+
+    Every kernel must compile for that GPU. Where NVRTC is not installed, none is tried.
+    """
+    found = launches(traced)
+    assert max(launch.shared_bytes for launch in found) <= kib * 1024
+    if nvrtc.obstacle():
+        return 0
+    return max(nvrtc.usage(launch.code, CAPABILITIES[kib]).spilled_bytes for launch in found)
 
 
 def own_source(monkeypatch, text):

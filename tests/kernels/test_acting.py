@@ -1,151 +1,89 @@
-import functools
+"""The rollout kernels against a scan, on actions that are drawn and so cannot be flipped."""
 
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.kernels import Unsupported, rollout
-from tests.kernels.reference import (
-    assert_lowers,
-    error,
-    exactly,
-    network,
-    normal,
-    plain,
-    random_tower,
-    stack,
-)
-
-TOLERANCE = 3e-3
+from jaxrl import kernels
+from jaxrl.build.groups import EnvCache, make_groups
+from jaxrl.config.loading import load_config
+from jaxrl.config.sweeps import members
+from tests.kernels.reference import apply_mlp, error, exactly, most_spilled, normal, random_mlp
 
 
-def by_scan(tower, free, activation, features, step, state, xs, constants):
-    def one(state, x):
-        outputs = network([tower], free, activation, jnp.ravel(features(state, constants)))
-        return step(state, outputs, x, constants)
-
-    return jax.lax.scan(jax.vmap(one), state, xs)
-
-
-def task(name, steps=12, envs=19, widths=(64,), **overrides):
-    """An env with resets and frozen slots, as a function of a rollout and then of its arrays."""
-    env, params = gymnax.make(name)
-    params = params.replace(**{"max_steps_in_episode": 5} | overrides)
-    space, rng = env.action_space(params), np.random.default_rng(0)
-    discrete = hasattr(space, "n")
-    actions = space.n if discrete else int(np.prod(space.shape))
-
-    def step(state, outputs, x, constants):
-        if discrete:
-            action = jnp.argmax(outputs["policy"] + x["noise"])
-        else:
-            action = outputs["policy"] + jnp.exp(outputs["log_std"]) * x["noise"]
-            action = action.reshape(space.shape)
-        obs, after, reward, ended, _ = env.step_env(x["key"], state[1], action, constants["env"])
-        ended |= env.is_truncated(after, constants["env"])
-
-        def choose(old, fresh, new):
-            return jnp.where(x["active"], jnp.where(ended, fresh, new), old).astype(old.dtype)
-
-        record = {"obs": obs, "action": action, "reward": reward, "ended": ended}
-        return jax.tree.map(choose, state, x["fresh"], (obs, after)), record | outputs
-
-    def features(state, constants):
-        return jnp.clip(state[0] - constants["mean"], -10, 10)
-
-    def run(scan, tower, free, state, xs, constants):
-        return scan(tower, free, "tanh", features, step, state, xs, constants)
-
-    keys = jax.random.wrap_key_data(rng.integers(2**32, size=(steps, envs, 2), dtype=np.uint32))
-    fresh = plain(jax.jit(jax.vmap(jax.vmap(lambda key: env.reset_env(key, params))))(keys))
-    state = jax.tree.map(lambda x: x[-1], fresh)
-    # Wide noise keeps the best action clear of the second, whatever the rounding.
-    noise = normal(rng, steps, envs, actions, scale=100 if discrete else 1)
-    xs = {"key": keys, "fresh": fresh, "noise": noise, "active": rng.random((steps, envs)) < 0.9}
-    tower = random_tower(rng, state[0][0].size, widths, {"policy": actions, "value": 1})
-    for head in tower.heads.values():
-        head.bias[:] += 0.5  # an output that cancels to nothing has no meaningful relative error
-    free = {} if discrete else {"log_std": normal(rng, actions, scale=0.1)}
-    constants = {"env": params, "mean": normal(rng, *state[0].shape[1:], scale=0.1)}
-    return run, (tower, free, state, xs, constants)
+def by_kernel(network, weights, step, state, draws):
+    loop = kernels.EnvLoop(lambda state: state[0], step, None)
+    carry = jnp.zeros((len(state[0]), 0))
+    played = kernels.rollout(network, kernels.TargetGPU(), weights, loop, state, carry, draws)
+    return played.state, played.records
 
 
-@pytest.mark.parametrize(
-    ("name", "overrides"),
-    [
-        ("CartPole-v1", {}),
-        ("Acrobot-v1", {"torque_noise_max": 0.5}),
-        ("MountainCar-v0", {}),
-        ("MountainCarContinuous-v0", {}),
-        ("Pendulum-v1", {}),
-    ],
-)
-def test_classic_control_matches_a_scan(name, overrides):
-    run, arrays = task(name, **overrides)
-    kernel = jax.jit(functools.partial(run, rollout))
-    actual, expected = kernel(*arrays), exactly(functools.partial(run, by_scan), *arrays)
-    assert expected[1]["ended"].any()
-    assert error(actual, expected) < TOLERANCE
-    if name == "Pendulum-v1":
-        assert_lowers(kernel, *arrays)
+def by_scan(network, weights, step, state, draws):
+    def one(state, draw):
+        return step(state, apply_mlp(network, weights, state[0].ravel()), draw)
+
+    return jax.lax.scan(jax.vmap(one), state, draws)
 
 
-def drift(scan, tower, state, xs, gain):
-    """A toy whose step closes over a traced value, and whose state holds a key."""
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "SpaceInvaders"])
+def test_minatar_plays_whole_episodes_exactly_as_on_xla(game):
+    source = {"env": {"id": f"{game}-MinAtar", "max_episode_steps": 100}, "agent": {"name": "ppo"}}
+    (group,) = make_groups(members(load_config(source, {"stop.iterations": 1})), EnvCache())
+    env, rng = group.env, np.random.default_rng(0)
+    network, weights = random_mlp(rng, env.spec.observation.size, (16,), 2)
+    keys = jax.random.split(jax.random.key(0), (130, 8, 2))
+    choices = [1, 1, 1, 1, 0, 2] if game == "Freeway" else env.spec.action.sizes[0]  # mostly up
+    draws = keys, rng.choice(choices, keys.shape[:2]).astype(np.int32)
 
-    def step(state, outputs, x, constants):
-        key, draw = jax.random.split(jax.random.wrap_key_data(state["key"]))
-        position = gain * state["position"] + x * outputs["q"]
-        record = {"q": outputs["q"], "key": draw, "nothing": jnp.zeros(0)}
-        return {"position": position, "key": jax.random.key_data(key)}, record
+    def step(state, outputs, draw):
+        fresh = env.reset(draw[0][0], {})
+        obs, inner, (*results, _) = env.step(draw[0][1], state[1], draw[1], {}, fresh)
+        return (obs, inner), (outputs["y"], results)
 
-    return scan(tower, {}, "relu", lambda state, _: state["position"], step, state, xs, ())
+    def run(loop, weights, draws):
+        start = jax.vmap(lambda key: tuple(env.reset(key, {})))(draws[0][0, :, 0])
+        return loop(network, weights, step, start, draws)
 
-
-def drift_arrays(seed, steps, envs, size, widths, norm):
-    rng = np.random.default_rng(seed)
-    keys = rng.integers(2**32, size=(envs, 2), dtype=np.uint32)
-    state = {"position": normal(rng, envs, size), "key": keys}
-    tower = random_tower(rng, size, widths, {"q": size}, norm)
-    return tower, state, normal(rng, steps, envs, scale=0.1), np.float32(rng.uniform(0.5, 1))
-
-
-def test_random_shape_under_vmap_and_lowered():
-    rng = np.random.default_rng(1)
-    shape = *rng.integers((2, 65, 2), (9, 150, 5)), rng.integers(65, 129, 2), True
-    members = stack([drift_arrays(member, *shape) for member in range(3)])
-    kernel, reference = (jax.vmap(functools.partial(drift, f)) for f in (rollout, by_scan))
-    assert error(jax.jit(kernel)(*members), exactly(reference, *members)) < TOLERANCE
-    assert_lowers(kernel, *members)
+    traced = jax.jit(lambda *arguments: run(by_kernel, *arguments)).trace(weights, draws)
+    state, (outputs, results) = traced.lower().compile()(weights, draws)
+    expected = exactly(lambda *arguments: run(by_scan, *arguments), weights, draws)
+    assert error((state, results), (expected[0], expected[1][1])) == 0
+    assert error(outputs, expected[1][0]) < 2e-3
+    _, reward, terminated, truncated = results
+    assert reward.sum() > 0 and (terminated | truncated).sum() >= 3
+    if game == "Breakout":
+        assert most_spilled(traced) == 0
 
 
-def test_huge_and_broken_envs_leave_their_neighbours_alone():
-    arrays = drift_arrays(0, 3, 4, 2, (16,), False)
-    arrays[1]["position"] *= np.float32([[np.nan], [1e15], [1e6], [1]])
-    actual = jax.jit(functools.partial(drift, rollout))(*arrays)[1]["q"]
-    expected = exactly(functools.partial(drift, by_scan), *arrays)[1]["q"]
-    assert np.isnan(actual[:, 0]).all()
-    for env in range(1, 4):
-        assert error(actual[:, env], expected[:, env]) < TOLERANCE
+def drift(state, outputs, draw):
+    return (state[0] * draw,), outputs["y"]
+
+
+@pytest.mark.parametrize("width", [16, 80])
+def test_huge_and_broken_envs_leave_their_neighbours_alone(width):
+    rng = np.random.default_rng(0)
+    network, weights = random_mlp(rng, 3, (width,), 2, "relu")
+    scales = np.float32([1, 1e12, np.nan, 1e-12, *[1] * 15])[:, None]
+    arguments = (normal(rng, 19, 3) * scales,), normal(rng, 2, 19)
+    found, expected = (
+        np.asarray(exactly(lambda w, *a, f=f: f(network, w, drift, *a), weights, *arguments)[1])
+        for f in (by_kernel, by_scan)
+    )
+    assert np.isnan(found[:, 2]).all()
+    assert max(error(found[:, env], expected[:, env]) for env in range(19) if env != 2) < 5e-3
 
 
 @pytest.mark.parametrize(
     ("size", "step", "reason"),
     [
-        (129, lambda s: s, "observations of up to 128 numbers, not 129"),
-        (400, lambda s: s, "observations of up to 128 numbers, not 400"),
-        (3, lambda s: s.astype(int), "changes the type of its state"),
-        (3, jnp.sort, "the environment's step cannot run in a kernel: .*'sort'"),
+        (9000, drift, "states of up to 8,192 numbers, not 9,003"),
+        (1, lambda s, y, d: ((s[0], s[1] > 0), d), "changes the type of its state"),
+        (1, lambda s, y, d: (s, jnp.fft.fft(s[0]).real), "step cannot run in a kernel: it uses"),
     ],
 )
-def test_declines_while_tracing(size, step, reason):
-    def run(tower, state, xs):
-        return rollout(
-            tower, {}, "tanh", lambda s, _: s, lambda s, *_: (step(s), ()), state, xs, ()
-        )
-
-    tower = random_tower(np.random.default_rng(0), size, (8,), {"q": 2})
-    with pytest.raises(Unsupported, match=reason):
-        jax.eval_shape(run, tower, np.zeros((2, size), np.float32), np.zeros((5, 2)))
+def test_an_env_that_no_kernel_takes_is_declined_with_the_reason(size, step, reason):
+    network, weights = random_mlp(np.random.default_rng(0), 3, (8,), 2)
+    state = np.ones((2, 3), np.float32), np.ones((2, size), np.float32)
+    with pytest.raises(kernels.Unsupported, match=reason):
+        by_kernel(network, weights, step, state, np.ones((4, 2), np.float32))

@@ -1,3 +1,5 @@
+"""The recurrent time loops against autodiff of a scan."""
+
 import functools
 
 import jax
@@ -7,7 +9,7 @@ import pytest
 from jax.nn import sigmoid
 
 from jaxrl.kernels import Unsupported, recurrent_backward, recurrent_forward
-from tests.kernels.reference import assert_lowers, error, exactly, normal, stack
+from tests.kernels.reference import error, exactly, most_spilled, normal, stack
 
 TOLERANCE = 2e-3
 
@@ -71,18 +73,18 @@ def by_autodiff(cell, p):
     return after, pull_back(p["cotangent"])[0]
 
 
-def test_gru_matches_autodiff():
+def test_the_widest_gru_matches_autodiff_and_stays_in_its_registers():
     p = problem(0, gru, 40, 1, 128)
     kernel, reference = (functools.partial(f, gru) for f in (by_kernels, by_autodiff))
     assert error(jax.jit(kernel)(p), exactly(reference, p)) < TOLERANCE
+    assert most_spilled(jax.jit(kernel).trace(p)) == 0
 
 
-def test_lstm_of_a_random_shape_under_vmap_and_lowered():
+def test_lstm_of_a_random_shape_under_vmap():
     shape = np.random.default_rng(1).integers((5, 17, 20), (20, 40, 128))
     members = stack([problem(member, lstm, *shape) for member in range(2)])
     kernel, reference = (jax.vmap(functools.partial(f, lstm)) for f in (by_kernels, by_autodiff))
     assert error(jax.jit(kernel)(members), exactly(reference, members)) < TOLERANCE
-    assert_lowers(kernel, members)
 
 
 def test_each_sequence_keeps_its_own_range():

@@ -9,8 +9,7 @@ import optax
 import pytest
 from jax import lax
 
-from jaxrl.kernels import Unsupported
-from jaxrl.kernels.cuda import nvrtc
+from jaxrl.kernels import Unsupported, nvrtc
 from jaxrl.kernels.translation import listing, one_of, translate
 from tests.kernels.reference import launches, normal, own_source, plain
 
@@ -131,6 +130,7 @@ def grids(m, i, key):
         (grid.sum(0), grid.argmax(1), grid.max(), grid.cumsum(1), grid @ grid[0], grid[i]),
         (jnp.zeros(5).at[grid].add(m[0, 0]), jnp.pad(grid, 1), jnp.stack([grid, marked], -1) > 2),
         (jnp.argsort(grid[:2]), lax.top_k(grid[3], 3), jnp.sort(jnp.log(m.ravel()))),
+        [jnp.searchsorted(TABLE[1] - 5, m * i[0], side) for side in ("left", "right")],
         (jax.random.permutation(key, 6), jax.random.split(key, 300)[i[0]] == key),
         jnp.asarray(np.arange(400) ** 2)[grid[0] * i[1]],
     )

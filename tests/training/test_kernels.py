@@ -1,4 +1,4 @@
-"""The kernels on the path that `train` takes. On a CPU they are emulated or interpreted."""
+"""The kernels on the path that `train` takes. On a CPU they are emulated."""
 
 import jax
 import numpy as np
@@ -6,19 +6,15 @@ import pandas as pd
 import pytest
 
 import jaxrl
-from jaxrl import kernels
-from jaxrl.build.programs import Builder
-from jaxrl.config.sweeps import members
-from jaxrl.training import iteration
 from tests.probes import config_for, flat_weights
 from tests.running.helpers import assert_same_run, stop_at
 
 SHARDS = min(2, jax.device_count())
-ALL_CUDA = dict.fromkeys(("rollout", "values", "update", "gradient"), "CUDA")
+ALL = {"rollout", "values", "update", "gradient"}
 CASES = {
     "ppo": (
         "ppo",
-        ALL_CUDA,
+        ALL,
         {
             "env.id": "Pendulum-v1",
             "num_seeds": 3,  # more members than devices
@@ -35,7 +31,7 @@ CASES = {
     ),
     "scheduled": (
         "ppo",
-        ALL_CUDA,
+        ALL,
         {
             "env.id": "CartPole-v1",
             "agent": {"epochs": {"unit": "iterations", "step": {0: 6, 1: 3}}, "num_minibatches": 2},
@@ -45,24 +41,24 @@ CASES = {
             "sweep": {"agent.target_kl": [1e-12, None]},
         },
     ),
-    "shards": ("pqn", ALL_CUDA, {"env.id": "Catch-bsuite", "runtime.env_shards": SHARDS}),
+    "shards": ("pqn", ALL, {"env.id": "Catch-bsuite", "runtime.env_shards": SHARDS}),
     "large": (
         "pqn",
-        ALL_CUDA,
+        ALL,
         {"env.params": {"offset": 1e6, "reward": 1e5}, "network.layer_norm": False},
     ),
-    "wide": ("ppo", {"rollout": "Triton", "gradient": "Triton"}, {"network.hidden": [65]}),
+    "wide": ("ppo", ALL, {"network.hidden": [65]}),
     "dqn": (
         "dqn",
-        {"rollout": "CUDA", "gradient": "Triton"},
+        {"rollout", "gradient"},
         {"env.id": "Acrobot-v1", "agent": {"dueling": True, "prioritized": True, "epsilon": 0.5}},
     ),
     "gru": (
         "ppo",
-        {"core": "Triton"},
+        {"rollout", "values", "core"},
         {"env.id": "CartPole-v1", "network.core": "gru", "runtime.env_shards": SHARDS},
     ),
-    "lstm": ("dqn", {"core": "Triton"}, {"network.core": "lstm", "agent.sequence_length": 4}),
+    "lstm": ("dqn", {"rollout", "core"}, {"network.core": "lstm", "agent.sequence_length": 4}),
 }
 
 
@@ -76,16 +72,16 @@ def config_of(case, mode):
     )
 
 
-def languages(run):
+def fused_stages(run):
     paths = run._summary["groups"][0]["kernels"].items()
-    return {stage: path["language"] for stage, path in paths if path["path"] == "kernel"}
+    return {stage for stage, path in paths if path["path"] == "kernel"}
 
 
 @pytest.mark.filterwarnings("error::DeprecationWarning:jax")
 @pytest.mark.parametrize("case", CASES)
 def test_training_gives_the_weights_counts_and_log_of_the_xla_path(case):
     fused, plain = (jaxrl.train(config_of(case, mode)) for mode in ("on", "off"))
-    assert languages(fused) == CASES[case][1]
+    assert fused_stages(fused) == CASES[case][1]
     starts = np.asarray(jaxrl.Trainer(config_of(case, "off")).init().learner.weights.flat)
     for member, start in enumerate(starts):
         moved = flat_weights(plain, member) - start
@@ -118,16 +114,5 @@ def test_a_run_on_the_kernels_repeats_and_resumes_bit_for_bit(tmp_path):
     config = config_for("ppo", {"runtime.kernels": "on", "num_seeds": 2}, bonus=1, tags=1)
     jaxrl.train(config, out=tmp_path / "whole")
     jaxrl.train(config, out=tmp_path / "parts", callbacks=[stop_at(2)])
-    assert languages(jaxrl.train(config, out=tmp_path / "parts", resume=True)) == ALL_CUDA
+    assert fused_stages(jaxrl.train(config, out=tmp_path / "parts", resume=True)) == ALL
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="older JAX needs a GPU to lower for one")
-@pytest.mark.parametrize("case", ["wide", "dqn", "lstm"])
-def test_the_training_program_lowers_for_cuda(case):
-    (batch,) = Builder().batches(members(config_of(case, "on")))
-
-    hparams, setup = batch.group.hparams(), batch.program.setup
-    state = jax.eval_shape(jax.vmap(lambda hparams: iteration.init(setup, hparams, None)), hparams)
-    advance = jax.vmap(lambda state, hparams: iteration.advance(setup, state, hparams, 1))
-    assert "triton" in kernels.lower_for_cuda(advance, state, hparams).as_text()

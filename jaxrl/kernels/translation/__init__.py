@@ -1,7 +1,7 @@
 """JAX functions as C++, so that an env's step, a loss or an optimiser is written only once.
 
 Small arrays become scalars, which a compiler keeps in registers. Large ones become loops over
-memory. Branches, scans and while loops stay what they are. `cuda/src/scalars.cuh` has what the
+memory. Branches, scans and while loops stay what they are. `src/scalars.cuh` has what the
 translated code calls.
 """
 

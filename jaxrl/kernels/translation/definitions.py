@@ -58,10 +58,21 @@ def _top_k(equation: JaxprEqn, x: Array) -> list[Array]:
     return [jnp.take_along_axis(x, order, axis), order]
 
 
+def _totally_ordered(x: Array) -> Array:
+    """Integers in the order of the numbers `x`, in which -0 is below 0 and a NaN is outermost."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
 # Each takes the equation and its operands. The random ones are JAX's own definitions, so that its
 # settings for threefry hold here too.
 DEFINITIONS: dict[str, Callable] = {
+    "eq_to": lambda e, a, b: _totally_ordered(a) == _totally_ordered(b),
     "iota_2x32_shape": _counters,
+    "le_to": lambda e, a, b: _totally_ordered(a) <= _totally_ordered(b),
+    "lt_to": lambda e, a, b: _totally_ordered(a) < _totally_ordered(b),
     "random_bits": lambda e, key: _for_each(
         lambda words: threefry.random_bits(words, e.params["bit_width"], e.params["shape"]), key
     ),

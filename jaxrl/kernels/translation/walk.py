@@ -44,9 +44,7 @@ class JaxprWalk:
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
-        self.captured: dict[
-            str, Any
-        ] = {}  # by its leaf's name, each array that lies in `constants`
+        self.captured: dict[str, Any] = {}  # each array in `constants`, by its leaf's name
 
     def loaded(self, aval: Any, leaf: str, source: str) -> Tensor:
         """The tensor that is the `leaf` of an argument or of the constants."""
