@@ -1,6 +1,7 @@
-"""Learning from 84 x 84 frames: the gradient step beside plain Flax.
+"""Learning from 84 x 84 frames, beside plain Flax and Stable-Baselines3.
 
-    python bench/atari.py gradient     # DQN's gradient step on the Nature network
+    python bench/atari.py gradient     # DQN's gradient step on the Nature network, beside Flax
+    python bench/atari.py ppo dqn      # the Pong presets; needs the atari and sb3 extras
 
 The two sides are processes that take turns. Compiling is not counted.
 """
@@ -14,6 +15,19 @@ import numpy as np
 import turns
 
 BATCH, GRADIENT_STEPS = 32, 16  # in a block
+# The preset, changes to it, and the env steps in a block. DQN starts as it is late in training.
+PONG = {
+    "ppo": ("ppo_pong", {"agent": {"learning_rate": 2.5e-4, "clip_value": False}}, 1024),
+    "dqn": (
+        "dqn_pong",
+        {
+            "agent": {"warmup_env_steps": 0, "epsilon": 0.01, "replay_capacity": 10_000},
+            "agent.loss": "huber",
+            "agent.max_grad_norm": 10,
+        },
+        128,
+    ),
+}
 
 
 class Frames(gymnasium.Env):
@@ -88,43 +102,64 @@ def flax_gradient_steps():
     return block
 
 
-def ratios(tops, bottoms):
-    """The median of the rounds' ratios, and their range."""
-    each = [a / b for a, b in zip(tops, bottoms, strict=True)]
-    return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+def sb3_pong(preset, changes, steps):
+    """Stable-Baselines3 with the same settings, on its own Atari wrappers."""
+    import ale_py
+    import sb3
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
 
+    from jaxrl.config.loading import load_config
 
-def gradient(rounds):
-    sides = turns.measure(
-        [[__file__, "--worker", x, "gradient"] for x in ("jaxrl", "flax")], rounds
+    gymnasium.register_envs(ale_py)
+    config = load_config(preset, changes)
+    env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", config.collect.num_envs, seed=0), 4)
+    agent = config.agent
+    own = (
+        {"clip_range": agent.clip_range}
+        if agent.name == "ppo"
+        else {f"exploration_{end}_eps": agent.epsilon for end in ("initial", "final")}
     )
-    rows = [
-        [
-            clock,
-            *(f"{1e3 * statistics.median(x) / GRADIENT_STEPS:.0f}" for x in both),
-            ratios(*both),
-        ]
-        for clock, *both in zip(("CPU", "wall"), *sides, strict=True)
-    ]
-    common.print_table(["clock", "jaxrl ms a step", "Flax ms a step", "ratio, at most 1.1"], rows)
+    model = sb3.peer_on(env, config, "CnnPolicy", **own)
+    return lambda: model.learn(steps, reset_num_timesteps=False)
 
 
-def work(side, what):
-    return jaxrl_gradient_steps() if side == "jaxrl" else flax_gradient_steps()
+def work(side, case):
+    if case == "gradient":
+        return jaxrl_gradient_steps() if side == "jaxrl" else flax_gradient_steps()
+    return (turns.training if side == "jaxrl" else sb3_pong)(*PONG[case])
+
+
+def compare(case, rounds):
+    """A row for each clock: each side's steps a second, and the ratio's median and range."""
+    steps = PONG[case][2] if case in PONG else GRADIENT_STEPS
+    sides = turns.measure([[__file__, "--worker", x, case] for x in ("jaxrl", "peer")], rounds)
+    for clock, ours, theirs in zip(("CPU", "wall"), *sides, strict=True):
+        ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+        speeds = [f"{steps / statistics.median(x):,.1f}" for x in (ours, theirs)]
+        spread = common.ratio_range(zip(theirs, ours, strict=True))
+        yield [case, clock, *speeds, f"{ratio:.2f}", spread]
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", nargs="?", choices=["gradient"], default="gradient")
+    cases = ["gradient", *PONG]
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
         return turns.serve(work(*args.worker))
-    print(f"{common.hardware()}; {common.versions('jax', 'flax')}")
-    gradient(args.rounds)
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"there is no case {unknown.pop()}. Choose from {', '.join(cases)}.")
+    peers = ["ale-py", "stable-baselines3", "torch"] * (args.cases != ["gradient"])
+    print(f"{common.hardware()}; {common.versions('jax', 'flax', *peers)}")
+    common.print_table(
+        ["case", "clock", "jaxrl steps/s", "peer's steps/s", "ratio", "by round"],
+        (row for case in args.cases or cases for row in compare(case, args.rounds)),
+    )
 
 
 if __name__ == "__main__":

@@ -49,18 +49,20 @@ CASES = {
 
 
 def peer_for(config):
-    import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
+
+    env = make_vec_env(config.env.id.removeprefix("gymnasium:"), config.collect.num_envs, seed=0)
+    sizes = {"net_arch": list(config.network.hidden)}
+    return peer_on(env, config, "MlpPolicy", device="cpu", policy_kwargs=sizes)
+
+
+def peer_on(env, config, policy, **options):
+    """Stable-Baselines3's agent with the settings of the config's."""
+    import stable_baselines3 as sb3
     from stable_baselines3.common.logger import Logger
 
-    agent, hidden = config.agent, list(config.network.hidden)
-    env = make_vec_env(config.env.id.removeprefix("gymnasium:"), config.collect.num_envs, seed=0)
-    shared = {
-        "learning_rate": agent.learning_rate,
-        "seed": 0,
-        "device": "cpu",
-        "policy_kwargs": {"net_arch": hidden},
-    }
+    agent = config.agent
+    shared = {"learning_rate": agent.learning_rate, "seed": 0, **options}
     if agent.name == "ppo":
         own = {
             "max_grad_norm": agent.max_grad_norm,
@@ -83,7 +85,7 @@ def peer_for(config):
         own |= {"max_grad_norm": agent.max_grad_norm, "exploration_fraction": 0.5}
     if agent.name == "td3":
         own["policy_delay"] = agent.actor_every_updates
-    model = getattr(sb3, agent.name.upper())("MlpPolicy", env, **shared, **own)
+    model = getattr(sb3, agent.name.upper())(policy, env, **shared, **own)
     model.set_logger(Logger(None, []))
     return model
 

@@ -216,6 +216,7 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
                 f"collect.num_envs: Python envs are built and stepped one by one, and the limit is "
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
             )
+        _check_vector(config, env)
         agent = _without(config.agent, config.settings)
         evaluated = id(envs.for_evaluation(config))
         static[id(config)] = _key([id(env), evaluated, agent, _without(config, _NOT_STRUCTURE)])
@@ -227,6 +228,27 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
         CompileGroup(some, env_of[key], _structure(key, configs_of(some), env_of[key]))
         for key, some in grouped.items()
     ]
+
+
+def _check_vector(config: Config, env: Env) -> None:
+    if env.vector_size is None:
+        return
+    if config.collect.num_envs % env.vector_size:
+        raise ConfigError(
+            f"collect.num_envs: env.id is a vector env of {env.vector_size} envs. Set this to "
+            f"{env.vector_size} or a multiple of it, or name a factory that takes num_envs."
+        )
+    if config.collect.episodes_per_env:
+        raise ConfigError(
+            "collect.episodes_per_env: the envs of a vector env move together, so none can wait "
+            "for another's episode to end. Set collect.steps_per_env instead."
+        )
+    if env.skips_steps and (key := planner_for(config).needs_lockstep()):
+        raise ConfigError(
+            f"{key}: replay reads sequences only from envs that all take every step, and this "
+            "vector env spends a step on each reset. Make it with autoreset_mode SAME_STEP or "
+            "DISABLED, or remove this key."
+        )
 
 
 def _check_bounds(config: Config, env: Env) -> None:

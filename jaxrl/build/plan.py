@@ -82,7 +82,7 @@ def _point(config: Config, swept: dict[str, Any], batch: MemberBatch) -> dict[st
             for k, v in settings
             if isinstance(v, Schedule) and f"agent.{k}" not in searched
         },
-        "totals": totals(config)._asdict(),
+        "totals": totals(config, batch.group.env.skips_steps)._asdict(),
     }
 
 

@@ -9,7 +9,8 @@ from jaxrl.build.regimes.planner import PlannedCounts
 from jaxrl.config.schema import Config
 
 
-def totals(config: Config) -> PlannedCounts:
+def totals(config: Config, skips_steps: bool = False) -> PlannedCounts:
+    """`skips_steps` is the env's attribute of that name, which makes the counts inexact."""
     stop, planner, per_iteration = config.stop, planner_for(config), config.steps_per_iteration
     exact = stop.mean_return is None and stop.seconds is None and not planner.may_stop_early
     if per_iteration is None:
@@ -23,4 +24,6 @@ def totals(config: Config) -> PlannedCounts:
     if iterations is None:
         return PlannedCounts()
     steps = min(iterations * per_iteration, stop.env_steps or iterations * per_iteration)
+    if skips_steps:
+        return PlannedCounts(stop.iterations, stop.env_steps or steps, exact=False)
     return planner.training_counts(PlannedCounts(iterations, steps, exact=exact))

@@ -150,6 +150,11 @@ def _with_defaults(data: dict[str, Any], imports: bool) -> dict[str, Any]:
     network, collect = data.get("network") or {}, data.get("collect") or {}
     if not (isinstance(network, dict) and isinstance(collect, dict)):
         return data
+    env = data.get("env")
+    if isinstance(env, dict) and str(env.get("id")).startswith("atari:"):
+        data, network = {**data, "env": {"frame_stack": 4, **env}}, {"torso": "cnn", **network}
+        if network["torso"] == "cnn":
+            network = {"hidden": (512,), **network}
     torso = network.get("torso", "mlp")
     torso = torso.strip().lower() if isinstance(torso, str) else "own"
     by_torso = {

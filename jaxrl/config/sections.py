@@ -53,8 +53,9 @@ class WrapperConfig(Section):
 
 class EnvConfig(Section):
     id: Name
-    """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `playground:NAME`, `brax:NAME`,
-    `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `package.module:Name` or `path/file.py:Name`."""
+    """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `atari:NAME`, `playground:NAME`,
+    `brax:NAME`, `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `package.module:Name` or
+    `path/file.py:Name`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the env's constructor."""
     params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(
@@ -75,7 +76,8 @@ class EnvConfig(Section):
     wrappers: Annotated[tuple[Annotated[WrapperConfig, short_form("id")], ...], ONE_OR_MORE] = ()
     """Wrappers, innermost first: each a name, or `{id: name, kwargs: {...}}`."""
     frame_stack: Annotated[int, count(1, 256)] = 1
-    """Observe this many of the latest frames, along a new first axis. Replay holds each once."""
+    """Observe this many of the latest frames, along a new first axis. Replay holds each once.
+    Atari defaults to 4."""
     log_info: Annotated[tuple[str, ...], listed(to_text)] = ()
     """Keys of the env's `info` to log."""
     use_action_mask: Flag = True
@@ -99,7 +101,7 @@ Entries = Annotated[tuple[str, ...] | None, listed(to_text, optional=True)]
 class NetworkConfig(Section):
     torso: Annotated[Any, built_in_or_name(*TORSOS)] = "mlp"
     """`mlp`, `cnn`, `impala` (a residual CNN), or your Flax module (linen or NNX), named like
-    an env."""
+    an env. Atari defaults to `cnn`, with `hidden: [512]`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to your torso."""
     hidden: Widths = (64, 64)

@@ -14,7 +14,6 @@ import numpy as np
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.env import PythonEnv
-from jaxrl.envs.host.group import EnvGroup
 from jaxrl.envs.host.layers import attribute, layers
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.protocol import Env, Params
@@ -159,7 +158,7 @@ def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int, poses: b
     except ConfigError:
         drawn, limit = env.recipe.build()  # it takes no render_mode, and may draw all the same
     camera = _Camera(drawn, poses)
-    pool = Pool(EnvGroup([camera], limit, env.terms), env.spec, env.terms.log_info)
+    pool = Pool(env.alone(camera, limit), env.spec, env.terms.log_info)
     with contextlib.closing(pool):
         obs, total = pool.reset([seed]), 0.0
         camera.shoot()
@@ -188,7 +187,7 @@ def _drawing() -> Iterator[None]:
 
 def _to_frame(picture: Any, method: str) -> np.ndarray:
     """Convert what `method` returned to a uint8 image `[height, width, 3]`."""
-    if isinstance(picture, tuple) and picture:  # gymnax's convention: (figure, axes)
+    if _is_several(picture):
         picture = picture[0]
     if hasattr(picture, "savefig"):
         picture = _rasterise(picture)
@@ -206,6 +205,13 @@ def _to_frame(picture: Any, method: str) -> np.ndarray:
     image = np.broadcast_to(image[..., :3], (*image.shape[:2], 3)).clip(0, 255).astype(np.uint8)
     zoom = max(1, _SMALLEST_SIDE // max(image.shape[:2]))
     return image.repeat(zoom, axis=0).repeat(zoom, axis=1)
+
+
+def _is_several(picture: Any) -> bool:
+    """Return whether this is gymnax's `(figure, axes)`, or a vector env's pictures."""
+    if isinstance(picture, list):
+        return bool(picture) and np.ndim(picture[0]) == 3
+    return isinstance(picture, tuple) and bool(picture)
 
 
 def _rasterise(figure: Any) -> np.ndarray:

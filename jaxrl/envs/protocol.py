@@ -19,6 +19,10 @@ from jaxrl.core.spaces import EnvSpec
 
 Params = Mapping[str, Any]  # values of the traced `env.params` by field name, as float scalars
 
+# The keys in a step's `info` of an env that is `shaped`: the reward that learning sees, and 1
+# where it is to see a termination, even if the episode goes on.
+SHAPING = TRAINING_REWARD, TRAINING_TERMINATED = ("training reward", "training terminated")
+
 
 class StepOutcome(NamedTuple):
     """What one step produced."""
@@ -44,6 +48,11 @@ class Env(abc.ABC):
     peaks: tuple[float, ...] = ()
     # Whether the compiled program calls back into Python, where an exception would end it.
     calls_python: bool = False
+    # Whether learning sees other rewards and terminations than the log does (see `SHAPING`).
+    shaped: bool = False
+    # Only for a vector env, whose envs all move together: they come in multiples of this number.
+    vector_size: int | None = None
+    skips_steps: bool = False  # whether its envs are `EnvPool.waiting` after each episode
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:
@@ -99,8 +108,16 @@ class EnvPool(abc.ABC):
         """Step the active envs, and reset those whose episode ends.
 
         Returns the observations to act on next, and the outcomes. An inactive env is not
-        touched: it repeats its observation in both, with no reward and no flag.
+        touched: it repeats its observation in both, with no reward and no flag. Of a vector env,
+        either all of a member's envs are inactive, or those that are stay so until `reset`.
         """
+
+    def waiting(self) -> np.ndarray | None:
+        """Return the envs that lack the first observation of their episode. None means none.
+
+        A step of such an env ignores the action, and its outcome is that of an inactive env.
+        """
+        return None
 
     @abc.abstractmethod
     def save(self) -> list[bytes] | None:
@@ -127,5 +144,5 @@ class HostEnv(Env):
         """Return the memory that Python allocates for one copy. The first call builds one."""
 
     @abc.abstractmethod
-    def open(self, count: int) -> EnvPool:
-        """Make `count` envs, in this process or in `env.workers` worker processes."""
+    def open(self, count: int, members: int = 1) -> EnvPool:
+        """Make `count` envs, in this process or in workers. The `members` have equal shares."""

@@ -9,10 +9,20 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
 from jaxrl.envs import brax_env, suites
 from jaxrl.envs.construct import instantiate, is_instance, label
+from jaxrl.envs.host.autoreset import is_vector
 from jaxrl.envs.host.env import PythonEnv
+from jaxrl.envs.host.group import close
 from jaxrl.envs.host.recipe import GYMNASIUM
+from jaxrl.envs.host.vector_env import (
+    TRIAL_ENVS,
+    VectorPythonEnv,
+    check_size,
+    refuse_other_batches,
+    takes_count,
+)
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.repeat import repeated
+from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.stacking import with_frame_stack
 from jaxrl.errors import ConfigError
 
@@ -35,7 +45,7 @@ def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
         prefix, colon, rest = name.partition(":")
-        if name.startswith(GYMNASIUM):
+        if name.startswith(GYMNASIUM) and rest != "make_vec":
             return PythonEnv(config)
         if colon and prefix in suites.NAMES:
             return _without_workers(config, suites.make(prefix, rest, config))
@@ -48,7 +58,16 @@ def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
 
 def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
     """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
+    if revision_of(config) > 1 and takes_count(target, config.kwargs):
+        made = instantiate(target, {**config.kwargs, "num_envs": TRIAL_ENVS})
+        if is_vector(made):
+            check_size(target, made, TRIAL_ENVS)
+            return VectorPythonEnv(config, made)
+        close(made)
     made = instantiate(target, config.kwargs)
+    if is_vector(made) and made.num_envs > 1:
+        return VectorPythonEnv(config, None if is_instance(target) else made)
+    refuse_other_batches(made)
     env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise ConfigError(
@@ -64,8 +83,8 @@ def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
     return _without_workers(config, from_object(config, made))
 
 
-def _without_workers(config: EnvConfig, env: JaxEnv) -> JaxEnv:
-    if config.workers:
+def _without_workers(config: EnvConfig, env: JaxEnv | HostEnv) -> JaxEnv | HostEnv:
+    if config.workers and isinstance(env, JaxEnv):
         note = "env.workers has no effect: a JAX env is stepped inside the compiled program."
         env.notes = (*env.notes, note)
     return env

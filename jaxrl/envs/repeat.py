@@ -14,12 +14,18 @@ import numpy as np
 
 from jaxrl.envs.layered import Layered
 from jaxrl.envs.protocol import Env, EnvPool, HostEnv, JaxEnv, Params, StepOutcome
+from jaxrl.errors import ConfigError
 
 
 def repeated(env: JaxEnv | HostEnv, times: int) -> JaxEnv | HostEnv:
     """Return an env of which each step is `times` steps of `env`."""
     if times == 1:
         return env
+    if env.vector_size is not None:
+        raise ConfigError(
+            "env.action_repeat: the envs of a vector env move together, so a repetition cannot "
+            "stop where an episode ends. Repeat in the env itself, as Atari's frameskip does."
+        )
     return _RepeatedJax(env, times) if isinstance(env, JaxEnv) else _RepeatedHost(env, times)
 
 
@@ -76,8 +82,8 @@ class _RepeatedHost(Repeated, HostEnv):
     def instance_bytes(self) -> int:
         return self.inner.instance_bytes()
 
-    def open(self, count: int) -> EnvPool:
-        return _RepeatedPool(self.inner.open(count), self.times)
+    def open(self, count: int, members: int = 1) -> EnvPool:
+        return _RepeatedPool(self.inner.open(count, members), self.times)
 
 
 class _RepeatedPool(EnvPool):

@@ -2,6 +2,7 @@
 
 Under revision 1:
 
+- A factory is not given `num_envs`, so a vector env holds one env and keeps its leading axis.
 - A Box action is clipped but never rescaled. It is float32 until a Python env's own step.
 - Integer observations are int32 whatever their bounds, and a JAX env's have their reset's dtype.
 - `env.max_episode_steps` cuts an episode from outside, unseen by the env and its wrappers.

@@ -119,8 +119,8 @@ class _StackedHost(Stacked, HostEnv):
             x.nbytes for x in jax.tree.leaves(self.spec.zeros())
         )
 
-    def open(self, count: int) -> EnvPool:
-        return _StackedPool(self.inner.open(count), self.spec, count)
+    def open(self, count: int, members: int = 1) -> EnvPool:
+        return _StackedPool(self.inner.open(count, members), self.spec, count)
 
 
 class _StackedPool(EnvPool):
@@ -134,12 +134,18 @@ class _StackedPool(EnvPool):
         return self._stack
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
+        waiting = self.waiting()
         frame, outcome = self._pool.step(actions, active)
         after = self._stacks.push(self._stack, outcome.next_obs)
         after = _with_rows(after, ~active, self._stack, lambda rows: rows)
         done = outcome.terminated | outcome.truncated
+        if waiting is not None:
+            done |= waiting & active
         self._stack = _with_rows(after, done, frame, self._stacks.start)
         return self._stack, outcome._replace(next_obs=after)
+
+    def waiting(self) -> np.ndarray | None:
+        return self._pool.waiting()
 
     def save(self) -> list[bytes] | None:
         """Each env's stack, followed by its own state."""

@@ -85,6 +85,7 @@ class ReplayRegime:
     length: int  # of a window
     cheap_gates: bool  # a loop that ends early costs no round trip to the host
     frames: Frames | None = None  # of one shard's replay
+    gaps: bool = False  # some envs take fewer steps of a rollout than others
 
     @property
     def actor(self) -> NetworkActor:
@@ -103,9 +104,8 @@ class ReplayRegime:
         return learner._replace(extra=TargetState(learner.weights.flat, clocks))
 
     def replay(self, rollout: Rollout) -> Replay:
-        return Replay.of(
-            rollout, self.config.replay_capacity // self.step.shards.count, self.frames
-        )
+        capacity = self.config.replay_capacity // self.step.shards.count
+        return Replay.of(rollout, capacity, self.frames, self.gaps)
 
     def init_memory(self, rollout: Rollout) -> ReplayMemory:
         replay = self.replay(rollout)

@@ -52,16 +52,19 @@ class Replay:
     num_envs: int
     format: RowFormat
     frames: Frames | None  # without them, a step's row holds its observation and its successor
+    gaps: bool = False  # valid steps may follow invalid ones, and then only single steps are read
 
     @classmethod
-    def of(cls, rollout: Rollout, capacity: int, frames: Frames | None = None) -> Replay:
+    def of(
+        cls, rollout: Rollout, capacity: int, frames: Frames | None = None, gaps: bool = False
+    ) -> Replay:
         """Lay out a buffer of `capacity` steps for rollouts shaped like this one, `[T, N, ...]`."""
 
         def items(rollout: Rollout) -> Any:
             return _items(rollout, frames, frames.init() if frames else None)[0]
 
         row_format = RowFormat.of(jax.eval_shape(items, rollout), 1)
-        return cls(capacity, rollout.valid.shape[1], row_format, frames)
+        return cls(capacity, rollout.valid.shape[1], row_format, frames, gaps)
 
     def init(self) -> Ring:
         """Return an empty buffer."""
@@ -72,7 +75,7 @@ class Replay:
         return Ring(self.format.pack(blank), zero, zero, empty, lost, lost)
 
     def write(self, ring: Ring, rollout: Rollout) -> tuple[Ring, Array]:
-        """Add a rollout's valid steps, which must come first in time-major order.
+        """Add a rollout's valid steps. Without `gaps`, they come first in time-major order.
 
         Returns:
             The new contents, and each step's slot, `[T * N]`. A step that was not written gets a
@@ -82,9 +85,10 @@ class Replay:
         # whole table. So at least two rows are written, and the spare one is dropped.
         count, index = rollout.valid.sum(), jnp.arange(max(rollout.valid.size, 2))
         kept = jnp.pad(rollout.valid.ravel(), (0, len(index) - rollout.valid.size))
+        place = jnp.cumsum(kept) - 1 if self.gaps else index
         if len(index) > self.capacity:
-            kept &= index >= count - self.capacity
-        slots = jnp.where(kept, (ring.cursor + index) % self.capacity, self.capacity + index)
+            kept &= place >= count - self.capacity
+        slots = jnp.where(kept, (ring.cursor + place) % self.capacity, self.capacity + index)
         items, frames = _items(rollout, self.frames, ring.frames)
         rows = self.format.pack(items, ring.tables)
         tables = {

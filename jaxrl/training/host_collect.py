@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxrl.core.control import select
 from jaxrl.core.spaces import action_mapping
 from jaxrl.core.types import Rollout, Weights
-from jaxrl.envs.protocol import EnvPool, StepOutcome
+from jaxrl.envs.protocol import SHAPING, EnvPool, StepOutcome
 from jaxrl.ops.rows import merge_axes
 from jaxrl.training.collect import Info
 from jaxrl.training.packing import ByteFormat
@@ -111,15 +111,17 @@ class HostCollector:
 
     def step(self, decision: Decision | None, act: Any, time: int, active: np.ndarray) -> HostStep:
         """Step the `active` envs. `act` chooses the actions, unless `decision` holds them."""
-        before = self.timestep
+        before, valid = self.timestep, active
+        if (waiting := self.pool.waiting()) is not None:
+            valid = active & ~waiting
         chosen, carry = decision or act(before.obs, time, before.memory(active))
         action = np.asarray(chosen)
         obs, outcome = self.pool.step(self._to_env(action), active)
         first = outcome.terminated | outcome.truncated
-        if b"\0" in active.tobytes():  # `not active.all()`, without a NumPy reduction
-            first = np.where(active, first, before.first)
+        if b"\0" in valid.tobytes():  # `not valid.all()`, without a NumPy reduction
+            first = np.where(valid, first, before.first)
         self.timestep = Timestep(obs, first, None if carry is None else np.asarray(carry))
-        return HostStep(before, action, active, outcome)
+        return HostStep(before, action, valid, outcome)
 
     def episodes(
         self, first_decision: Decision | None, act: Act | None, quota: np.ndarray
@@ -127,15 +129,33 @@ class HostCollector:
         """Step until every env has ended its `quota` of episodes."""
         time = 0
         while np.count_nonzero(active := quota > 0):
-            yield self.step(None if time else first_decision, act, time, active)
-            quota = quota - (active & self.timestep.first)
+            yield (step := self.step(None if time else first_decision, act, time, active))
+            quota = quota - (step.valid & self.timestep.first)
             time += 1
+
+    def _shared_out(
+        self, first_decision: Decision, act: Act | None, quota: np.ndarray
+    ) -> Iterator[HostStep]:
+        """Step envs that can be waiting. What one misses of its `quota`, another may make.
+
+        So an env is left out only on the step that ends its member's budget.
+        """
+        left = quota.reshape(-1, self.setup.num_envs).sum(1, keepdims=True)
+        for time in range(self.setup.steps):
+            if not left.any():
+                return
+            ready = ~np.asarray(self.pool.waiting()).reshape(len(left), -1)
+            active = (left > 0) & (~ready | (ready.cumsum(1) <= left))
+            yield self.step(None if time else first_decision, act, time, active.ravel())
+            left = left - (active & ready).sum(1, keepdims=True)
 
     def collect(
         self, first_decision: Decision, act: Act | None, quota: np.ndarray
     ) -> list[HostStep]:
         """Make each env's `quota` of steps or episodes. `act` chooses from the second step on."""
-        if self.setup.episodes_per_env is None:
+        if self.setup.env.skips_steps:
+            steps = list(self._shared_out(first_decision, act, quota))
+        elif self.setup.episodes_per_env is None:
             schedule = _active_by_step(tuple(quota.tolist()))
             steps = [
                 self.step(None if time else first_decision, act, time, who)
@@ -162,7 +182,7 @@ class RolloutFormat:
             lambda x: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype), setup.rollout_shapes
         )
         timestep = Timestep(one.obs, one.first, one.carry if one.carry.size else None)
-        info = dict.fromkeys(setup.info_keys, one.reward)
+        info = dict.fromkeys(setup.info_keys + SHAPING * setup.env.shaped, one.reward)
         outcome = StepOutcome(one.next_obs, one.reward, one.terminated, one.truncated, info)
         self._step = ByteFormat.of(HostStep(timestep, one.action, one.valid, outcome))
         self._end, self._count = ByteFormat.of(timestep), setup.steps
@@ -181,6 +201,12 @@ class RolloutFormat:
         """The steps `[T, P * N, ...]` and the timestep after them, on the device."""
         end = jax.tree.map(lambda x: x[0], self._end.read(data[-self._end.size :]))
         return self._step.read(data[: -self._end.size]), end
+
+
+def valid_first(steps: HostStep) -> HostStep:
+    """Move each env's valid steps `[T, P * N, ...]` to the front, and keep their order."""
+    order = jnp.argsort(~steps.valid, axis=0, stable=True)
+    return jax.tree.map(lambda x: x[order, jnp.arange(order.shape[1])], steps)
 
 
 def as_collected(

@@ -61,7 +61,10 @@ def finish(
 ) -> tuple[State, Any]:
     """Learn from a rollout that is given as bytes. See `iteration.finish` for `record`."""
     state, inputs, _ = loop.packed.unpack()
-    collected = host_collect.as_collected(state.envs, *format.read(rollout))
+    steps, end = format.read(rollout)
+    if setup.env.skips_steps:
+        steps = host_collect.valid_first(steps)
+    collected = host_collect.as_collected(state.envs, steps, end)
     inputs = inputs._replace(keys=jax.random.wrap_key_data(inputs.keys, impl=KEYS))
     member = functools.partial(iteration.finish, setup, record=record)
     return for_each(member, state._replace(memory=loop.memory), inputs, collected)

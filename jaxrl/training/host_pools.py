@@ -25,7 +25,7 @@ class Pools:
     def training(self) -> EnvPool:
         """The envs to train on."""
         if self._training is None:
-            self._training = self._env.open(self._members * self._num_envs)
+            self._training = self._env.open(self._members * self._num_envs, self._members)
         return self._training
 
     def evaluation(self, episodes: int) -> tuple[EnvPool, np.ndarray]:
@@ -33,7 +33,8 @@ class Pools:
         quota = quotas(episodes, self._most_evaluated)
         try:
             if len(quota) not in self._evaluation:
-                self._evaluation[len(quota)] = self._evaluation_env.open(self._members * len(quota))
+                count = self._members * len(quota)
+                self._evaluation[len(quota)] = self._evaluation_env.open(count, self._members)
         except JaxrlError as error:
             if len(quota) > self._num_envs:  # perhaps no more can be open than training has
                 self._most_evaluated = self._num_envs

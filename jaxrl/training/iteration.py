@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxrl.core import counters, schedules
 from jaxrl.core.control import for_any_member, select
 from jaxrl.core.types import Minibatch, Report, Rollout, Weights
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED, JaxEnv
 from jaxrl.training import evolution, metrics, stopping
 from jaxrl.training.collect import Info, IterationInputs, collect, reset_envs
 from jaxrl.training.setup import TrainingSetup
@@ -95,6 +95,10 @@ def finish(
     envs, rollout, info = collected
     fault, before = env_fault(setup, rollout), state.learner
     sound = rollout._replace(valid=rollout.valid & (fault == 0)) if setup.undoes_faults else rollout
+    if setup.env.shaped:
+        ends = sound.terminated | (info[TRAINING_TERMINATED] > 0)
+        reward = jnp.where(sound.valid, info[TRAINING_REWARD], 0)
+        sound = sound._replace(reward=reward, terminated=ends, truncated=sound.truncated & ~ends)
     learner, memory, report = setup.regime.learn(
         inputs.keys[3], before, state.memory, sound, setup.named(inputs.values), record
     )

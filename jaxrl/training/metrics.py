@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl.core.reductions import tally
 from jaxrl.core.spaces import Discrete
 from jaxrl.core.types import Rollout, Weights
+from jaxrl.envs.protocol import TRAINING_REWARD
 from jaxrl.ops.returns import episode_sums
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import EnvStates
@@ -64,7 +65,8 @@ def follow(
     features = jax.tree.leaves(setup.regime.actor.features(weights, envs.obs))
     size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
-    return envs, Played(rollout.reward, ended, rollout.action, info, returns, lengths, size)
+    reward = info[TRAINING_REWARD] if setup.env.shaped else rollout.reward
+    return envs, Played(reward, ended, rollout.action, info, returns, lengths, size)
 
 
 def returns_row(played: Played) -> Array:

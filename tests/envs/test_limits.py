@@ -15,7 +15,6 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 from jaxrl.config.sections import EnvConfig
 from jaxrl.envs import make_env
 from jaxrl.envs.revisions import at_revision
-from jaxrl.errors import ConfigError
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play
 
@@ -167,11 +166,11 @@ class Counted(python_envs.Walk):
         return self.episodes
 
 
-def vector(mode, count=1):
+def vector(mode):
     def single():
         return wrappers.TransformObservation(wrappers.TimeLimit(Counted(), 3), np.copy, None)
 
-    return SyncVectorEnv([single] * count, autoreset_mode=mode)
+    return SyncVectorEnv([single], autoreset_mode=mode)
 
 
 @pytest.mark.parametrize("limit", [None, 2, 4])
@@ -183,11 +182,6 @@ def test_a_vector_env_of_one_gives_its_true_final_observation(mode, limit):
     assert outcome.next_obs[:, 0].tolist() == np.stack([time + 1, episode + 1], 1).tolist()
     assert outcome.info["double"].tolist() == (2 * time + 2).tolist()
     assert obs[outcome.truncated, 0, 0].tolist() == [0] * (8 // (limit or 3))
-
-
-def test_a_vector_env_of_several_is_refused():
-    with pytest.raises(ConfigError, match=r"vector env of 2 envs.*collect.num_envs to 2"):
-        make(vector, kwargs={"mode": AutoresetMode.SAME_STEP, "count": 2})
 
 
 def test_an_env_that_resets_itself_gives_its_true_final_observation():

@@ -36,6 +36,7 @@ class Backend(NamedTuple):
     make_epochs: Callable[..., Epochs] = Epochs
     valuation: Valuation = Valuation()
     time_limit: int | None = None  # of the env
+    skips_steps: bool = False  # as the env's attribute of that name
 
 
 class Planner(abc.ABC):
@@ -119,6 +120,10 @@ class Planner(abc.ABC):
     def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
         """What has gone wrong in a population's `memory`. `fetch` copies parts of it to NumPy."""
         yield from ()
+
+    def needs_lockstep(self) -> str | None:
+        """The key, if there is one, that needs every env to take each step of a rollout."""
+        return None
 
     def fixed_epochs(self) -> int | None:
         """The epochs of an iteration, if they are the same in all of them."""

@@ -56,7 +56,8 @@ class ReplayPlanner(Planner):
         agent, length = step.actor.agent, self.config.window_length
         assert isinstance(agent, ReplayAgent)
         frames = self._frames(step.actor.spec, backend)
-        return ReplayRegime(agent, self.keys, step, length, backend.platform == "cpu", frames)
+        on_cpu = backend.platform == "cpu"
+        return ReplayRegime(agent, self.keys, step, length, on_cpu, frames, backend.skips_steps)
 
     def _frames(self, spec: EnvSpec, backend: Backend) -> Frames | None:
         entries, shards = entries_of(spec), self.config.runtime.env_shards
@@ -225,6 +226,11 @@ class ReplayPlanner(Planner):
     @property
     def batch_key(self) -> str:
         return "agent.batch_size"
+
+    def needs_lockstep(self) -> str | None:
+        if self.config.network.core != "none":
+            return "network.core"
+        return "agent.n_step" if self.keys.n_step > 1 else None
 
     def block_length(self, platform: str) -> int:
         keys, steps = self.keys, self.config.steps_per_iteration or 0

@@ -38,11 +38,10 @@ class OneOfVector:
 
     def __init__(self, env: VectorEnv) -> None:
         if env.num_envs != 1:
-            count = env.num_envs
             env.close()
             raise ConfigError(
-                f"env.id: this is a vector env of {count} envs, and jaxrl makes the copies itself. "
-                f"Name a single env, and set collect.num_envs to {count}."
+                "env.wrappers: the wrappers make a vector env. Make it in a function that takes "
+                "num_envs, and name that in env.id."
             )
         self.env = env
         self._start: Any = None  # what `reset` returns if the env has already reset itself

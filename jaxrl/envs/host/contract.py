@@ -48,10 +48,10 @@ def as_env_error(error: BaseException) -> JaxrlError:
     return EnvError(f"The env raised an exception:\n{user_traceback(error)}")
 
 
-def reset(env: Any, seed: int | None) -> tuple[Any, dict[str, Any]]:
+def reset(env: Any, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """Reset the env, and check that it returns an observation and an info dict."""
     try:
-        result = env.reset() if seed is None else env.reset(seed=seed)
+        result = env.reset(**options) if seed is None else env.reset(seed=seed)
     except TypeError as error:
         if "unexpected keyword argument" not in str(error) or "reset()" not in str(error):
             raise
@@ -93,8 +93,19 @@ def scalar(value: Any, name: str) -> float:
     return result
 
 
-def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
-    """Take one array from the observation that `method` returned, and check its space."""
+def empty_mask(method: str) -> ConfigError:
+    """Return the error for an action mask that allows nothing after `method`."""
+    return ConfigError(
+        f"env.id: after {method}, the action mask allows nothing. Allow at least one action, or "
+        "end the episode."
+    )
+
+
+def read(leaf: Leaf, obs: Any, method: str, batched: bool = False) -> np.ndarray:
+    """Take one array from the observation that `method` returned, and check its space.
+
+    If it is `batched`, it may have leading axes.
+    """
     try:
         for part in leaf.path:
             obs = obs[part]
@@ -103,8 +114,8 @@ def read(leaf: Leaf, obs: Any, method: str) -> np.ndarray:
             f"env.id: {method} did not return {leaf}, which observation_space declares. "
             "Make the two agree."
         ) from None
-    value = _flat(obs) if leaf.is_mask else _array(obs)
-    if breach := misfit(leaf.space, value):
+    value = flat_mask(obs, batched) if leaf.is_mask else _array(obs)
+    if breach := misfit(leaf.space, value, batched):
         source = "action_space" if leaf.is_mask else "observation_space"
         raise ConfigError(
             f"env.id: {method} returned {leaf} {breach[0]}, but {source} calls for {breach[1]}. "
@@ -126,7 +137,8 @@ def _array(value: Any) -> np.ndarray:
         return np.asarray(None)
 
 
-def _flat(mask: Any) -> np.ndarray:
-    if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):
-        return np.concatenate([np.ravel(part) for part in mask])
-    return _array(mask).ravel()
+def flat_mask(mask: Any, batched: bool = False) -> np.ndarray:
+    """Join the parts of an action mask along one axis, which follows that of a batch."""
+    in_parts = isinstance(mask, tuple | list) and mask and np.ndim(mask[0])
+    parts = map(_array, mask if in_parts else [mask])
+    return np.concatenate([x.reshape(*x.shape[:batched], -1) for x in parts], -1)

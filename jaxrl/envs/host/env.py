@@ -10,7 +10,7 @@ import random
 import time
 import tracemalloc
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.recipe import Recipe
 from jaxrl.envs.host.remote import RemoteGroups
 from jaxrl.envs.info import keys_of, unknown_key
-from jaxrl.envs.protocol import EnvPool, HostEnv, Params
+from jaxrl.envs.protocol import SHAPING, EnvPool, HostEnv, Params
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.statistics import python_warnings
 from jaxrl.errors import ConfigError
@@ -50,6 +50,9 @@ _ONE = np.ones(1, bool)
 class PythonEnv(HostEnv):
     """A Python env. One trial copy is built and stepped first, to find its spaces and check it."""
 
+    recipe_class: ClassVar[type[Recipe]] = Recipe
+    space_prefix: ClassVar[str] = ""  # of the attributes that hold the spaces of a single env
+
     def __init__(self, config: EnvConfig, made: Any = None) -> None:
         """`made` is an unused env from `env.id`, if the caller has one to spare."""
         if config.params:
@@ -60,16 +63,16 @@ class PythonEnv(HostEnv):
             )
         self._config = config
         wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
-        self.recipe = Recipe(
+        self.recipe = self.recipe_class(
             config.id, config.kwargs, wrappers, config.max_episode_steps, revision_of(config)
         )
         self._instance_bytes: int | None = None
         env, limit = self.recipe.build() if made is None else self.recipe.finish(made)
-        self._limit = shortest(limit, *own_limits(env))
+        self._limit = shortest(limit, self._own_limit(env))
         randomness = _global_randomness()
         try:
             self._describe(env)
-            self._try_out(EnvGroup([env], limit, self.terms))
+            self._try_out(self.alone(env, limit))
             draws_globally = _global_randomness() != randomness
             self.warnings = tuple(python_warnings(env, repeatable=not draws_globally))
         except FAILURES as error:
@@ -98,8 +101,7 @@ class PythonEnv(HostEnv):
                     tracemalloc.start()
                     stack.callback(tracemalloc.stop)
                 before = tracemalloc.get_traced_memory()[0]
-                group = EnvGroup.build(self.recipe, self.terms, 1)
-                pool = Pool(group, self.spec, self.terms.log_info)
+                pool = Pool(self.alone(*self.recipe.build()), self.spec, self.terms.log_info)
                 stack.callback(pool.close)
                 pool.reset([0])
                 self._instance_bytes = max(0, tracemalloc.get_traced_memory()[0] - before)
@@ -108,18 +110,29 @@ class PythonEnv(HostEnv):
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         return self._bounds
 
-    def open(self, count: int) -> EnvPool:
+    def alone(self, env: Any, limit: int | None) -> Any:
+        """Return a group that steps just one env, from what the recipe has built."""
+        return EnvGroup([env], limit, self.terms)
+
+    def open(self, count: int, members: int = 1) -> EnvPool:
         workers = min(self._config.workers, count)
         if workers:
             remote = RemoteGroups(self.recipe, self.terms, count, workers)
             return Pool(remote, self.spec, self.terms.log_info)
         return Pool(EnvGroup.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
 
+    def _own_limit(self, env: Any) -> int | None:
+        return shortest(*own_limits(env))
+
+    def _mask_method(self, env: Any) -> Any:
+        return attribute(env, "action_masks")
+
     def _describe(self, env: Any) -> None:
         """Set the spec, the action bounds and the source of the action mask from the trial env."""
         revision = self.recipe.revision
-        observation = spaces.observation_space(_declared(env, "observation_space"), revision > 1)
-        declared = _declared(env, "action_space")
+        seen = _declared(env, f"{self.space_prefix}observation_space")
+        observation = spaces.observation_space(seen, revision > 1)
+        declared = _declared(env, f"{self.space_prefix}action_space")
         self._bounds = (
             spaces.inner_bounds(declared) if revision > 1 else spaces.bounds(declared, np)
         )
@@ -127,7 +140,7 @@ class PythonEnv(HostEnv):
         source = None
         starts: tuple[int, ...] = ()
         if self._config.use_action_mask and isinstance(action, Discrete):
-            source = _mask_source(env, observation)
+            source = _mask_source(env, observation, self._mask_method(env))
             starts = tuple(np.cumsum((0, *action.sizes[:-1])).tolist())
             if source in ("method", "info"):
                 mask = Box((sum(action.sizes),), "bool")
@@ -139,7 +152,7 @@ class PythonEnv(HostEnv):
         self.terms = Contract(
             _leaves(self.spec),
             np.dtype(declared.dtype),
-            self._config.log_info,
+            self._config.log_info + SHAPING * self.shaped,
             self._config.time_limit_is_terminal,
             source,
             starts,
@@ -201,10 +214,10 @@ def _declared(env: Any, name: str) -> Any:
     return space
 
 
-def _mask_source(env: Any, observation: Any) -> str | None:
+def _mask_source(env: Any, observation: Any, method: Any) -> str | None:
     if isinstance(observation, dict) and ACTION_MASK in observation:
         return "observation"
-    if callable(attribute(env, "action_masks")):
+    if callable(method):
         return "method"
     return "info" if ACTION_MASK in contract.reset(env, 0)[1] else None
 

@@ -183,10 +183,7 @@ class EnvGroup:
         assert self._mask is not None
         mask = self._obs[self._mask][index]
         if not np.logical_or.reduceat(mask, self._terms.mask_starts).all():
-            raise ConfigError(
-                f"env.id: after {method}, the action mask allows nothing. Allow at least one "
-                "action, or end the episode."
-            )
+            raise contract.empty_mask(method)
 
     def _log(self, logged: list[np.ndarray], index: int) -> None:
         for key, column in zip(self._terms.log_info, logged, strict=True):

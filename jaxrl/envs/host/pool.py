@@ -12,21 +12,21 @@ import numpy as np
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host.contract import as_env_error
-from jaxrl.envs.host.group import EnvGroup
-from jaxrl.envs.host.remote import RemoteGroups
 from jaxrl.envs.protocol import EnvPool, StepOutcome
 
 
 class Pool(EnvPool):
     """Gives a group's observations their dicts and tuples, and closes the group if an env fails."""
 
-    def __init__(
-        self, group: EnvGroup | RemoteGroups, spec: EnvSpec, log_info: Sequence[str]
-    ) -> None:
+    def __init__(self, group: Any, spec: EnvSpec, log_info: Sequence[str]) -> None:
+        """`group` has the methods of an `EnvGroup`."""
         self._group, self._log_info = group, log_info
         structure: Any = jax.tree.structure(spec.observation)
         plain = jax.tree_util.treedef_is_leaf(structure)
         self._nest = operator.itemgetter(0) if plain else structure.unflatten
+
+    def waiting(self) -> np.ndarray | None:
+        return getattr(self._group, "waiting", None)
 
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))

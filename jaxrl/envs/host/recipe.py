@@ -98,10 +98,10 @@ class OwnRandomness:
     def __init__(self, env: Any) -> None:
         self.env = env
 
-    def reset(self, seed: int | None = None) -> Any:
+    def reset(self, seed: int | None = None, **options: Any) -> Any:
         if seed is not None:
             self._bits, self._state = np.random.MT19937(seed), random.Random(seed).getstate()
-        return self._call(self.env.reset, seed=seed)
+        return self._call(self.env.reset, seed=seed, **options)
 
     def step(self, action: Any) -> Any:
         return self._call(self.env.step, action)

@@ -1,4 +1,4 @@
-"""Adapters for the optional suites of JAX envs. Each module has `make(name, config)`."""
+"""Adapters for the optional suites of envs. Each module has `make(name, config)`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.envs.construct import blame, wrap
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 
-NAMES = ("brax", "craftax", "jumanji", "navix", "playground")
-MODULES = {"playground": "mujoco_playground"}  # where that is not the name of the suite
+NAMES = ("atari", "brax", "craftax", "jumanji", "navix", "playground")
+MODULES = {"atari": "ale_py", "playground": "mujoco_playground"}  # where the two names differ
 
 
-def make(suite: str, name: str, config: EnvConfig) -> JaxEnv:
+def make(suite: str, name: str, config: EnvConfig) -> JaxEnv | HostEnv:
     """Import a suite and build its env `name`, or say how to install the suite."""
     if importlib.util.find_spec(MODULES.get(suite, suite)) is None:
         raise ConfigError(
