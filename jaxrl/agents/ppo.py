@@ -66,6 +66,7 @@ class PPO(extend.EpochAgent):
         "network.hidden": (64, 64),
         "network.activation": "tanh",
     }
+    composite_actions = True
     early_stop = ("target_kl", "approx_kl")
     steer_rate = ("adaptive_kl", "approx_kl")
 
@@ -74,21 +75,29 @@ class PPO(extend.EpochAgent):
         return "squashed" if config.squash else "any"
 
     @functools.cached_property
-    def policy(self) -> extend.Gaussian | extend.Categorical:
+    def policy(self) -> extend.Gaussian | extend.Categorical | extend.Hybrid:
         space = self.action_space
-        is_box = isinstance(space, extend.Box)
-        return extend.Gaussian(space.size) if is_box else extend.Categorical(space.sizes)
+        if isinstance(space, extend.Box):
+            return extend.Gaussian(space.size)
+        if isinstance(space, extend.Discrete):
+            return extend.Categorical(space.sizes)
+        return extend.Hybrid(space.sizes, space.size)
+
+    @property
+    def continuous(self) -> int:
+        """How many elements of an action are continuous. They come last."""
+        return getattr(self.action_space, "size", 0)
 
     @property
     def has_std_head(self) -> bool:
-        return isinstance(self.policy, extend.Gaussian) and self.config.state_dependent_std
+        return self.continuous > 0 and self.config.state_dependent_std
 
     def networks(self) -> extend.Network:
         heads, vectors = self.policy.heads, {}
         if self.has_std_head:
-            heads["std"] = heads["policy"]
-        elif isinstance(self.policy, extend.Gaussian):
-            vectors["log_std"] = [self.config.initial_log_std] * self.policy.size
+            heads["std"] = self.continuous
+        elif self.continuous:
+            vectors["log_std"] = [self.config.initial_log_std] * self.continuous
         return extend.Network(
             {**heads, "value": 1},
             vectors=vectors,
@@ -126,7 +135,8 @@ class PPO(extend.EpochAgent):
             "target": target,
         }
         if self.config.squash:
-            entries["noise"] = (batch.action - outputs["policy"]) * jnp.exp(-outputs["log_std"])
+            drawn, mean = (x[..., -self.continuous :] for x in (batch.action, outputs["policy"]))
+            entries["noise"] = (drawn - mean) * jnp.exp(-outputs["log_std"])
         return entries
 
     def standardized(self) -> list[str]:
@@ -136,9 +146,11 @@ class PPO(extend.EpochAgent):
         """The clipped objective of equation 7, with the value and entropy terms of equation 9."""
         clip, outputs = settings["clip_range"], self.with_log_std(outputs)
         log_prob, entropy = self.policy.log_prob_entropy(outputs, sample.mask, sample.action)
-        if isinstance(self.policy, extend.Gaussian) and self.config.squash:
+        if self.config.squash:
             # The slope of tanh cancels in the ratio. In the entropy, one draw estimates it.
-            entropy += self.policy.log_squash(self.policy.choose(outputs, None, sample.noise))
+            mean = outputs["policy"][..., -self.continuous :]
+            drawn = mean + jnp.exp(outputs["log_std"]) * sample.noise
+            entropy += extend.Gaussian(self.continuous).log_squash(drawn)
         log_ratio = log_prob - sample.log_prob
         ratio = jnp.exp(log_ratio)
         clipped_ratio = jnp.clip(ratio, 1 - clip, 1 + clip)

@@ -61,10 +61,10 @@ def animate(
     greedy = group.config.evaluate.greedy if greedy is None else greedy
     keys = (jax.random.fold_in(jax.random.key(seed + 2**30), i) for i in itertools.count())
 
-    def act(obs: Any) -> np.ndarray:
+    def act(obs: Any) -> Any:
         nonlocal carry
         action, carry = policy(obs, carry, None if greedy else next(keys))
-        return np.asarray(action)
+        return action
 
     params = env_params(scoring.settings_for(run._policies, group, 0, saved))
     recording = record_episode(group.env, params, act, seed, steps, poses=suffix == ".html")

@@ -20,7 +20,7 @@ from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.values import suggestion
-from jaxrl.core.spaces import Box, EnvSpec
+from jaxrl.core.spaces import Composite, EnvSpec, box_size
 from jaxrl.core.types import Regime
 from jaxrl.envs.construct import blame
 from jaxrl.errors import ConfigError
@@ -57,13 +57,23 @@ def make_regime(
 
 
 def _agent(config: Config, spec: EnvSpec) -> Agent:
-    definition, is_box = config.agent.definition, isinstance(spec.action, Box)
+    definition, is_box = config.agent.definition, box_size(spec.action) > 0
     name, kind = config.agent.label, config.agent.actions
     if kind not in ("any", "discrete", "bounded", "squashed"):
         raise ConfigError(
             f'agent.name: {name}.actions is {kind!r}. Set it to "any", "discrete", "bounded" or '
             '"squashed". The last two are for a Box with finite bounds.'
         )
+    if isinstance(spec.action, Composite):
+        if not definition.composite_actions:
+            raise ConfigError(
+                f"agent.name: {name} takes no Dict or Tuple actions, and the env's are "
+                f"{spec.action}. Use ppo, or make them one space with a wrapper in env.wrappers."
+            )
+        if RANDOM_ACTIONS in config.settings:
+            raise ConfigError(
+                "agent.random_warmup: this takes no Dict or Tuple actions. Turn it off."
+            )
     if kind != "any" and is_box == (kind == "discrete"):
         wanted, others = ("discrete", "sac or td3") if is_box else ("continuous", "dqn or pqn")
         fix = "Turn it off" if kind == "squashed" else f"Use ppo, {others}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.values import shown
-from jaxrl.core.spaces import Discrete
+from jaxrl.core.spaces import flat_action
 from jaxrl.core.types import Settings
 from jaxrl.envs.construct import blame
 from jaxrl.errors import ConfigError
@@ -106,8 +105,7 @@ def check_acting(actor: NetworkActor, outputs: Any, obs: Any, settings: Settings
     """Call `noise` and `act` as collection and evaluation will, on outputs of `[L, B, K]`."""
     agent, space = actor.agent, actor.spec.action
     lead = next(iter(outputs.values())).shape[:-1]
-    discrete = isinstance(space, Discrete)
-    size, kind = math.prod(space.shape), jnp.dtype(jnp.int32 if discrete else jnp.float32)
+    size, kind = flat_action(space).size, jnp.dtype(flat_action(space).dtype)
     with calling(agent, "noise(key, shape)"):
         noise = agent.noise(jax.random.key(0), lead)
     if not hasattr(noise, "dtype") or noise.shape[:-1] != lead:

@@ -19,7 +19,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
-from jaxrl.core.spaces import REVISION, Box, EnvSpec, is_bounded, is_off_centre
+from jaxrl.core.spaces import REVISION, Composite, EnvSpec, box_size, is_bounded, is_off_centre
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.envs.revisions import at_revision
@@ -142,15 +142,16 @@ class EnvCache:
 
     def _make(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
         env = make_env(at_revision(config, self._revision))
-        if rescaled is not None and isinstance(env.spec.action, Box):
-            action = dataclasses.replace(env.spec.action, rescaled=rescaled, squashed=squashed)
+        action: Any = env.spec.action
+        if rescaled is not None and box_size(action):
+            action = dataclasses.replace(action, rescaled=rescaled, squashed=squashed)
             env.spec = dataclasses.replace(env.spec, action=action)
         return env
 
     def _maps_alike(self, config: EnvConfig, env: Env) -> bool:
         """Whether `env` rescales actions as one of its own would, so a sweep changes no member."""
-        action = env.spec.action
-        if self._revision == 1 or not (isinstance(action, Box) and env.traced_params):
+        action: Any = env.spec.action
+        if self._revision == 1 or not (box_size(action) and env.traced_params):
             return True
         return is_off_centre(action, first_bounds(config, env)) == action.rescaled
 
@@ -253,7 +254,9 @@ def _check_vector(config: Config, env: Env) -> None:
 
 def _check_bounds(config: Config, env: Env) -> None:
     action = env.spec.action
-    if config.agent.actions in _ONTO_BOUNDS and isinstance(action, Box):
+    if isinstance(action, Composite) and not config.agent.definition.composite_actions:
+        return  # building the agent gives that cause, which bounds would not mend
+    if config.agent.actions in _ONTO_BOUNDS and box_size(action):
         low, high = first_bounds(config.env, env)
         if not is_bounded(action, (low, high)).all():
             raise ConfigError(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.build.groups import first_bounds
 from jaxrl.config.schema import Config
-from jaxrl.core.spaces import Box, Space, action_frame
+from jaxrl.core.spaces import Box, Space, action_frame, box_size
 from jaxrl.envs.protocol import Env
 from jaxrl.learning.actor import NetworkActor, is_scaled
 from jaxrl.networks.images import ImageLayout, layouts
@@ -77,7 +77,7 @@ def interface_warnings(config: Config, env: Env) -> Iterator[str]:
     for entry in parts:
         yield from _entry_warnings(config, entry)
     log_std = getattr(config.agent, "initial_log_std", None)
-    if isinstance(env.spec.action, Box) and log_std is not None:
+    if box_size(env.spec.action) and log_std is not None:
         yield from _spread_warnings(config, env, log_std)
 
 
@@ -137,8 +137,7 @@ def _entry_warnings(config: Config, entry: ObservationEntry) -> Iterator[str]:
 
 
 def _spread_warnings(config: Config, env: Env, log_std: float) -> Iterator[str]:
-    space = env.spec.action
-    assert isinstance(space, Box)
+    space: Any = env.spec.action
     halves = action_frame(space, first_bounds(config.env, env))[1]
     half = 1.0 if space.rescaled else float(np.median(halves))
     if half > 0 and not 1 / _FAR_SPREAD < half < _FAR_SPREAD and log_std == 0:

@@ -17,7 +17,7 @@ from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import Fused, make_setup
 from jaxrl.core import schedules
 from jaxrl.core.reductions import ENV_AXIS
-from jaxrl.core.spaces import ACTION_MASK, Discrete
+from jaxrl.core.spaces import ACTION_MASK, choice_sizes
 from jaxrl.core.types import Rollout, Settings, Weights
 from jaxrl.kernels import TargetGPU
 from jaxrl.learning.actor import NetworkActor
@@ -131,9 +131,9 @@ def _made_up_rollout(
     shapes, action = setup.rollout_shapes, setup.env.spec.action
     rollout = jax.tree.map(noise, shapes)
     terminated, truncated = noise(shapes.terminated, 0.1), noise(shapes.truncated, 0.1)
-    if isinstance(action, Discrete):
-        chosen = random.integers(action.sizes, size=rollout.action.shape, dtype=np.int32)
-        rollout = rollout._replace(action=chosen)
+    if sizes := choice_sizes(action):
+        choices = rollout.action[..., : len(sizes)]
+        choices[...] = random.integers(sizes, size=choices.shape, dtype=np.int32)
     if setup.env.spec.masked:  # or the action would be a forbidden one
         rollout.obs[ACTION_MASK][...] = True
     return rollout._replace(

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from jaxrl.errors import ConfigError
 
 ACTION_MASK = "action_mask"
 # How an env's declarations are read. A run keeps the revision that it began with, since its
@@ -82,14 +85,55 @@ SpaceTree = Any  # a Space, or dicts (string keys) and tuples of them, nested
 
 
 @dataclasses.dataclass(frozen=True)
+class Composite:
+    """A Dict or Tuple of action spaces.
+
+    To an agent it is one float32 vector: the choices of all Discrete parts, and then the numbers of
+    all Boxes, each in the order in which the env declares them. The Boxes count as one.
+
+    Attributes:
+        parts: The spaces, in the env's dicts and tuples.
+        rescaled: As for a `Box`.
+        squashed: As for a `Box`.
+        names: The path of each part, such as "arm.0".
+    """
+
+    parts: SpaceTree
+    rescaled: bool = False
+    squashed: bool = False
+    names: tuple[str, ...] = dataclasses.field(init=False)  # equal dicts may differ in their order
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(name for name, _ in named_leaves(self.parts)))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of choices of each discrete element."""
+        return tuple(n for part in leaves(self.parts) for n in choice_sizes(part))
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the Boxes."""
+        return sum(map(box_size, leaves(self.parts)))
+
+    def __str__(self) -> str:
+        how = ", squashed" if self.squashed else ", rescaled" if self.rescaled else ""
+        return str(map_leaves(str, self.parts)).replace("'", "") + how
+
+
+ActionSpace = Box | Discrete | Composite
+
+
+@dataclasses.dataclass(frozen=True)
 class EnvSpec:
     observation: SpaceTree
-    action: Space
+    action: ActionSpace
     # If set, the observation is a dict whose ACTION_MASK entry is a bool Box of shape
     # (sum(action.sizes),): each element's allowed choices, one after the other.
     masked: bool = False
     # The NumPy dtype in which a Python env takes its actions. JAX may lack it, as it does int64.
-    action_dtype: str | None = None
+    # A `Composite` has one for each part.
+    action_dtype: str | tuple[str, ...] | None = None
     revision: int = REVISION
     frame_stack: int = 1  # the length of the first axis of each `stacked` entry
 
@@ -105,6 +149,12 @@ class EnvSpec:
 
         return jax.tree.map(lambda s: np.zeros((*batch, *s.shape), s.dtype), self.observation)
 
+    def cast(self, action: Any, convert: Callable[[Any, Space, str | None], Any]) -> Any:
+        """An env's action, with `convert(array, its space, its action_dtype)` for each array."""
+        dtype = self.action_dtype
+        dtypes = iter(dtype) if isinstance(dtype, tuple) else itertools.repeat(dtype)
+        return conform(parts_of(self.action), action, lambda s, x: convert(x, s, next(dtypes)))
+
     def to_json(self) -> dict[str, Any]:
         observation, action = _to_json(self.observation), _to_json(self.action)
         data = {"observation": observation, "action": action, "masked": self.masked}
@@ -116,16 +166,73 @@ class EnvSpec:
     def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
         observation, action = _from_json(data["observation"]), _from_json(data["action"])
         later = {key: data[key] for key in ("action_dtype", "frame_stack") if key in data}
+        if isinstance(action, Composite) and later["action_dtype"]:
+            later["action_dtype"] = tuple(later["action_dtype"])
         return cls(observation, action, data["masked"], revision=data.get("revision", 1), **later)
 
 
-def conform(space: SpaceTree, value: Any, convert: Callable[[Space, Any], Any]) -> Any:
+def conform(space: SpaceTree, value: Any, convert: Callable[[Any, Any], Any]) -> Any:
     """`value` in the containers of `space`, with `convert(space, leaf)` for each leaf."""
     if isinstance(space, dict):
         return {name: conform(part, value[name], convert) for name, part in space.items()}
     if isinstance(space, tuple):
         return tuple(conform(*pair, convert) for pair in zip(space, value, strict=True))
     return convert(space, value)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map` for dicts and tuples, which keeps the order of a dict and needs no JAX."""
+    return conform(tree, tree, lambda _, leaf: function(leaf))
+
+
+def named_leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[str, Any]]:
+    """The leaves of dicts and tuples in their own order, each with its dotted path."""
+    if not isinstance(tree, dict | tuple):
+        return [(".".join(map(str, path)), tree)]
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [pair for name, part in items for pair in named_leaves(part, (*path, name))]
+
+
+def leaves(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(tree)]
+
+
+def parts_of(space: ActionSpace) -> SpaceTree:
+    """An action space in the containers that the env's actions have."""
+    return space.parts if isinstance(space, Composite) else space
+
+
+def choice_sizes(space: ActionSpace) -> tuple[int, ...]:
+    """The number of choices of each discrete element. These come first in an agent's action."""
+    return () if isinstance(space, Box) else space.sizes
+
+
+def box_size(space: ActionSpace) -> int:
+    """The number of continuous elements. These come last in an agent's action."""
+    return 0 if isinstance(space, Discrete) else space.size
+
+
+def flat_action(space: ActionSpace) -> Box:
+    """The shape and the dtype of an agent's action."""
+    size = len(choice_sizes(space)) + box_size(space)
+    return Box((size,), "int32" if isinstance(space, Discrete) else "float32")
+
+
+def mask_parts(parts: SpaceTree, mask: Any) -> list[Any]:
+    """The arrays of an action mask, in the order of the action's `parts`. None is left out."""
+    if isinstance(mask, Mapping):
+        own = parts if isinstance(parts, dict) else dict.fromkeys(sorted(mask))
+        if unknown := [name for name in mask if name not in own]:
+            raise ConfigError(
+                f"env.id: the action mask has an entry {unknown[0]}, and the action space has "
+                f"{', '.join(own)}. Make the two agree."
+            )
+        return [x for name, part in own.items() for x in mask_parts(part, mask.get(name))]
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        fits = isinstance(parts, tuple) and len(parts) == len(mask)
+        pairs = zip(parts if fits else itertools.repeat(None), mask, strict=False)
+        return [x for pair in pairs for x in mask_parts(*pair)]
+    return [] if mask is None else [mask]
 
 
 def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str, str] | None:
@@ -154,16 +261,19 @@ def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str,
     return None
 
 
-def _largest_bound(space: Box) -> float:
+def _largest_bound(space: ActionSpace) -> Any:
+    if isinstance(space, Composite):
+        parts = leaves(space.parts)
+        return np.array([_largest_bound(x) for x in parts for _ in range(box_size(x))], np.float32)
     return _UNBOUNDED_INTEGER if space.dtype in ("int32", "uint32") else UNBOUNDED
 
 
-def is_bounded(space: Box, bounds: tuple[Any, Any]) -> Any:
+def is_bounded(space: ActionSpace, bounds: tuple[Any, Any]) -> Any:
     """Which elements of a Box action have both bounds, from its flat bounds `[A]`."""
     return (bounds[0] > -_largest_bound(space)) & (bounds[1] < _largest_bound(space))
 
 
-def action_frame(space: Box, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
+def action_frame(space: ActionSpace, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
     """The centre and the half width of each element of a Box action, from its flat bounds `[A]`.
 
     An element that lacks a bound is centred on its value nearest to zero, with a half width of 1.
@@ -174,17 +284,20 @@ def action_frame(space: Box, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
     return bounded * (low + high) / 2 + ~bounded * nearest, bounded * (high - low) / 2 + ~bounded
 
 
-def is_off_centre(space: Box, bounds: tuple[Any, Any]) -> bool:
+def is_off_centre(space: ActionSpace, bounds: tuple[Any, Any]) -> bool:
     """Whether a policy that starts at zero would start away from the middle of these bounds."""
     return bool(action_frame(space, (np.asarray(bounds[0]), np.asarray(bounds[1])))[0].any())
 
 
-def action_mapping(space: Space, bounds: tuple[Any, Any] | None) -> Callable[[Any], Any]:
+def action_mapping(space: ActionSpace, bounds: tuple[Any, Any] | None) -> Callable[[Any], Any]:
     """The function from an agent's flat action `[..., A]` to the env's, in NumPy or in JAX.
 
     A choice is offset by its start. A Box action is squashed and rescaled if the space says so,
-    clipped to `bounds`, and rounded if the space holds integers.
+    clipped to `bounds`, and rounded if the space holds integers. A `Composite` gives its dicts and
+    tuples.
     """
+    if isinstance(space, Composite):
+        return _composite_mapping(space, bounds)
     if isinstance(space, Discrete):
         starts = np.asarray(space.starts, np.int32) if any(space.starts) else None
         return lambda action: (action if starts is None else action + starts).reshape(
@@ -206,7 +319,25 @@ def action_mapping(space: Space, bounds: tuple[Any, Any] | None) -> Callable[[An
     return to_box
 
 
-def env_action(space: Space, action: Any, bounds: tuple[Any, Any] | None) -> Any:
+def _composite_mapping(space: Composite, bounds: Any) -> Callable[[Any], Any]:
+    choices, numbers = 0, 0  # the elements of each kind that earlier parts have taken
+
+    def mapping(part: Space) -> Callable[[Any], Any]:
+        nonlocal choices, numbers
+        if isinstance(part, Discrete):
+            to_env = action_mapping(part, None)
+            own = slice(choices, choices := choices + len(part.sizes))
+            return lambda action: to_env(action[..., own].astype(np.int32))
+        part = dataclasses.replace(part, rescaled=space.rescaled, squashed=space.squashed)
+        own, start = slice(numbers, numbers := numbers + part.size), len(space.sizes)
+        to_env = action_mapping(part, (bounds[0][own], bounds[1][own]))
+        return lambda action: to_env(action[..., start + own.start : start + own.stop])
+
+    mappings = map_leaves(mapping, space.parts)
+    return lambda action: map_leaves(lambda to_env: to_env(action), mappings)
+
+
+def env_action(space: ActionSpace, action: Any, bounds: tuple[Any, Any] | None) -> Any:
     """Turn an agent's flat action `[..., A]` into the env's, as `action_mapping` describes."""
     return action_mapping(space, bounds)(action)
 
@@ -215,6 +346,11 @@ def cast_action(action: Any, dtype: np.dtype) -> Any:
     """`action` in `dtype`, as the nearest whole numbers if that holds no fractions."""
     rounds = dtype.kind in "biu" and action.dtype.kind == "f"
     return (action.round() if rounds else action).astype(dtype)
+
+
+def rows_of(actions: Any, rows: Any) -> Any:
+    """`actions[rows]`, also for a dict or tuple of arrays."""
+    return map_leaves(lambda x: x[rows], actions)
 
 
 def _integer_range(dtype: str) -> tuple[int, int]:
@@ -226,6 +362,9 @@ def _to_json(space: SpaceTree) -> dict[str, Any]:
         return {"kind": "dict", "parts": {name: _to_json(part) for name, part in space.items()}}
     if isinstance(space, tuple):
         return {"kind": "tuple", "parts": [_to_json(part) for part in space]}
+    if isinstance(space, Composite):
+        how = {"rescaled": space.rescaled, "squashed": space.squashed}
+        return {"kind": "composite", "parts": _to_json(space.parts), **how}
     fields = {
         k: list(v) if isinstance(v, tuple) else v for k, v in dataclasses.asdict(space).items()
     }
@@ -240,5 +379,7 @@ def _from_json(data: Mapping[str, Any]) -> SpaceTree:
         return {name: _from_json(part) for name, part in data["parts"].items()}
     if data["kind"] == "tuple":
         return tuple(_from_json(part) for part in data["parts"])
+    if data["kind"] == "composite":
+        return Composite(_from_json(data["parts"]), data["rescaled"], data["squashed"])
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
     return Box(**fields) if fields.pop("kind") == "box" else Discrete(**fields)

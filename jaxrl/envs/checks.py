@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.spaces import ACTION_MASK, Discrete, env_action
+from jaxrl.core.spaces import ACTION_MASK, box_size, choice_sizes, env_action, flat_action
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
 from jaxrl.envs.protocol import Params
@@ -116,16 +116,14 @@ def _trial(env: SimulatedEnv, params: Params) -> Any:
 
 def _some_action(env: SimulatedEnv, obs: Any) -> jax.Array:
     space = env.spec.action
-    if not isinstance(space, Discrete):
-        return jnp.full(space.size, 0.5, jnp.float32)
+    choices = [0] * len(choice_sizes(space))
     if env.spec.masked:
-        return jnp.stack([part.argmax() for part in _mask_parts(env, obs)])
-    return jnp.zeros(len(space.sizes), jnp.int32)
+        choices = [part.argmax() for part in _mask_parts(env, obs)]
+    return jnp.array([*choices, *[0.5] * box_size(space)], flat_action(space).dtype)
 
 
 def _mask_parts(env: SimulatedEnv, obs: Any) -> list[Any]:
-    assert isinstance(env.spec.action, Discrete)
-    sizes = env.spec.action.sizes
+    sizes = choice_sizes(env.spec.action)
     return [obs[ACTION_MASK][e - n : e] for n, e in zip(sizes, np.cumsum(sizes), strict=True)]
 
 

@@ -11,6 +11,7 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxrl.core.spaces import map_leaves
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host import contract
 from jaxrl.envs.host.env import PythonEnv
@@ -164,7 +165,9 @@ def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int, poses: b
         camera.shoot()
         for _ in range(max_steps):
             action = act(jax.tree.map(lambda leaf: leaf[0], obs))
-            obs, outcome = pool.step(np.asarray(action)[None], np.ones(1, bool))
+            obs, outcome = pool.step(
+                map_leaves(lambda x: np.asarray(x)[None], action), np.ones(1, bool)
+            )
             total += float(outcome.reward[0])
             if outcome.terminated[0] or outcome.truncated[0]:
                 break

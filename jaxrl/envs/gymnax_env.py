@@ -175,7 +175,7 @@ def _current(env: Any, params: Any, trust_final: bool, key: str = "env.wrappers"
 
     def trial(rng: jax.Array) -> None:
         _, state = _pair(env.reset(rng, params))
-        counts.append(_count(env.step(rng, state, jnp.zeros(action.shape, action.dtype), params)))
+        counts.append(_count(env.step(rng, state, spaces.blank_action(action), params)))
 
     action = spaces.action_space(_space(env.action_space, params))
     jax.eval_shape(trial, jax.eval_shape(jax.random.key, 0))

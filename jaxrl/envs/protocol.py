@@ -64,7 +64,7 @@ class Env(abc.ABC):
 
     @abc.abstractmethod
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
-        """Return a Box action's lower and upper bounds, float32 `[A]`. A discrete one has None."""
+        """Return the lower and upper bounds of the action's Boxes, float32 `[A]`, or None."""
 
     def with_every_param(self) -> tuple[Env, dict[str, float]]:
         """This env with its float parameters traced too, where they can be, and their values."""
@@ -104,7 +104,7 @@ class EnvPool(abc.ABC):
         """Seed every env, start its first episode, and return the observations."""
 
     @abc.abstractmethod
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
+    def step(self, actions: Any, active: np.ndarray) -> tuple[Any, StepOutcome]:
         """Step the active envs, and reset those whose episode ends.
 
         Returns the observations to act on next, and the outcomes. An inactive env is not

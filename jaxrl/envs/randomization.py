@@ -158,7 +158,7 @@ def _read_by(simulator: Simulator, params: Any, drawn: Mapping[str, Any]) -> lis
     def episode(drawn: Drawn) -> Any:
         bound, key = simulator.with_drawn(params, drawn), jax.random.key(0)
         start = simulator.reset(key, bound)
-        return start, simulator.step(key, start[1], jnp.zeros(action.shape, action.dtype), bound)
+        return start, simulator.step(key, start[1], spaces.blank_action(action), bound)
 
     jaxpr = jax.make_jaxpr(episode)(dict(drawn)).jaxpr
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]

@@ -93,7 +93,7 @@ class _RepeatedPool(EnvPool):
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._pool.reset(seeds)
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
+    def step(self, actions: Any, active: np.ndarray) -> tuple[Any, StepOutcome]:
         def where_active(new: np.ndarray, old: np.ndarray) -> np.ndarray:
             return np.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.differentiation import without_stop_gradient
-from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, Space, conform
+from jaxrl.core.spaces import ACTION_MASK, ActionSpace, Box, box_size, conform, mask_parts, parts_of
 from jaxrl.envs import checks, spaces
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
@@ -90,7 +90,7 @@ class SimulatedEnv(JaxEnv):
             checks.check_values(self, {name: np.float32(x) for name, x in params.items()})
 
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
-        if isinstance(self.spec.action, Discrete):
+        if not box_size(self.spec.action):
             return None
         return spaces.bounds(self.simulator.action_space(self.bind(params)), jnp)
 
@@ -145,7 +145,7 @@ class SimulatedEnv(JaxEnv):
     def _observe(self, obs: Any) -> Any:
         obs = spaces.plain(obs)
         if self.spec.masked:
-            parts = jax.tree.leaves(obs[ACTION_MASK])
+            parts = mask_parts(parts_of(self.spec.action), obs[ACTION_MASK])
             obs[ACTION_MASK] = jnp.concatenate([jnp.ravel(part) for part in parts])
         return conform(self.spec.observation, obs, lambda space, x: _strong(x, space.dtype))
 
@@ -161,7 +161,7 @@ class SimulatedEnv(JaxEnv):
             limit *= inner_steps(self.simulator, params)
         return build_in(replace(params, **{field: limit}), {})
 
-    def _traces(self, action: Space, bind: ParamBinding) -> bool:
+    def _traces(self, action: ActionSpace, bind: ParamBinding) -> bool:
         """Return whether the env still works when the parameters in `bind` are traced."""
 
         def declare(params: Params) -> None:
@@ -177,7 +177,7 @@ class SimulatedEnv(JaxEnv):
 
 
 def _settle(
-    simulator: Simulator, bind: ParamBinding, action: Space
+    simulator: Simulator, bind: ParamBinding, action: ActionSpace
 ) -> tuple[Any, Any, SimulatorStep]:
     """Find dtypes for the state that a step does not widen.
 
@@ -190,7 +190,7 @@ def _settle(
         return spaces.plain(obs), state
 
     def advance(state: Any, params: Params) -> SimulatorStep:
-        blank = jnp.zeros(action.shape, action.dtype)
+        blank = spaces.blank_action(action)
         step = simulator.step(jax.random.key(0), state, blank, bind(params))
         return step._replace(obs=spaces.plain(step.obs), restart_obs=spaces.plain(step.restart_obs))
 

@@ -108,7 +108,7 @@ def inner_steps(simulator: Simulator, params: Any) -> int:
     @jax.jit
     def ticks(key: jax.Array) -> list[jax.Array]:
         _, state = simulator.reset(key, params)
-        after = simulator.step(key, state, jnp.zeros(action.shape, action.dtype), params).state
+        after = simulator.step(key, state, spaces.blank_action(action), params).state
         return [b - a for a, b in zip(clocks(state), clocks(after), strict=True)]
 
     return max([1, *(int(tick) for tick in ticks(jax.random.key(0)))])

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
@@ -18,12 +19,20 @@ from jaxrl.core.spaces import (
     ACTION_MASK,
     REVISION,
     UNBOUNDED,
+    ActionSpace,
     Box,
+    Composite,
     Discrete,
     EnvSpec,
     Space,
     SpaceTree,
+    box_size,
+    choice_sizes,
     is_off_centre,
+    leaves,
+    map_leaves,
+    named_leaves,
+    parts_of,
 )
 from jaxrl.envs.revisions import revision_of
 from jaxrl.errors import ConfigError
@@ -71,8 +80,39 @@ def observation_space(space: Any, wide: bool = False) -> SpaceTree:
     return _choices(space)
 
 
-def action_space(space: Any, revision: int = REVISION) -> Space:
+def nested(space: Any) -> Any:
+    """Return a declared action space with Python's dicts and tuples for its Dicts and Tuples."""
+    if isinstance(space, dict | tuple):
+        raise ConfigError(
+            f"env.id: the action space is a {type(space).__name__} of spaces. Put it in a Dict or "
+            "Tuple space."
+        )
+    if kind_of(space) == "Dict":
+        if not all(isinstance(name, str) for name in space.spaces):
+            raise ConfigError("env.id: the keys of a Dict action must be strings.")
+        return {name: nested(part) for name, part in space.spaces.items()}
+    return tuple(map(nested, space.spaces)) if kind_of(space) == "Tuple" else space
+
+
+def action_space(space: Any, revision: int = REVISION) -> ActionSpace:
     """Convert a declared action space."""
+    declared = nested(space)
+    for name, part in named_leaves(declared):
+        if kind_of(part) is None:
+            raise ConfigError(
+                f"env.id: the action space {part!r}{f' of the entry {name}' * bool(name)} is not "
+                f"supported. Use one of {', '.join(_KINDS)}, or convert it with a wrapper in "
+                "env.wrappers."
+            )
+    parts = map_leaves(lambda part: _action_part(part, revision), declared)
+    if isinstance(parts, Box | Discrete):
+        return parts
+    if not (action := Composite(parts)).sizes and not action.size:
+        raise ConfigError(f"env.id: the action space {space!r} is empty. Give it an entry.")
+    return action
+
+
+def _action_part(space: Any, revision: int) -> Space:
     kind = kind_of(space)
     if kind == "Box":
         dtype = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", None) or "float32")
@@ -80,18 +120,31 @@ def action_space(space: Any, revision: int = REVISION) -> Space:
     if kind == "MultiBinary":
         size = math.prod(_shape(space))
         return Discrete((2,) * size, (0,) * size, _shape(space))
-    if kind in ("Discrete", "MultiDiscrete"):
-        return _choices(space)
-    raise ConfigError(
-        f"env.id: the action space {space!r} is not supported. Use Discrete, MultiDiscrete, "
-        "MultiBinary or Box, or convert it with a wrapper in env.wrappers."
-    )
+    return _choices(space)
+
+
+def blank_action(space: ActionSpace) -> Any:
+    """Return zeros as a JAX env takes an action."""
+    return map_leaves(lambda part: jnp.zeros(part.shape, part.dtype), parts_of(space))
 
 
 def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
-    """Return a Box's lower and upper bounds `[A]`, or None. `xp` is numpy or jax.numpy."""
-    if kind_of(space) != "Box":
+    """Return the lower and upper bounds `[A]` of an action's Boxes, or None if it has no Box.
+
+    `xp` is numpy or jax.numpy.
+    """
+    return _joined(space, lambda box: _box_bounds(box, xp), xp)
+
+
+def _joined(space: Any, bounds_of: Callable[[Any], Any], xp: Any) -> tuple[Any, Any] | None:
+    pairs = [bounds_of(part) for part in leaves(nested(space)) if kind_of(part) == "Box"]
+    if not pairs:
         return None
+    low, high = map(xp.concatenate, zip(*pairs, strict=True))
+    return low, high
+
+
+def _box_bounds(space: Any, xp: Any) -> tuple[Any, Any]:
     low, high = (
         xp.broadcast_to(xp.asarray(bound, "float32"), _shape(space)).reshape(-1)
         for bound in (space.low, space.high)
@@ -101,11 +154,12 @@ def bounds(space: Any, xp: Any) -> tuple[Any, Any] | None:
 
 def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
     """Return a Python env's Box bounds as float32 `[A]`, rounded inwards so that they are valid."""
+    return _joined(space, _inner_box_bounds, np)
+
+
+def _inner_box_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(over="ignore"):
-        rounded = bounds(space, np)
-    if rounded is None:
-        return None
-    low, high = rounded
+        low, high = _box_bounds(space, np)
     exact_low, exact_high = (
         np.broadcast_to(x, _shape(space)).ravel() for x in (space.low, space.high)
     )
@@ -115,17 +169,22 @@ def inner_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
     )
 
 
-def within(action: Space, bounds: tuple[Any, Any] | None, revision: int) -> Space:
+def within(action: ActionSpace, bounds: tuple[Any, Any] | None, revision: int) -> ActionSpace:
     """Complete an action space from its initial bounds, which decide its dtype and rescaling."""
-    if not isinstance(action, Box) or bounds is None or revision == 1:
+    if bounds is None or revision == 1:
         return action
-    both = np.concatenate(bounds)
-    if (
-        action.dtype in ("int32", "uint32")
-        and (np.abs(both[np.abs(both) < UNBOUNDED]) > 2**31).any()
-    ):
-        action = Box(action.shape)  # as float32, until a Python env's own dtype can hold it
-    return dataclasses.replace(action, rescaled=is_off_centre(action, bounds))
+    ends = np.cumsum([box_size(part) for part in leaves(parts_of(action))])
+    own_bounds = iter(np.split(np.abs(bounds), ends, 1))
+
+    def widened(part: Space) -> Space:
+        """As float32 if int32 is too small, until a Python env's own dtype can hold it."""
+        both = next(own_bounds)
+        too_small = part.dtype in ("int32", "uint32") and (both[both < UNBOUNDED] > 2**31).any()
+        return Box(part.shape) if too_small else part
+
+    parts = map_leaves(widened, parts_of(action))
+    wide = Composite(parts) if isinstance(action, Composite) else parts
+    return dataclasses.replace(wide, rescaled=is_off_centre(wide, bounds))
 
 
 def plain(value: Any) -> Any:
@@ -158,16 +217,16 @@ def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
     return Box(value.shape, dtype, pixels=dtype == "uint8" and not small)
 
 
-def env_spec(observation: SpaceTree, action: Space, config: EnvConfig) -> EnvSpec:
+def env_spec(observation: SpaceTree, action: ActionSpace, config: EnvConfig) -> EnvSpec:
     """Make the env's spec. Actions are masked if the observation has an `action_mask` entry."""
     has_mask = isinstance(observation, dict) and ACTION_MASK in observation
     revision = revision_of(config)
-    if not (config.use_action_mask and has_mask and isinstance(action, Discrete)):
+    if not (config.use_action_mask and has_mask and choice_sizes(action)):
         return EnvSpec(observation, action, revision=revision)
     size = sum(math.prod(part.shape) for part in jax.tree.leaves(observation[ACTION_MASK]))
-    if size != sum(action.sizes):
+    if size != (choices := sum(choice_sizes(action))):
         raise ConfigError(
-            f"env.id: the action mask has {size} entries, but {action} needs {sum(action.sizes)}, "
+            f"env.id: the action mask has {size} entries, but {action} needs {choices}, "
             "one per choice. Correct it, or set env.use_action_mask: false."
         )
     observation = {**observation, ACTION_MASK: Box((size,), "bool")}

@@ -133,7 +133,7 @@ class _StackedPool(EnvPool):
         self._stack = self._stacks.start(self._pool.reset(seeds))
         return self._stack
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
+    def step(self, actions: Any, active: np.ndarray) -> tuple[Any, StepOutcome]:
         waiting = self.waiting()
         frame, outcome = self._pool.step(actions, active)
         after = self._stacks.push(self._stack, outcome.next_obs)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxrl.core.spaces import Box, Discrete
     from jaxrl.extend.conformance import check_agent
     from jaxrl.learning.batch import Batch, Networks, Observations
-    from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian
+    from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian, Hybrid
 
 __all__ = [
     "Agent",
@@ -28,6 +28,7 @@ __all__ = [
     "EpochAgent",
     "EpsilonGreedy",
     "Gaussian",
+    "Hybrid",
     "Key",
     "Network",
     "Networks",
@@ -43,7 +44,7 @@ _HOMES = {
     "core.spaces": ("Box", "Discrete"),
     "extend.conformance": ("check_agent",),
     "learning.batch": ("Batch", "Networks", "Observations"),
-    "ops.distributions": ("Categorical", "EpsilonGreedy", "Gaussian"),
+    "ops.distributions": ("Categorical", "EpsilonGreedy", "Gaussian", "Hybrid"),
 }
 
 

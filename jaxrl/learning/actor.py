@@ -159,7 +159,9 @@ class NetworkActor:
             )
         params = self.params(weights.flat)
         head = params[next(iter(self.network.towers))]["policy"]
-        head.update(kernel=head["kernel"] * scale, bias=shift + head["bias"] * scale)
+        logits = (len(head["bias"]) - len(scale), 0)  # those of any choices come first
+        factor, offset = jnp.pad(scale, logits, constant_values=1), jnp.pad(shift, logits)
+        head.update(kernel=head["kernel"] * factor, bias=offset + head["bias"] * factor)
         params["log_std"] = params["log_std"] + jnp.log(jnp.where(scale > 0, scale, 1))
         return weights._replace(flat=jax.device_get(flatten_params(params)))
 

@@ -112,17 +112,21 @@ class Agent:
             static method that returns one of these for the `agent` section. The last two need a
             Box with finite bounds, onto which jaxrl maps -1 to 1. With "squashed", the agent's
             action is any number, and passes through tanh first.
+        composite_actions: Whether it also takes a Dict or Tuple of action spaces, as `Hybrid`
+            describes.
         warn_above: For a logged value, by its name: a limit, and the warning that the user gets
             when the value is above it.
         config: The static keys of the `agent` section, as attributes.
         observation_space: A `Box`, a `Discrete`, or dicts and tuples of them.
         action_space: A `Box`, whose `size` is `A`, or a `Discrete`, whose `sizes` gives the
-            number of choices of each of the `A` elements.
+            number of choices of each of the `A` elements. For a Dict or Tuple it has both `sizes`,
+            of all its discrete elements, and `size`, the number of its continuous ones.
     """
 
     keys: ClassVar[Mapping[str, Any]] = {}
     defaults: ClassVar[Mapping[str, Any]] = {}
     actions: ClassVar[Any] = "any"
+    composite_actions: ClassVar[bool] = False
     warn_above: ClassVar[Mapping[str, tuple[float, str]]] = {}
 
     def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
@@ -137,7 +141,8 @@ class Agent:
         """Draw the randomness that `act` needs, as one array `[*shape, K]`.
 
         jaxrl draws it ahead for a whole rollout. By default it is standard normal `[*shape, A]`
-        for a Box, and for a Discrete one Gumbel draw for each choice.
+        for a Box, and for a Discrete one Gumbel draw for each choice. A Dict or Tuple has both,
+        with the Gumbel draws first.
 
         Args:
             key: A random key.
@@ -145,9 +150,14 @@ class Agent:
         """
         import jax
 
-        if sizes := getattr(self.action_space, "sizes", None):
+        sizes, size = getattr(self.action_space, "sizes", ()), getattr(self.action_space, "size", 0)
+        if not sizes:
+            return jax.random.normal(key, (*shape, size))
+        if not size:
             return jax.random.gumbel(key, (*shape, sum(sizes)))
-        return jax.random.normal(key, (*shape, self.action_space.size))
+        one, other = jax.random.split(key)
+        gumbel = jax.random.gumbel(one, (*shape, sum(sizes)))
+        return jax.numpy.concatenate([gumbel, jax.random.normal(other, (*shape, size))], -1)
 
     def act(
         self, outputs: Outputs, mask: Array | None, noise: Array | None, settings: Settings

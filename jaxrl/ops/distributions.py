@@ -142,6 +142,73 @@ class Gaussian:
 
 
 @dataclasses.dataclass(frozen=True)
+class Hybrid:
+    """A `Categorical` and a `Gaussian` side by side and independent, for a Dict or Tuple action.
+
+    An action is float32 `[..., len(sizes) + size]`: the choices from 0, and then the continuous
+    elements. In the same order, the head "policy" holds the logits and the means. With any
+    continuous element, the network also needs "log_std" `[..., size]`.
+
+    Args:
+        sizes: The number of choices of each discrete element: the action space's `sizes`.
+        size: The number of continuous elements: the action space's `size`.
+    """
+
+    sizes: tuple[int, ...]
+    size: int
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """The heads that it needs from a network, beside "log_std"."""
+        return {"policy": sum(self.sizes) + self.size}
+
+    def _split(self, outputs: Outputs) -> tuple[Outputs, Outputs]:
+        logits, means = _parts(outputs["policy"], (sum(self.sizes), self.size))
+        return {"policy": logits}, outputs | {"policy": means}
+
+    def choose(self, outputs: Outputs, mask: Array | None, noise: Array | None) -> Array:
+        """Draw an action `[..., A]`, or take the likeliest if there is no noise.
+
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None.
+            noise: Gumbel and then standard normal noise `[..., sum(sizes) + size]`, which is an
+                agent's default; or None.
+        """
+        (discrete, continuous), parts = self._split(outputs), []
+        gumbel, normal = (
+            (None, None) if noise is None else _parts(noise, (sum(self.sizes), self.size))
+        )
+        if self.sizes:
+            parts.append(Categorical(self.sizes).choose(discrete, mask, gumbel).astype(jnp.float32))
+        if self.size:
+            parts.append(Gaussian(self.size).choose(continuous, None, normal))
+        return jnp.concatenate(parts, -1)
+
+    def log_prob_entropy(
+        self, outputs: Outputs, mask: Array | None, action: Array
+    ) -> tuple[Array, Array]:
+        """The log-probability of an action and the policy's entropy, each `[...]`.
+
+        Both are sums over the discrete and the continuous elements.
+
+        Args:
+            outputs: The network's heads.
+            mask: The allowed choices `[..., sum(sizes)]`, or None.
+            action: `[..., A]`.
+        """
+        (discrete, continuous), terms = self._split(outputs), []
+        choices, numbers = _parts(action, (len(self.sizes), self.size))
+        if self.sizes:
+            choices = choices.astype(jnp.int32)
+            terms.append(Categorical(self.sizes).log_prob_entropy(discrete, mask, choices))
+        if self.size:
+            terms.append(Gaussian(self.size).log_prob_entropy(continuous, None, numbers))
+        log_prob, entropy = (jnp.asarray(sum(parts)) for parts in zip(*terms, strict=True))
+        return log_prob, entropy
+
+
+@dataclasses.dataclass(frozen=True)
 class EpsilonGreedy:
     """An epsilon-greedy policy on the head "q", with a Q-value for each combination of choices.
 

@@ -77,7 +77,8 @@ class Policy:
                 action is the greedy one.
 
         Returns:
-            The action `[B, ...]`, in NumPy unless it is traced, and the next carry `[B, C]`.
+            The action `[B, ...]`, in NumPy unless it is traced, and the next carry `[B, C]`. For a
+            Dict or Tuple space, the action is a dict or tuple of such arrays.
 
         Raises:
             ConfigError: The observation or the carry does not fit the policy.
@@ -85,11 +86,9 @@ class Policy:
         numbers = self._weights, self._settings, self._bounds
         inputs = self._inputs(self._actor.acting_space, obs, carry)
         action, carry = self._functions.act(*numbers, *inputs, key)
-        if isinstance(action, jax.core.Tracer):
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(action)):
             return action, carry
-        # As NumPy, since an env may use its action as a key or an index, or write to it.
-        dtype = np.dtype(self._actor.spec.action_dtype or action.dtype)
-        return np.array(cast_action(np.asarray(action), dtype))[()], carry
+        return self._actor.spec.cast(action, _as_numpy), carry
 
     def value(self, obs: Any, carry: Array | None = None) -> Array:
         """Estimate the discounted return from an observation: V, or the largest Q.
@@ -149,18 +148,26 @@ def _compiled(actor: NetworkActor) -> _Compiled:
 
     def act(
         weights: Weights, settings: Settings, bounds: Any, obs: Any, carry: Array, key: Array | None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Any, Array]:
         outputs, after = forward(weights, actor.completed(obs), carry)
         noise = None if key is None else actor.noise(key, carry.shape[:-1])
         action = env_action(actor.spec.action, actor.choose(outputs, obs, noise, settings), bounds)
-        if isinstance(actor.spec.action, Discrete) and actor.spec.action_dtype:
-            action = action.astype(jax.dtypes.canonicalize_dtype(actor.spec.action_dtype))
-        return action, after
+        return actor.spec.cast(action, _as_jax), after
 
     def value(weights: Weights, obs: Any, carry: Array) -> Array:
         return actor.value(forward(weights, obs, carry)[0], obs) * actor.reward_unit(weights)
 
     return _Compiled(jax.jit(act), jax.jit(value))
+
+
+def _as_jax(action: Array, space: Space, dtype: str | None) -> Array:
+    keeps = dtype is None or not isinstance(space, Discrete)
+    return action if keeps else action.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _as_numpy(action: Array, space: Space, dtype: str | None) -> Any:
+    """An env may use its action as a key or an index, or write to it."""
+    return np.array(cast_action(np.asarray(action), np.dtype(dtype or action.dtype)))[()]
 
 
 def _checked(space: Space, given: np.ndarray) -> np.ndarray:

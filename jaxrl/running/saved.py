@@ -15,7 +15,7 @@ from jaxrl.build.plan import parameter_shapes
 from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
-from jaxrl.core.spaces import Box, EnvSpec, action_frame
+from jaxrl.core.spaces import EnvSpec, action_frame, box_size
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor
@@ -113,9 +113,9 @@ class SavedPolicy(NamedTuple):
     def starting_weights(self, batch: MemberBatch) -> Weights:
         """Return the weights for a new run, adjusted if that run rescales actions differently."""
         weights, then, now = self.weights(batch.actor), self.spec.action, batch.actor.spec.action
-        if not (isinstance(then, Box) and isinstance(now, Box)) or then.rescaled == now.rescaled:
+        if box_size(then) != box_size(now) or self.rescaled == getattr(now, "rescaled", False):
             return weights
-        if then.rescaled:
+        if self.rescaled:
             assert self.bounds is not None
             return batch.actor.remapped(weights, *action_frame(then, self.bounds))
         centre, half = action_frame(now, first_bounds(batch.group.config.env, batch.group.env))

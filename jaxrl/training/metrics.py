@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.reductions import tally
-from jaxrl.core.spaces import Discrete
+from jaxrl.core.spaces import Discrete, choice_sizes, named_leaves, parts_of
 from jaxrl.core.types import Rollout, Weights
 from jaxrl.envs.protocol import TRAINING_REWARD
 from jaxrl.ops.returns import episode_sums
@@ -34,11 +34,17 @@ class Played(NamedTuple):
 def _shares(setup: TrainingSetup) -> dict[str, tuple[int, int]]:
     """Each action share's name, to the action element and the choice from 0."""
     space = setup.env.spec.action
-    if not isinstance(space, Discrete) or sum(space.sizes) > _MOST_SHARES:
+    if sum(choice_sizes(space)) > _MOST_SHARES:
         return {}
+    elements = [
+        (f"{name}_" * bool(name) + f"{i}_" * bool(part.shape), size, start)
+        for name, part in named_leaves(parts_of(space))
+        if isinstance(part, Discrete)
+        for i, (size, start) in enumerate(zip(part.sizes, part.starts, strict=True))
+    ]
     return {
-        f"action_share_{f'{i}_' if space.shape else ''}{start + choice}": (i, choice)
-        for i, (size, start) in enumerate(zip(space.sizes, space.starts, strict=True))
+        f"action_share_{prefix}{start + choice}": (i, choice)
+        for i, (prefix, size, start) in enumerate(elements)
         for choice in range(size)
     }
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxrl.config.sections import PBTConfig
 from jaxrl.core.reductions import Shards
-from jaxrl.core.spaces import Discrete, EnvSpec
+from jaxrl.core.spaces import EnvSpec, flat_action
 from jaxrl.core.types import Regime, Rollout, Settings
 from jaxrl.envs.protocol import Env
 
@@ -60,10 +60,8 @@ def rollout_shapes(spec: EnvSpec, steps: int, num_envs: int, carry_size: int) ->
         return jax.ShapeDtypeStruct((steps, num_envs, *shape), jnp.dtype(dtype))
 
     obs = jax.tree.map(lambda space: array(space.dtype, *space.shape), spec.observation)
-    if isinstance(spec.action, Discrete):
-        action = array("int32", len(spec.action.sizes))
-    else:
-        action = array("float32", spec.action.size)
+    flat = flat_action(spec.action)
+    action = array(flat.dtype, flat.size)
     flag, carry = array(bool), array("float32", carry_size)
     return Rollout(obs, flag, carry, action, array("float32"), flag, flag, obs, flag)
 

@@ -188,3 +188,17 @@ class Masked(Walk):
         super().step(action)
         obs, info = self.report()
         return obs, 0.0, False, False, info
+
+
+class Adder(gymnasium.Env):
+    """One step, whose reward is the sum of the parts of its Dict action."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Dict(x=spaces.Box(-1, 1), n=spaces.Tuple([spaces.Discrete(3)]))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.zeros(1, np.float32), action["x"][0] + action["n"][0], True, False, {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.config.names import user_traceback
-from jaxrl.core.spaces import Space, misfit
+from jaxrl.core.spaces import Space, SpaceTree, cast_action, conform, mask_parts, misfit
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 
 
@@ -18,6 +18,7 @@ class Leaf(NamedTuple):
     path: tuple[str | int, ...]
     space: Space
     is_mask: bool = False
+    actions: SpaceTree = None  # of a mask: the parts of the action, in whose order it is read
 
     def __str__(self) -> str:
         entry = "".join(f"[{part!r}]" for part in self.path)
@@ -29,11 +30,15 @@ class Contract:
     """What an `EnvGroup` needs from the spec and the config, in a form that needs no JAX."""
 
     leaves: tuple[Leaf, ...]
-    action_dtype: np.dtype
+    action_dtype: Any  # a dtype, or dicts and tuples of them
     log_info: tuple[str, ...]
     time_limit_is_terminal: bool
     mask_source: str | None = None  # "observation", "method" or "info"
     mask_starts: tuple[int, ...] = ()  # where each action element's choices begin in the mask
+
+    def cast(self, actions: Any) -> Any:
+        """Return actions in the dtypes of the env's space, and with its order of keys."""
+        return conform(self.action_dtype, actions, lambda dtype, x: cast_action(x, dtype))
 
 
 def as_env_error(error: BaseException) -> JaxrlError:
@@ -114,7 +119,7 @@ def read(leaf: Leaf, obs: Any, method: str, batched: bool = False) -> np.ndarray
             f"env.id: {method} did not return {leaf}, which observation_space declares. "
             "Make the two agree."
         ) from None
-    value = flat_mask(obs, batched) if leaf.is_mask else _array(obs)
+    value = flat_mask(leaf, obs, batched) if leaf.is_mask else _array(obs)
     if breach := misfit(leaf.space, value, batched):
         source = "action_space" if leaf.is_mask else "observation_space"
         raise ConfigError(
@@ -137,8 +142,7 @@ def _array(value: Any) -> np.ndarray:
         return np.asarray(None)
 
 
-def flat_mask(mask: Any, batched: bool = False) -> np.ndarray:
+def flat_mask(leaf: Leaf, mask: Any, batched: bool = False) -> np.ndarray:
     """Join the parts of an action mask along one axis, which follows that of a batch."""
-    in_parts = isinstance(mask, tuple | list) and mask and np.ndim(mask[0])
-    parts = map(_array, mask if in_parts else [mask])
+    parts = map(_array, mask_parts(leaf.actions, mask) or [None])
     return np.concatenate([x.reshape(*x.shape[:batched], -1) for x in parts], -1)

@@ -17,7 +17,19 @@ import numpy as np
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
-from jaxrl.core.spaces import ACTION_MASK, Box, Discrete, EnvSpec, env_action
+from jaxrl.core.spaces import (
+    ACTION_MASK,
+    Box,
+    Composite,
+    EnvSpec,
+    box_size,
+    choice_sizes,
+    env_action,
+    flat_action,
+    leaves,
+    map_leaves,
+    parts_of,
+)
 from jaxrl.envs import spaces
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract
@@ -139,19 +151,22 @@ class PythonEnv(HostEnv):
         action = spaces.within(spaces.action_space(declared, revision), self._bounds, revision)
         source = None
         starts: tuple[int, ...] = ()
-        if self._config.use_action_mask and isinstance(action, Discrete):
+        if self._config.use_action_mask and (sizes := choice_sizes(action)):
             source = _mask_source(env, observation, self._mask_method(env))
-            starts = tuple(np.cumsum((0, *action.sizes[:-1])).tolist())
+            starts = tuple(np.cumsum((0, *sizes[:-1])).tolist())
             if source in ("method", "info"):
-                mask = Box((sum(action.sizes),), "bool")
+                mask = Box((sum(sizes),), "bool")
                 observation = {ACTION_MASK: mask, "observation": observation}
         self.spec = spaces.env_spec(observation, action, self._config)
+        dtypes = map_leaves(lambda part: np.dtype(part.dtype), spaces.nested(declared))
         if revision > 1:
-            self.spec = dataclasses.replace(self.spec, action_dtype=np.dtype(declared.dtype).name)
+            names = tuple(dtype.name for dtype in leaves(dtypes))
+            own = names if isinstance(action, Composite) else names[0]
+            self.spec = dataclasses.replace(self.spec, action_dtype=own)
         self.notes = (spaces.mask_note(_MASK_SOURCES[source]),) if source else ()
         self.terms = Contract(
             _leaves(self.spec),
-            np.dtype(declared.dtype),
+            dtypes,
             self._config.log_info + SHAPING * self.shaped,
             self._config.time_limit_is_terminal,
             source,
@@ -194,15 +209,14 @@ class PythonEnv(HostEnv):
                 batch = group.step(self._random_action(rng, batch.obs), _ONE)
         return [], seen
 
-    def _random_action(self, rng: np.random.Generator, obs: list[np.ndarray]) -> np.ndarray:
-        space = self.spec.action
-        if isinstance(space, Box):
-            return env_action(space, rng.uniform(-1, 1, (1, space.size)), self._bounds)
-        scores = 1 + rng.random(sum(space.sizes))
+    def _random_action(self, rng: np.random.Generator, obs: list[np.ndarray]) -> Any:
+        space, sizes = self.spec.action, choice_sizes(self.spec.action)
+        scores = 1 + rng.random(sum(sizes))
         for leaf, rows in zip(self.terms.leaves, obs, strict=True):
             scores *= rows[0] if leaf.is_mask else 1
-        choices = [part.argmax() for part in np.split(scores, np.cumsum(space.sizes)[:-1])]
-        return env_action(space, np.array([choices]), None)
+        choices = [part.argmax() for part in np.split(scores, np.cumsum(sizes, dtype=int))[:-1]]
+        action = [*choices, *rng.uniform(-1, 1, box_size(space))]
+        return env_action(space, np.array([action], flat_action(space).dtype), self._bounds)
 
 
 def _declared(env: Any, name: str) -> Any:
@@ -223,12 +237,12 @@ def _mask_source(env: Any, observation: Any, method: Any) -> str | None:
 
 
 def _leaves(spec: EnvSpec) -> tuple[Leaf, ...]:
-    leaves = []
+    found = []
     for keys, space in jax.tree.leaves_with_path(spec.observation):
         path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
         is_mask = spec.masked and path == (ACTION_MASK,)
-        leaves.append(Leaf(path, space, is_mask))
-    return tuple(leaves)
+        found.append(Leaf(path, space, is_mask, parts_of(spec.action) if is_mask else None))
+    return tuple(found)
 
 
 def _check_finite(arrays: list[np.ndarray], what: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.core.spaces import Box, cast_action
+from jaxrl.core.spaces import Box, rows_of
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract, pickling
 from jaxrl.envs.host.autoreset import final_observation
@@ -53,7 +53,7 @@ class EnvGroup:
         self._obs = [
             np.zeros((len(envs), *leaf.space.shape), leaf.space.dtype) for leaf in terms.leaves
         ]
-        path, space, _ = terms.leaves[0]
+        path, space, *_ = terms.leaves[0]
         one_box = not path and isinstance(space, Box)
         self._plain = (space.shape, np.dtype(space.dtype)) if one_box else None
         self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
@@ -78,9 +78,11 @@ class EnvGroup:
             self._restart(index, int(seed))
         return self._snapshot()
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
+    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
         count, terms = len(self._envs), self._terms
-        actions = cast_action(actions, terms.action_dtype)
+        actions = terms.cast(actions)
+        if type(actions) is not np.ndarray:
+            actions = [rows_of(actions, index) for index in range(count)]
         rewards = np.zeros(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         logged = [np.full(count, np.nan, np.float32) for _ in terms.log_info]

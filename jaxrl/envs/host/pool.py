@@ -31,7 +31,7 @@ class Pool(EnvPool):
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> tuple[Any, StepOutcome]:
+    def step(self, actions: Any, active: np.ndarray) -> tuple[Any, StepOutcome]:
         obs, after, reward, terminated, truncated, logged = self._guard(
             self._group.step, actions, active
         )

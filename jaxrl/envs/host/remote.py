@@ -18,6 +18,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from jaxrl.core.spaces import rows_of
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host.contract import Contract
 from jaxrl.envs.host.group import StepArrays
@@ -98,8 +99,9 @@ class RemoteGroups:
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         return _join(self._call("reset", [(seeds[rows],) for rows in self._rows]))
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
-        return _join(self._call("step", [(actions[rows], active[rows]) for rows in self._rows]))
+    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
+        orders = [(rows_of(actions, rows), active[rows]) for rows in self._rows]
+        return _join(self._call("step", orders))
 
     def save(self) -> list[bytes] | None:
         parts = self._call("save", [()] * len(self._rows))

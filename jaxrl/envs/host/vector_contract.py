@@ -91,7 +91,7 @@ def final_observations(
     for leaf, rows in zip(terms.leaves, result, strict=True):
         own = leaf._replace(path=leaf.path[apart:])
         if apart and leaf.is_mask:
-            rows[over] = masks(None, info.get("final_info", {}), "info", rows.shape)[over]
+            rows[over] = masks(None, info.get("final_info", {}), "info", leaf, len(rows))[over]
         elif by_env:
             rows[over] = [contract.read(own, final[i], "step") for i in over.nonzero()[0]]
         else:
@@ -109,15 +109,23 @@ def mask_method(env: Any) -> Any:
     return None
 
 
-def masks(env: Any, info: dict[str, Any], source: str, shape: tuple[int, ...]) -> np.ndarray:
+def masks(env: Any, info: dict[str, Any], source: str, leaf: Leaf, size: int) -> np.ndarray:
     """Return the action masks `[N, choices]`. An env that gives none may take any action."""
     found = mask_method(env)() if source == "method" else info.get(ACTION_MASK)
     given = info.get(f"_{ACTION_MASK}") if source == "info" else None
     if found is None:
-        return np.ones(shape, bool)
-    everything = np.ones(shape[1:], bool)
-    rows = (x if given is None or given[i] else everything for i, x in enumerate(found))
-    return np.stack([contract.flat_mask(row) for row in rows])
+        return np.ones((size, *leaf.space.shape), bool)
+    everything = np.ones(leaf.space.shape, bool)
+    rows = (_row(found, i) if given is None or given[i] else everything for i in range(size))
+    return np.stack([contract.flat_mask(leaf, row) for row in rows])
+
+
+def _row(batch: Any, index: int) -> Any:
+    """One env's share of a batch. In a dict, Gymnasium adds `_key` to say which envs gave `key`."""
+    if isinstance(batch, dict):
+        own = (key for key in batch if not (key.startswith("_") and key[1:] in batch))
+        return {key: _row(batch[key], index) for key in own}
+    return None if batch is None else batch[index]
 
 
 def column(info: dict[str, Any], key: str, size: int) -> np.ndarray:

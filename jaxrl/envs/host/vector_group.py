@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxrl.core.spaces import ACTION_MASK, cast_action
+from jaxrl.core.spaces import ACTION_MASK, Box, Space, conform, leaves, map_leaves, rows_of
 from jaxrl.envs.host import contract, pickling, vector_contract
 from jaxrl.envs.host.contract import Contract
 from jaxrl.envs.host.group import StepArrays, close
@@ -52,8 +52,9 @@ class VectorGroup:
         self._mode, self._resets_some = vector_contract.reset_mode(env), can_reset_some(env)
         self._size: int = attribute(env, "num_envs")
         self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
-        self._space = attribute(env, "single_action_space")
-        self._spare = vector_contract.some_actions(self._space, self._size)
+        self._spare = vector_contract.some_actions(
+            attribute(env, "single_action_space"), self._size
+        )
         self.last_info: dict[str, Any] = {}
 
     @property
@@ -68,7 +69,7 @@ class VectorGroup:
         self._over, self._waiting, self._adrift = np.zeros((3, self._size), bool)
         return self._used(self._shown)
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
+    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
         active = self._padded(active)
         if not active.any():
             nothing, shown = np.zeros(self._size, np.float32), self._shown
@@ -144,8 +145,8 @@ class VectorGroup:
     def _read(self, obs: Any, info: dict[str, Any], method: str) -> list[np.ndarray]:
         if self._terms.mask_source in ("method", "info"):
             assert self._mask is not None
-            shape = (self._size, *self._terms.leaves[self._mask].space.shape)
-            mask = vector_contract.masks(self._env, info, self._terms.mask_source, shape)
+            leaf = self._terms.leaves[self._mask]
+            mask = vector_contract.masks(self._env, info, self._terms.mask_source, leaf, self._size)
             obs = {"observation": obs, ACTION_MASK: mask}
         return [vector_contract.read(leaf, obs, self._size, method) for leaf in self._terms.leaves]
 
@@ -155,17 +156,25 @@ class VectorGroup:
             if not allowed[rows].all():
                 raise contract.empty_mask("step")
 
-    def _with_spares(self, actions: np.ndarray, valid: np.ndarray) -> Any:
+    def _with_spares(self, actions: Any, valid: np.ndarray) -> Any:
         """The actions as the env takes them, with an allowed one for each env that has none."""
-        actions = cast_action(self._padded(actions), self._terms.action_dtype)
+        actions = self._terms.cast(map_leaves(self._padded, actions))
         if valid.all():
             return actions
         spare = self._spare
         if self._mask is not None:
             parts = np.split(self._obs[self._mask], self._terms.mask_starts[1:], 1)
-            choices = np.stack([part.argmax(1) for part in parts], 1).reshape(spare.shape)
-            spare = choices + getattr(self._space, "start", 0)
-        actions[~valid] = spare[~valid]
+            choices = (part.argmax(1) for part in parts)
+
+            def allowed(space: Space, drawn: np.ndarray) -> np.ndarray:
+                if isinstance(space, Box):
+                    return drawn
+                chosen = [next(choices) + start for start in space.starts]
+                return np.stack(chosen, 1).reshape(drawn.shape)
+
+            spare = conform(self._terms.leaves[self._mask].actions, spare, allowed)
+        for own, other in zip(leaves(actions), leaves(self._terms.cast(spare)), strict=True):
+            own[~valid] = other[~valid]
         return actions
 
     def _padded(self, rows: np.ndarray) -> np.ndarray:
@@ -206,8 +215,8 @@ class VectorGroups:
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         return _join([group.reset(seeds[rows]) for group, rows in self._groups.items()])
 
-    def step(self, actions: np.ndarray, active: np.ndarray) -> StepArrays:
-        return _join([g.step(actions[rows], active[rows]) for g, rows in self._groups.items()])
+    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
+        return _join([g.step(rows_of(actions, at), active[at]) for g, at in self._groups.items()])
 
     def save(self) -> list[bytes] | None:
         parts: list[Any] = [group.save() for group in self._groups]
