@@ -40,6 +40,7 @@ gpu_device_info {
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*)")
 BLOCK = re.compile(r"\bblock\)?/while$")
+AGAIN = re.compile(r"\bagain\)?/while$")  # it has a turn only in the block in which a member stops
 ROUND_TRIP = "host round trip"
 
 
@@ -100,7 +101,8 @@ def events(computations, name, block, times=1):
         if operation == "while":
             turns = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
             known = int(turns[1]) if turns else block if BLOCK.search(origin) else 1
-            for part in ("body",) if turns else ("condition", "body"):
+            rare = AGAIN.search(origin)
+            for part in ("body",) if turns else ("condition",) if rare else ("condition", "body"):
                 inner = re.search(rf"{part}=%([\w.-]+)", rest)[1]
                 yield from events(computations, inner, block, times * known)
             if not turns:

@@ -35,7 +35,7 @@ def rejax_algorithm(config):
         "agent_kwargs": {"activation": config.network.activation},
     }
     if agent.name == "dqn":
-        return rejax.DQN.create(
+        algorithm = rejax.DQN.create(
             **common,
             buffer_size=agent.replay_capacity,
             fill_buffer=agent.warmup_env_steps,
@@ -45,6 +45,9 @@ def rejax_algorithm(config):
             ddqn=False,
             exploration_fraction=0.5,
         )
+        # rejax has no setting for the sizes of DQN's layers.
+        network = algorithm.agent.clone(hidden_layer_sizes=config.network.hidden)
+        return algorithm.replace(agent=network)
     assert isinstance(agent.learning_rate, Schedule)
     updates = steps // config.steps_per_iteration * agent.epochs * agent.num_minibatches
     rate = optax.linear_schedule(agent.learning_rate.knots[0][1], 0.0, updates)

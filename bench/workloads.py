@@ -60,6 +60,7 @@ WORKLOADS = {
     "recurrent-many": (RECURRENT, (256, 499_712), (8, 15_360)),
     "dqn-1": (DQN, (1, 500_000), (1, 200_000)),
     "dqn-many": (DQN, (1024, 500_000), (16, 50_000)),
+    "dqn-wide-many": ({**DQN, "network": {"hidden": [256, 256]}}, (256, 500_000), (4, 30_000)),
 }
 
 

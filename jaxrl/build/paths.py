@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxrl import kernels
@@ -16,7 +16,7 @@ from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.training.setup import TrainingSetup
 
-STAGES = ("rollout", "values", "update", "gradient", "core")  # `update` covers `gradient`
+STAGES = ("rollout", "values", "update", "gradient", "core")
 LANGUAGE = "CUDA"
 _COVERED = "the update kernel covers it"
 Recorded = Mapping[str, Mapping[str, Any]]  # a group's `kernels` in summary.json
@@ -57,7 +57,7 @@ def choose(
 
     `xla` is the group's setup without kernels, if that has been made already.
     """
-    mode, gpu = group.config.runtime.kernels, None
+    mode, gpu, covered = group.config.runtime.kernels, None, planner_for(group.config).update_covers
     kept = None if before is None else {stage: _language(before.get(stage)) for stage in STAGES}
     try:
         if mode == "off":
@@ -79,9 +79,9 @@ def choose(
         )
     fuse = {stage for stage, path in paths.items() if path.language}
     if "update" in fuse:
-        fuse.remove("gradient")
+        fuse -= set(covered)
     setup = xla if xla and not fuse else make_setup(group, device.platform, fuse, gpu)
-    return KernelChoice(setup, paths, [*_warnings(paths, kept)])
+    return KernelChoice(setup, paths, [*_warnings(paths, kept, covered)])
 
 
 def _language(recorded: Mapping[str, Any] | None) -> str | None:
@@ -93,9 +93,11 @@ def _absent(group: CompileGroup, stage: str) -> str | None:
     """Why a run has nothing for this stage's kernels to take."""
     if stage == "core" and group.config.network.core == "none":
         return "the network has no core"
-    if stage == "rollout" and not isinstance(group.env, JaxEnv):
+    planner = planner_for(group.config)
+    plays = stage == "rollout" or (stage == "update" and "rollout" in planner.update_covers)
+    if plays and not isinstance(group.env, JaxEnv):
         return "Python envs step on the host"
-    if stage in ("values", "update") and not planner_for(group.config).trains_on_rollouts:
+    if stage == "values" and not planner.trains_on_rollouts:
         return "this kernel is for agents that train in epochs on a rollout"
     return None
 
@@ -112,8 +114,9 @@ def _paths(
     # A run that has used no kernel can be moved onto them by asking for them.
     if kept is not None and not any(kept.values()) and group.config.runtime.kernels == "on":
         kept = None
-    for stage in STAGES:
-        if stage == "gradient" and "update" in trials:
+    covered = planner_for(group.config).update_covers
+    for stage in sorted(STAGES, key=covered.__contains__):
+        if stage in covered and "update" in trials:
             continue
         trial, reason = KernelTrial(group, stage, platform, {stage}, gpu), _absent(group, stage)
         if not reason and kept is not None and kept[stage] is None:
@@ -128,11 +131,9 @@ def _paths(
     for (stage, trial), failure in zip(trials.items(), failures, strict=True):
         taken = StagePath(LANGUAGE, _described(trial, check))
         paths[stage] = StagePath(None, failure, failed=True) if failure else taken
-    if "gradient" not in paths:
-        covering = paths["update"].language
-        reason = _COVERED if covering else "it takes the update's path"
-        paths["gradient"] = StagePath(covering, reason)
-    return {stage: paths[stage] for stage in STAGES}
+    covering = paths["update"].language
+    follows = StagePath(covering, _COVERED if covering else "it takes the update's path")
+    return {stage: paths.get(stage, follows) for stage in STAGES}
 
 
 def _declined(trial: KernelTrial) -> StagePath | None:
@@ -155,15 +156,19 @@ def _described(trial: KernelTrial, checked: bool) -> str:
     epochs = getattr(trial.setup.regime, "epochs", None)
     if trial.stage == "update" and epochs is not None and not epochs.resident:
         parts.append("each gradient is a launch, and XLA steps along it")
+    if trial.setup.fused_block is not None:
+        parts.append(f"one launch plays and learns for {trial.setup.block_length} iterations")
     return "; ".join(parts)
 
 
-def _warnings(paths: dict[str, StagePath], kept: dict[str, str | None] | None) -> Iterator[str]:
+def _warnings(
+    paths: dict[str, StagePath], kept: dict[str, str | None] | None, covers: Collection[str]
+) -> Iterator[str]:
     """One for each cause."""
     causes: dict[tuple[bool, str], list[str]] = {}
     for stage, (language, reason, failed) in paths.items():
         before = language if kept is None else kept[stage]
-        covered = stage == "gradient" and ((kept and kept["update"]) or reason == _COVERED)
+        covered = stage in covers and ((kept and kept["update"]) or reason == _COVERED)
         if before not in (None, LANGUAGE):
             reason = f"it began on {before} kernels, which jaxrl no longer has"
         if (failed or before != language) and not covered:

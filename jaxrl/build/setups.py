@@ -15,9 +15,11 @@ from jaxrl.build.regimes.planner import Backend
 from jaxrl.core.reductions import Shards
 from jaxrl.learning import fused, fused_loops
 from jaxrl.learning.epochs import Epochs
+from jaxrl.learning.fused_replay import KernelReplay
 from jaxrl.learning.updates import GradientStep
 from jaxrl.learning.values import Valuation
 from jaxrl.networks.cores import TimeLoops
+from jaxrl.training import fused_blocks
 from jaxrl.training.setup import TrainingSetup
 
 Fused = Collection[str]  # the stages that take a kernel
@@ -55,6 +57,9 @@ def make_setup(
     regime: Any = make_regime(config, actor, backend, gradient)
     if gradient or "update" in fuse:
         _check_step(regime.step, whole="update" in fuse)
+    block_length, block = planner_for(config).block_length(platform), None
+    if block_length and "update" in fuse:
+        block = functools.partial(fused_blocks.loop, KernelReplay(regime, gpu))
     samples = math.inf if fuse else planner_for(config).samples_per_inlined_step()
     return TrainingSetup(
         env=group.env,
@@ -70,8 +75,9 @@ def make_setup(
         unroll=1 if platform == "cpu" else 4,
         gradient_work=samples * actor.weight_shapes.flat.size,
         fused_rollout=rollout,
-        block_length=planner_for(config).block_length(platform),
-        undoes_faults="update" in fuse and regime.epochs.undoes_faults,
+        block_length=block_length,
+        fused_block=block,
+        undoes_faults="update" in fuse and not block and regime.epochs.undoes_faults,
     )
 
 

@@ -14,20 +14,22 @@ from jax import Array
 
 from jaxrl.build.groups import CompileGroup
 from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import Planner
 from jaxrl.build.setups import Fused, make_setup
 from jaxrl.core import schedules
 from jaxrl.core.reductions import ENV_AXIS
 from jaxrl.core.spaces import ACTION_MASK, choice_sizes
-from jaxrl.core.types import Rollout, Settings, Weights
+from jaxrl.core.types import Learner, Rollout, Settings, Weights
 from jaxrl.kernels import TargetGPU
 from jaxrl.learning.actor import NetworkActor
 from jaxrl.learning.epoch_regime import EpochRegime
-from jaxrl.training import iteration
+from jaxrl.training import blocks, iteration
 from jaxrl.training.collect import collect
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import HParams
 
 _STEPS = 3  # of a rollout; later ones would show an env's chaos, not the kernel's error
+_ITERATIONS = 2  # of a block, for the same reason
 _FEWEST_CASES = {"rollout": 16}  # envs, or else 4 members
 _TOLERANCE, _FLOOR = 0.1, 2e-3  # of an array's norm, and of the norm of all those beside it
 # Rounding can flip an action or a ReLU, so that a case differs although the kernel is right.
@@ -49,10 +51,15 @@ class KernelTrial:
     def on_xla(self) -> KernelTrial:
         return dataclasses.replace(self, fuse=())
 
+    @property
+    def _runs_blocks(self) -> bool:
+        planner = planner_for(self.group.config)
+        return self.stage == "update" and planner.block_length(self.platform) is not None
+
     @functools.cached_property
     def setup(self) -> TrainingSetup:
         member, structure = self.group.members[0], self.group.structure
-        if self.stage != "rollout":
+        if self.stage != "rollout" and not self._runs_blocks:
             config, steps = planner_for(member.config).for_trial(structure.steps)
             member, structure = (
                 member._replace(config=config),
@@ -68,7 +75,9 @@ class KernelTrial:
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
         """Raises `Unsupported` if a kernel declines."""
-        stage = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
+        stage: Any = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
+        if self._runs_blocks:
+            stage = functools.partial(_block, planner_for(self.group.config))
 
         def member(hparams: HParams, flat: Array, rollout: Rollout) -> Any:
             weights = _actor(self.setup).untrained(flat)
@@ -169,16 +178,20 @@ def _values(
     return jax.tree.map(lambda x: x[None], results)
 
 
+def _warmed(learner: Learner) -> Learner:
+    """A new optimiser's step follows only the gradient's sign, which rounding can flip."""
+    warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), learner.optimizer)
+    return learner._replace(optimizer=warm)
+
+
 def _learning(
     setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
 ) -> list[Any]:
     key, regime = jax.random.key(hparams.seed), setup.regime
     start = regime.init(key, weights, settings)
-    # A new optimiser's step follows only the gradient's sign, which rounding can flip.
-    warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), start.optimizer)
     learner, _, report = regime.learn(
         key,
-        start._replace(optimizer=warm),
+        _warmed(start),
         regime.init_memory(rollout),
         rollout,
         settings,
@@ -187,6 +200,33 @@ def _learning(
     counts = [report.gradient_steps, report.samples_trained]
     results = [moved, *jax.tree.leaves(learner.optimizer), *counts]
     results.append(jnp.stack([total / jnp.maximum(n, 1) for total, n in report.metrics.values()]))
+    return jax.tree.map(lambda x: x[None], results)
+
+
+def _block(
+    planner: Planner,
+    setup: TrainingSetup,
+    hparams: HParams,
+    settings: Settings,
+    weights: Weights,
+    rollout: Rollout,
+) -> list[Any]:
+    state, count = (
+        iteration.init(setup, hparams, weights),
+        min(_ITERATIONS, setup.block_length or 1),
+    )
+    learner, memory = planner.for_block_trial(
+        setup.regime, _warmed(state.learner), state.memory, rollout, count * rollout.valid.size
+    )
+    state = state._replace(learner=learner, memory=memory)
+    planned = blocks.plan(setup, state, hparams, jnp.int32(count))
+    values = jnp.broadcast_to(jnp.stack(list(settings.values())), planned.inputs.values.shape)
+    planned = planned._replace(inputs=planned.inputs._replace(values=values))
+    end = blocks.run_block(setup, state, hparams, planned)
+    moved = _actor(setup).params(end.learner.weights.flat - weights.flat)
+    means = end.window[:, 0] / jnp.maximum(end.window[:, 1], 1)
+    results = [moved, *jax.tree.leaves(end.learner.optimizer), end.learner.extra, end.counts]
+    results += [end.envs.obs, means[-len(setup.regime.metrics) :]]
     return jax.tree.map(lambda x: x[None], results)
 
 

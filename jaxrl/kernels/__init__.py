@@ -10,33 +10,49 @@ to stay on XLA.
 """
 
 from jaxrl.kernels.acting import EnvLoop, rollout
+from jaxrl.kernels.assembly import arguments_read
 from jaxrl.kernels.devices import TargetGPU
 from jaxrl.kernels.errors import KernelError, TooManyInputs, Unsupported
 from jaxrl.kernels.gradients import MinibatchGradients, MinibatchTable, SampleTable, gradient
 from jaxrl.kernels.launch import obstacle
 from jaxrl.kernels.network import CoreLayers, DenseLayer, FlatNetwork, TowerLayers
 from jaxrl.kernels.recurrent import recurrent_backward, recurrent_forward
+from jaxrl.kernels.replaying import (
+    Drawn,
+    ForwardPass,
+    ReplayLearning,
+    ReplaySchedule,
+    ReplayState,
+    replay_block,
+)
 from jaxrl.kernels.updating import stays_on_chip, update
 from jaxrl.kernels.valuing import recurrence, values
 
 __all__ = [
     "CoreLayers",
     "DenseLayer",
+    "Drawn",
     "EnvLoop",
     "FlatNetwork",
+    "ForwardPass",
     "KernelError",
     "MinibatchGradients",
     "MinibatchTable",
+    "ReplayLearning",
+    "ReplaySchedule",
+    "ReplayState",
     "SampleTable",
     "TargetGPU",
     "TooManyInputs",
     "TowerLayers",
     "Unsupported",
+    "arguments_read",
     "gradient",
     "obstacle",
     "recurrence",
     "recurrent_backward",
     "recurrent_forward",
+    "replay_block",
     "rollout",
     "stays_on_chip",
     "update",

@@ -31,7 +31,7 @@ class EnvLoop(NamedTuple):
 
     features: Callable[[Any], Any]  # gives the network's input
     step: Callable[[Any, dict[str, Array], Any], tuple[Any, Any]]  # see `rollout`
-    flags: Callable[[Any], tuple[Array, Array]]  # whether an episode starts; whether the env moves
+    flags: Any = None  # for a core, gives whether an episode starts and whether the env moves
 
 
 class RolloutResult(NamedTuple):
@@ -59,17 +59,27 @@ def rollout(
     """
     if not network.recurrent:  # or the other towers have a carry to advance
         network = dataclasses.replace(network, towers=network.towers[:1])
-    if (words := word_count(one_of(state, 1))) > _WORDS_FOR_A_WARP:
-        raise Unsupported(
-            f"the rollout kernel takes states of up to {_WORDS_FOR_A_WARP:,} numbers, not {words:,}"
-        )
-    if is_narrow(network) and words <= _WORDS_FOR_A_THREAD:
+    check_state(state)
+    if is_narrow(network) and suits_a_thread(state):
         with contextlib.suppress(Unsupported):  # its step may still be too large for a thread
             return _by_threads(network, weights, loop, state, carry, draws)
     return _by_warps(network, gpu, weights, loop, state, carry, draws)
 
 
-def _add_env(
+def check_state(state: Any) -> None:
+    """Raise `Unsupported` if the envs' `state` `[N, ...]` is too large for any kernel."""
+    if (words := word_count(one_of(state, 1))) > _WORDS_FOR_A_WARP:
+        raise Unsupported(
+            f"kernels take envs with states of up to {_WORDS_FOR_A_WARP:,} numbers, not {words:,}"
+        )
+
+
+def suits_a_thread(state: Any) -> bool:
+    """Whether one thread can hold an env's part of the `state` `[N, ...]`."""
+    return word_count(one_of(state, 1)) <= _WORDS_FOR_A_THREAD
+
+
+def add_env(
     kernel: Kernel, network: FlatNetwork, loop: EnvLoop, state: Any, draws: Any, *, team: bool
 ) -> tuple[Translation, Translation]:
     """Translate an env's `Features` and `Step`."""
@@ -102,7 +112,7 @@ def _by_threads(
     kernel = Kernel("rollout", "tiles.cuh", "narrow.cuh", "rollout.cu")
     layout = NarrowLayout(network)
     layout.add_to(kernel, 1)
-    _, step = _add_env(kernel, network, loop, state, draws, team=False)
+    _, step = add_env(kernel, network, loop, state, draws, team=False)
     kernel.inputs(weights=weights)
     kernel.packed("draws", draws, 2, step.reads[2])
     last = kernel.table("envs", state, 1, written=True)
@@ -124,7 +134,7 @@ def _by_warps(
     steps, envs = jax.tree.leaves(draws)[0].shape[:2]
     kernel = Kernel("wide_rollout", "tiles.cuh", "wide.cuh", "carry.cuh", "wide_rollout.cu")
     layout = wide.WideLayout(network)
-    features, step = _add_env(kernel, network, loop, state, draws, team=True)
+    features, step = add_env(kernel, network, loop, state, draws, team=True)
     kernel.table("draws", draws, 2)
     last = kernel.table("envs", state, 1, written=True)
     records = kernel.new_table("records", step.results[1], steps, envs)

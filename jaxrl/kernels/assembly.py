@@ -46,6 +46,13 @@ def words_of(tree: Any, leading: tuple[int, ...] = (), multiple: int = 1) -> Arr
     return jnp.concatenate(parts, -1)
 
 
+def arguments_read(subject: str, function: Callable, *arguments: Any) -> list[bool]:
+    """For each argument, whether any element of the function's result depends on it."""
+    examples = translation.one_of(arguments)
+    made = Kernel("").function("Probe", subject, function, *examples, probe=True)
+    return list(map(any, made.reads))
+
+
 class Kernel:
     """A kernel that is being put together from the files `parts` of `src`.
 
@@ -105,20 +112,27 @@ class Kernel:
         """Add an input that all members share."""
         self._field(name, _Buffer(array, common=True))
 
-    def inputs(self, **arrays: Array) -> None:
-        """Add inputs, each as a pointer."""
+    def inputs(self, **arrays: Array | list[Array]) -> None:
+        """Add inputs, each as a pointer. A list of arrays of one type is an array of pointers."""
         for name, array in arrays.items():
-            self._field(name, _Buffer(jnp.asarray(array)))
+            if isinstance(array, list):
+                self._pointers(name, list(map(_Buffer, array)))
+            else:
+                self._field(name, _Buffer(jnp.asarray(array)))
 
     def output(self, name: str, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Later:
         """Add a result, as a pointer to memory that has not been written."""
         self._field(name, buffer := _Buffer(None, jax.ShapeDtypeStruct(shape, dtype)))
         return lambda: buffer.value
 
-    def in_place(self, name: str, arrays: Sequence[Array]) -> Later:
-        """Add arrays of one type that the kernel changes, as an array of pointers."""
-        buffers = [_Buffer(x, jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in arrays]
-        self._fields.append((f"{buffers[0].pointer} {name}[{len(buffers)}]", buffers))
+    def in_place(self, name: str, arrays: Sequence[Any]) -> Later:
+        """Add arrays of one type that the kernel changes, as an array of pointers.
+
+        One that is only a `ShapeDtypeStruct` starts unwritten.
+        """
+        operands = (None if isinstance(x, jax.ShapeDtypeStruct) else x for x in arrays)
+        results = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        self._pointers(name, buffers := list(map(_Buffer, operands, results)))
         return lambda: [buffer.value for buffer in buffers]
 
     def packed(self, name: str, arrays: Any, axes: int, reads: Sequence[bool]) -> None:
@@ -176,6 +190,9 @@ class Kernel:
 
     def _field(self, name: str, buffer: _Buffer) -> None:
         self._fields.append((f"{buffer.pointer} {name}", [buffer]))
+
+    def _pointers(self, name: str, buffers: list[_Buffer]) -> None:
+        self._fields.append((f"{buffers[0].pointer} {name}[{len(buffers)}]", buffers))
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         """Run `blocks` blocks for each member. The `Later`s then have their results."""

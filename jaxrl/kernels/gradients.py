@@ -91,9 +91,11 @@ def _prepare(
             sizes = add_narrow_loss(kernel, network, samples, minibatches, loss)
             return kernel, _narrow_launcher(network, gpu, sizes, batch), sizes.terms
     layout = WideLayout(network, backward=True)
-    kernel = Kernel("wide_gradient", "tiles.cuh", "wide.cuh", "wide_gradient.cu")
+    kernel = Kernel(
+        "wide_gradient", "tiles.cuh", "wide.cuh", "wide_gradient.cuh", "wide_gradient.cu"
+    )
     features = network.add_features(kernel, samples.features, one_of(samples.obs, 1), team=True)
-    terms, step = _add_loss(kernel, network, samples, minibatches, loss)
+    terms, step = _add_minibatch_loss(kernel, network, samples, minibatches, loss)
     kernel.table("obs", samples.obs, 1)
     kernel.table("samples", samples.fields, 1)
     kernel.table("steps", step, 2)
@@ -124,7 +126,19 @@ def _narrow_launcher(
     return launch
 
 
-def _add_loss(
+def add_loss(kernel: Kernel, network: FlatNetwork, loss: SampleLoss, *examples: Any) -> int:
+    """Translate the gradient of one sample's `loss` as `Loss`. Returns the number of its terms."""
+
+    def differentiated(raw: Array, *others: Any) -> tuple[Array, list[Array]]:
+        cotangents, terms = jax.grad(lambda x: loss(network.named(x), *others), has_aux=True)(raw)
+        return cotangents, [jnp.float32(term) for term in terms]
+
+    made = kernel.function("Loss", "the loss", differentiated, network.raw_outputs, *examples)
+    kernel.define(TERMS=len(made.results[1]))
+    return len(made.results[1])
+
+
+def _add_minibatch_loss(
     kernel: Kernel,
     network: FlatNetwork,
     samples: SampleTable,
@@ -133,21 +147,16 @@ def _add_loss(
 ) -> tuple[int, Any]:
     """Translate `Loss`. Returns the number of its terms, and what it reads of each minibatch."""
 
-    def share(raw: Array, fields: Any, step: tuple[Array, Any] | None) -> tuple[Array, list[Array]]:
+    def share(outputs: Any, fields: Any, step: Any) -> tuple[Array, list[Array]]:
         if step is None:
-            return loss(network.named(raw), fields, None)
-        value, terms = loss(network.named(raw), fields, step[1])
+            return loss(outputs, fields, None)
+        value, terms = loss(outputs, fields, step[1])
         return value * (1 / jnp.maximum(step[0], 1)), terms
 
-    def differentiated(*arguments: Any) -> tuple[Array, list[Array]]:
-        cotangents, terms = jax.grad(share, has_aux=True)(*arguments)
-        return cotangents, [jnp.float32(term) for term in terms]
-
     step = minibatches and (minibatches.counts, minibatches.statistics)
-    examples = network.raw_outputs, one_of(samples.fields, 1), one_of(step, 2)
-    terms = len(kernel.function("Loss", "the loss", differentiated, *examples).results[1])
+    terms = add_loss(kernel, network, share, one_of(samples.fields, 1), one_of(step, 2))
     shape = (1, 1, len(samples.used)) if minibatches is None else minibatches.indices.shape
-    kernel.define(GATHERS=minibatches is not None, SAMPLES=len(samples.used), TERMS=terms)
+    kernel.define(GATHERS=minibatches is not None, SAMPLES=len(samples.used))
     kernel.define(EPOCHS=shape[0], MINIBATCHES=shape[1], WIDTH=shape[2])
     if minibatches is not None:
         kernel.inputs(indices=minibatches.indices)
@@ -162,7 +171,7 @@ def add_narrow_loss(
     loss: SampleLoss,
 ) -> passes.WordCounts:
     """Give a kernel the samples and the loss in the form that `gradient.cuh` takes."""
-    terms, step = _add_loss(kernel, network, samples, minibatches, loss)
+    terms, step = _add_minibatch_loss(kernel, network, samples, minibatches, loss)
     features = jax.vmap(lambda obs: network.flat_features(samples.features(obs)))(samples.obs)
     rows, step_words = words_of((features, samples.fields), samples.used.shape, 4), 0
     kernel.inputs(samples=rows, largest=jnp.where(samples.used[:, None], abs(features), 0).max())

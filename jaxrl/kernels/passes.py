@@ -31,6 +31,7 @@ class PassShape(NamedTuple):
     roomy: bool  # cotangents do not take the place of activations
     parked: int  # of a thread's weights and moments, those in shared memory
     shared_bytes: int
+    spilled: int = 0  # of those numbers, the ones that fit nowhere on chip
 
     @property
     def tiles(self) -> int:
@@ -70,15 +71,15 @@ def _pass_bytes(layout: NarrowLayout, sizes: WordCounts, rows: int, roomy: bool)
 
 
 def choose(
-    layout: NarrowLayout, gpu: TargetGPU, sizes: WordCounts, batch: int, arrays: int
+    layout: NarrowLayout, gpu: TargetGPU, sizes: WordCounts, batch: int, arrays: int, more: int = 0
 ) -> PassShape:
-    """The tallest pass that fits, for minibatches of `batch` samples.
+    """The tallest pass that fits, for minibatches of `batch` samples, beside `more` bytes.
 
     A thread keeps `arrays` numbers for each of its weights. Those for which there are neither
     registers nor shared memory are spilled by the compiler, and cost a trip to the cache each step.
     """
     shapes = [
-        PassShape(rows, roomy, 0, _pass_bytes(layout, sizes, rows, roomy))
+        PassShape(rows, roomy, 0, more + _pass_bytes(layout, sizes, rows, roomy))
         for rows in (128, 64, 32)
         if rows <= most_rows(layout.network) and (rows < 2 * batch or rows <= 64)
         for roomy in (True, False)
@@ -86,18 +87,18 @@ def choose(
     fitting = [shape for shape in shapes if shape.shared_bytes <= gpu.shared_bytes]
     gpu.fitting(shapes[-1].shared_bytes)
 
-    def parking(shape: PassShape) -> tuple[int, PassShape]:
-        """How many numbers are left over when all that fit are parked, and the pass that is."""
+    def parking(shape: PassShape) -> PassShape:
+        """The same pass, with as many numbers parked as need it and fit."""
         # The gradient outlives a pass if there are several, and overlaps it unless there is room.
         held = (arrays + (batch > shape.rows or not shape.roomy)) * _slots(layout)
         excess = max(0, min(held - _FREE_REGISTERS[shape.tiles], arrays * _slots(layout)))
         each = 4 * _threads(layout.network)
         parked = min(excess, (gpu.shared_bytes - shape.shared_bytes) // each)
         shared_bytes = shape.shared_bytes + parked * each
-        return excess - parked, shape._replace(parked=parked, shared_bytes=shared_bytes)
+        return shape._replace(parked=parked, shared_bytes=shared_bytes, spilled=excess - parked)
 
     tallest = [parking(shape) for shape in fitting if shape.rows == fitting[0].rows]
-    return min(tallest, key=lambda pair: pair[0])[1]
+    return min(tallest, key=lambda shape: shape.spilled)
 
 
 def launch(kernel: Kernel, layout: NarrowLayout, shape: PassShape, batch: int, count: int) -> None:

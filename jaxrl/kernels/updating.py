@@ -37,6 +37,45 @@ class UpdateResult(NamedTuple):
     sums: Array  # of each term, then of the gradients' norms
 
 
+class SplitOptimizer:
+    """The weights and an optimiser's state, as `arrays` of the weights' shape and a small rest."""
+
+    def __init__(self, weights: Array, state: Any) -> None:
+        leaves, self._tree = jax.tree.flatten(state)
+        self._is_array = [x.shape == weights.shape for x in leaves]
+        moments, self._clock = self._parted(state)
+        self.arrays = [weights, *moments]
+
+    def _parted(self, state: Any) -> tuple[list[Array], list[Array]]:
+        pairs = list(zip(jax.tree.leaves(state), self._is_array, strict=True))
+        return [x for x, array in pairs if array], [x for x, array in pairs if not array]
+
+    def _joined(self, moments: list[Array], clock: list[Array]) -> Any:
+        parts = iter(clock), iter(moments)
+        return jax.tree.unflatten(self._tree, [next(parts[array]) for array in self._is_array])
+
+    def add_to(self, kernel: Kernel, descend: Callable[..., Any], *given: Any) -> None:
+        """Give a kernel `clock` and `Descend`. `given` are examples of any further arguments."""
+
+        def one_weight(clock: list[Array], norm: Array, *others: Any) -> Any:
+            *given, (weight, *moments), gradient = others
+            weight, state = descend(weight, self._joined(moments, clock), gradient, norm, *given)
+            moments, clock = self._parted(state)
+            return [weight, *moments], clock
+
+        fixed = one_of(self._clock), _FLOAT, *given
+        examples = *fixed, one_of(self.arrays, 1), _FLOAT
+        kernel.function(
+            "Descend", "the optimiser", one_weight, *examples, fixed=len(fixed), approximate=True
+        )
+        kernel.define(ARRAYS=len(self.arrays), CLOCK=word_count(fixed[0]))
+        self._new_clock = kernel.table("clock", self._clock, 0, written=True)
+
+    def after(self, arrays: list[Array]) -> tuple[Array, Any]:
+        """The weights and the optimiser's state, from the `arrays` that the launch has left."""
+        return arrays[0], self._joined(arrays[1:], self._new_clock())
+
+
 def stays_on_chip(network: FlatNetwork, gpu: TargetGPU, batch: int) -> bool:
     """Whether `update` suits minibatches of `batch` samples, rather than a launch for each."""
     return is_narrow(network) and passes.blocks_for(network, gpu, batch) == 1
@@ -60,39 +99,19 @@ def update(
     must treat each weight on its own. An empty minibatch changes nothing. If a sum or a new weight
     is not finite, the weights and the optimiser stay as they were, and all sums are NaN.
     """
-    leaves, tree = jax.tree.flatten(optimizer)
-    moments = [x for x in leaves if x.shape == weights.shape]
-    clock = [x for x in leaves if x.shape != weights.shape]
-
-    def joined(moments: list[Array], clock: list[Array]) -> Any:
-        parts = iter(moments), iter(clock)
-        return jax.tree.unflatten(tree, [next(parts[x.shape != weights.shape]) for x in leaves])
-
-    def one_weight(clock: list[Array], norm: Array, own: list[Array], gradient: Array) -> Any:
-        weight, state = descend(own[0], joined(own[1:], clock), gradient, norm)
-        pairs = list(zip(jax.tree.leaves(state), leaves, strict=True))
-        return (
-            [weight, *(new for new, old in pairs if old.shape == weights.shape)],
-            [new for new, old in pairs if old.shape != weights.shape],
-        )
-
-    kernel = Kernel("update", "tiles.cuh", "narrow.cuh", "gradient.cuh", "update.cu")
+    kernel = Kernel("update", "tiles.cuh", "narrow.cuh", "gradient.cuh", "owned.cuh", "update.cu")
     sizes = add_narrow_loss(kernel, network, samples, minibatches, loss)
-    arrays = [weights, *moments]
-    examples = one_of(clock), _FLOAT, one_of(arrays, 1), _FLOAT
-    kernel.function("Descend", "the optimiser", one_weight, *examples, fixed=2, approximate=True)
+    split = SplitOptimizer(weights, optimizer)
+    split.add_to(kernel, descend)
     sums = jax.ShapeDtypeStruct((sizes.terms,), jnp.float32)
     kernel.function("Enough", "the test for the last epoch", enough, sums, _INT)
-    kernel.define(ARRAYS=len(arrays), CLOCK=word_count(examples[0]))
     kernel.inputs(epochs=epochs)
-    new_arrays = kernel.in_place("arrays", arrays)
-    new_clock = kernel.table("clock", clock, 0, written=True)
+    arrays = kernel.in_place("arrays", split.arrays)
     counts = kernel.new_table("counts", [_INT] * 4)
     totals = kernel.output("sums", (sizes.terms + 1,))
     batch, sizes = minibatches.indices.shape[-1], sizes._replace(constants=kernel.constant_words)
     layout = NarrowLayout(network)
-    passes.launch(kernel, layout, passes.choose(layout, gpu, sizes, batch, len(arrays)), batch, 1)
-    (weights, *moments), (steps, trained, done, ended) = new_arrays(), counts()
-    return UpdateResult(
-        weights, joined(moments, new_clock()), steps, trained, done, ended > 0, totals()
-    )
+    shape = passes.choose(layout, gpu, sizes, batch, len(split.arrays))
+    passes.launch(kernel, layout, shape, batch, 1)
+    steps, trained, done, ended = counts()
+    return UpdateResult(*split.after(arrays()), steps, trained, done, ended > 0, totals())

@@ -52,6 +52,7 @@ class WideLayout:
             if backward and layer["From"] != features:
                 layer["TRANSPOSED"] = sum(x.size for x in self._tiles)
                 self._tiles.append(_as_tiles(matrix.T))
+        self.packed_numbers = sum(x.size for x in self._tiles)  # with the transposed matrices
 
     def _operand(self, columns: int) -> _Operand:
         start = sum(operand.columns + 8 for operand in self._operands)
@@ -121,7 +122,7 @@ class WideLayout:
             "OUT_STRIDE": math.prod(self._network.raw_outputs.shape) | 1,
             "VECTOR_NUMBERS": sum(vector.size for vector in self._vectors),
             "MATRIX_NUMBERS": self.matrix_numbers,
-            "PACKED_NUMBERS": sum(tiles.size for tiles in self._tiles),
+            "PACKED_NUMBERS": self.packed_numbers,
         }
 
     def shared_bytes(self, rows: int, warps: int, arena: int, terms: int = 0) -> int:
@@ -145,7 +146,7 @@ class WideLayout:
     def launch(
         self,
         kernel: Kernel,
-        weights: Array,
+        weights: Array | None,
         count: int,
         *,
         rows: int,
@@ -153,24 +154,43 @@ class WideLayout:
         warps: int = WARPS,
         terms: int = 0,
     ) -> None:
-        """Give a kernel what `wide.cuh` needs, and run `count` blocks of it."""
+        """Give a kernel what `wide.cuh` needs, and run `count` blocks of it.
+
+        `weights` is None for a kernel that lays them out itself.
+        """
         network = self._network
         kernel.declare(_DECLARATIONS + "".join(map(_declaration, enumerate(self._layers))))
         kernel.define(**self._sizes, ROWS=rows, ARENA=arena + 16, TERMS=terms)
         kernel.define(LAYERS=len(self._layers), WEIGHTS=network.size)
         kernel.define(RELU=network.activation == "relu", LAYER_NORM=network.layer_norm)
-        kernel.common("vector_places", np.concatenate(self._vectors, dtype=np.int32))
-        kernel.inputs(weights=weights, matrices=_gather(weights[None], self._tiles, jnp.float16))
+        if weights is not None:
+            matrices = _gather(weights[None], self._tiles, jnp.float16)
+            kernel.common("vector_places", np.concatenate(self._vectors, dtype=np.int32))
+            kernel.inputs(weights=weights, matrices=matrices)
         kernel.launch(count, 32 * warps, self.shared_bytes(rows, warps, arena, terms))
 
     def sum_numbers(self, terms: int) -> int:
         """How many sums a block of the gradient kernel has."""
         return 8 * blocks(self.matrix_numbers + self._sizes["VECTOR_NUMBERS"] + terms, 8)
 
+    @property
+    def places(self) -> np.ndarray:
+        """For each of those sums that is a gradient, its weight's flat index, or -1 for padding."""
+        return np.concatenate([*self._tiles[: len(self._layers)], *self._vectors], dtype=np.int32)
+
+    @property
+    def mirrors(self) -> np.ndarray:
+        """For each tile of 16 x 16 weights, where its transposed copy starts, or -1."""
+        found = []
+        for layer, matrix in zip(self._layers, self._matrices, strict=True):
+            order = np.arange(matrix.size // 256).reshape(len(matrix) // 16, -1).T.ravel()
+            found.append(np.where(layer["TRANSPOSED"] < 0, -1, layer["TRANSPOSED"] + 256 * order))
+        return np.concatenate(found, dtype=np.int32)
+
     def add_up(self, sums: Array, terms: int) -> Array:
         """The flat gradient and then the terms, from each block's sums `[blocks, sum_numbers]`."""
-        size, own = self._network.size, self._tiles[: len(self._layers)]
-        places = np.concatenate([*own, *self._vectors, size + np.arange(terms)])
+        size = self._network.size
+        places = np.concatenate([self.places, size + np.arange(terms)])
         order = np.full(size + terms, -1)
         order[places[places >= 0]] = np.flatnonzero(places >= 0)
         return _gather(sums, [order], jnp.float32)

@@ -231,9 +231,13 @@ class ReplayRegime:
         learner = learner._replace(extra=learner.extra._replace(clocks=clocks))
         return learner, memory._replace(ring=ring)
 
+    def target_share(self, count: Array, settings: Settings) -> Array:
+        """How much of the target networks' own weights is left after `count` target updates."""
+        return jnp.where(count > 0, (1 - settings["target_tau"]) ** count, 1.0)
+
     def update_target(self, learner: Learner, count: Array, settings: Settings) -> Learner:
         """Make `count` target updates."""
-        kept = jnp.where(count > 0, (1 - settings["target_tau"]) ** count, 1.0)
+        kept = self.target_share(count, settings)
         target = kept * learner.extra.target + (1 - kept) * learner.weights.flat
         return learner._replace(extra=learner.extra._replace(target=target))
 
@@ -273,19 +277,8 @@ class ReplayRegime:
         _, carries = self.actor.unroll(weights, before.obs, before.first, before.carry[0])
         return select(before.valid.all(0), carries[-1], stored)
 
-    def targets(
-        self,
-        key: Array,
-        learner: Learner,
-        replay: Replay,
-        ring: Ring,
-        window: Window,
-        settings: Settings,
-    ) -> tuple[Array, dict[str, Any]]:
-        """The online networks' carry at the start of each window, and the agent's targets.
-
-        `window` has `n_step - 1` steps more than are trained.
-        """
+    def batch(self, replay: Replay, ring: Ring, window: Window, settings: Settings) -> Batch:
+        """What an agent's targets are given. `window` has `n_step - 1` more steps than that."""
         steps, n = window.steps, self.config.n_step
         reward = steps.reward * self.config.reward_scale
         total, discount, last = returns.n_step_returns(
@@ -300,7 +293,7 @@ class ReplayRegime:
         )
         own = steps if n == 1 else jax.tree.map(lambda x: x[: self.length], steps)
         before = Predecessors(steps.obs, steps.first, at_last)
-        batch = Batch(
+        return Batch(
             Observations._of(self.actor, own.obs, own.first),
             own.action,
             total,
@@ -310,6 +303,18 @@ class ReplayRegime:
             own.valid,
             self.step.shards,
         )
+
+    def targets(
+        self,
+        key: Array,
+        learner: Learner,
+        replay: Replay,
+        ring: Ring,
+        window: Window,
+        settings: Settings,
+    ) -> tuple[Array, dict[str, Any]]:
+        """The online networks' carry at the start of each window, and the agent's targets."""
+        batch = self.batch(replay, ring, window, settings)
         both = learner.weights, learner.weights._replace(flat=learner.extra.target)
         carries = [self.burn_in(weights, replay, ring, window) for weights in both]
         online, target = (Networks(self.actor, *pair) for pair in zip(both, carries, strict=True))

@@ -91,6 +91,11 @@ class Frames:
         current = jnp.zeros((self.num_envs, self.stack), jnp.int32)
         return FrameRing(tables, jnp.zeros(1, jnp.int32), current)
 
+    @staticmethod
+    def added(valid: Array, first: Array) -> Array:
+        """Whether each step adds its own observation, and whether its successor: `[2, ...]`."""
+        return jnp.stack([valid & first, valid])
+
     def write(self, ring: FrameRing, rollout: Rollout) -> tuple[FrameRing, Array]:
         """Add the frames of a rollout's valid steps.
 
@@ -99,7 +104,7 @@ class Frames:
             `stack` of them are its observation, and the last `stack` its successor.
         """
         valid, length = rollout.valid, len(rollout.valid)
-        added = jnp.stack([valid & rollout.first, valid])
+        added = self.added(valid, rollout.first)
         # Until the end, frames are counted from the cursor.
         ends = jnp.cumsum(added.sum(0).ravel()).reshape(valid.shape)
         total, new = ends[-1, -1], jnp.stack([ends - 2, ends - 1])

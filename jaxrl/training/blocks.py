@@ -14,7 +14,6 @@ Each iteration has the same inputs, and is added up in the same order, wherever 
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -24,10 +23,9 @@ from jax import Array, lax
 from jaxrl.core import counters
 from jaxrl.core.control import for_any_member, scan, select
 from jaxrl.core.types import BlockRegime, Learner
-from jaxrl.envs.protocol import JaxEnv
 from jaxrl.ops.rows import RowFormat
 from jaxrl.training import iteration, metrics, stopping
-from jaxrl.training.collect import IterationInputs, RandomDraws, play, random_draws, step_env
+from jaxrl.training.collect import IterationInputs, RandomDraws, play, random_draws
 from jaxrl.training.metrics import Played
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import Counts, EnvStates, Fault, HParams, State
@@ -68,13 +66,15 @@ def advance(setup: TrainingSetup, state: State, hparams: HParams, until: Array) 
     def more(state: State) -> Array:
         return for_any_member(iteration.is_active(setup, state, hparams, until))
 
+    def block(state: State) -> State:
+        return run_block(setup, state, hparams, plan(setup, state, hparams, until))
+
     with jax.named_scope("iterations"):  # by which profiles and the bench find this loop
-        return lax.while_loop(more, lambda state: run_block(setup, state, hparams, until), state)
+        return lax.while_loop(more, block, state)
 
 
-def run_block(setup: TrainingSetup, state: State, hparams: HParams, until: Array) -> State:
-    """Run `setup.block_length` iterations, or as many of them as the member is active for."""
-    planned = plan(setup, state, hparams, until)
+def run_block(setup: TrainingSetup, state: State, hparams: HParams, planned: BlockPlan) -> State:
+    """Run the `planned` iterations, or as many of them as the member is active for."""
     start = BlockState(
         state.learner,
         state.memory,
@@ -84,12 +84,7 @@ def run_block(setup: TrainingSetup, state: State, hparams: HParams, until: Array
         state.fault,
         state.recent if setup.watch_return else None,
     )
-    if setup.fused_block is None:
-        end, records = loop(setup, hparams, start, planned)
-    else:
-        assert isinstance(setup.env, JaxEnv)
-        step = functools.partial(step_env, setup.env, setup.regime.actor, False)
-        end, records = setup.fused_block(step, start, planned)
+    end, records = (setup.fused_block or loop)(setup, hparams, start, planned)
     return account(setup, state, planned, end, records)
 
 

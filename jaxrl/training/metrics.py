@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,11 +68,18 @@ def follow(
     ones = jnp.ones_like(rollout.reward)
     returns, return_so_far = episode_sums(rollout.reward, ended, valid, envs.episode_return)
     lengths, length_so_far = episode_sums(ones, ended, valid, envs.episode_length)
-    features = jax.tree.leaves(setup.regime.actor.features(weights, envs.obs))
-    size = jnp.concatenate([jnp.abs(x).reshape(len(x), -1) for x in features], -1).max(-1)
+    size = observation_size(setup, weights, envs.obs, valid.shape[1:])
     envs = envs._replace(episode_return=return_so_far, episode_length=length_so_far)
     reward = info[TRAINING_REWARD] if setup.env.shaped else rollout.reward
     return envs, Played(reward, ended, rollout.action, info, returns, lengths, size)
+
+
+def observation_size(
+    setup: TrainingSetup, weights: Weights, obs: Any, leading: tuple[int, ...]
+) -> Array:
+    """The largest input of the network, for each of the observations `[*leading, ...]`."""
+    features = jax.tree.leaves(setup.regime.actor.features(weights, obs))
+    return jnp.concatenate([jnp.abs(x).reshape(*leading, -1) for x in features], -1).max(-1)
 
 
 def returns_row(played: Played) -> Array:

@@ -67,26 +67,25 @@ def test_auto_takes_each_kernel_after_one_check_for_each_source_and_device(monke
     assert checked == ["update", "rollout", "values", "update"]
 
 
-@pytest.mark.parametrize("name", ["ppo", "pqn"])
-def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name):
+@pytest.mark.parametrize(("name", "count"), [("ppo", 4), ("pqn", 4), ("dqn", 1)])
+def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name, count):
     def sources(traced):
         return {launch.source for launch in launches(traced.jaxpr)}
 
     checked = []
     monkeypatch.setattr(checks, "failures", lambda trials: [checked.append(t) for t in trials])
-    choice = choose(
-        {"env.id": "CartPole-v1", "env.params": None, "agent.normalize_observations": True}, name
-    )
+    normalized = {"agent.normalize_observations": name != "dqn"}
+    choice = choose({"env.id": "CartPole-v1", "env.params": None, **normalized}, name)
     group = checked[0].group
     program = Program(choice.setup, Population.plan(1, jax.devices(), 1, True), group.env)
     training = sources(program.trace_chunk(program.population.place(group.hparams())))
-    assert len(training) == 4 and training <= set.union(*(sources(t.traced) for t in checked))
+    assert len(training) == count and training <= set.union(*(sources(t.traced) for t in checked))
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "expected"),
     [
-        ("dqn", {}, ["rollout", "gradient"]),
+        ("dqn", {}, ["rollout", "update", "gradient"]),
         ("ppo", {"network.core": "gru"}, ["rollout", "values", "core"]),
     ],
 )
@@ -118,6 +117,13 @@ def test_a_kernel_that_fails_its_check_gives_one_warning_and_xla(monkeypatch, st
         (warning,) = choice.warnings
         assert warning.startswith(f"XLA takes the place of the {stage} kernel") and cause in warning
         assert languages(choice) == {} and cause in choice.to_json()[stage]["reason"]
+
+
+def test_a_replay_kernel_that_fails_its_check_leaves_all_its_stages_to_xla(monkeypatch):
+    alter(monkeypatch, "narrow_replay.cu", "? &s.target :", "? s.pass.towers :")
+    choice = choose(name="dqn")
+    (warning,) = choice.warnings
+    assert languages(choice) == {} and "update kernel: its results differ from XLA's" in warning
 
 
 def test_the_start_after_a_check_that_killed_the_process_warns_and_takes_xla(tmp_path):

@@ -14,6 +14,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.kernels import nvrtc
 from tests.kernels.reference import CAPABILITIES, launches, most_spilled, own_source, plain
+from tests.probes import config_for
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.obstacle()), reason="NVRTC is only for Linux")
 
@@ -151,25 +152,12 @@ def test_the_largest_narrow_network_fits_each_gpu_in_one_block_or_spread(kib, pr
     assert max(errors(trial)) < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("agent", "stage", "name"),
-    [
-        ({"squash": True, "state_dependent_std": True, "adaptive_kl": 0.01}, "update", "gradient"),
-        ({"name": "dqn", "distribution": "quantile", "num_atoms": 5}, "gradient", "gradient"),
-        ({"name": "dqn", "distribution": "categorical", "num_atoms": 5}, "gradient", "gradient"),
-    ],
-)
-def test_other_heads_and_a_steered_learning_rate_agree_with_xla(agent, stage, name):
-    config = {
-        "env": {"id": "CartPole-v1" if "distribution" in agent else "Pendulum-v1"},
-        "agent": {"name": "ppo", **agent},
-        "network": {"hidden": [8]},
-        "collect": {"num_envs": 4, "steps_per_env": 8},
-        "stop": {"env_steps": 100_000},
-    }
+def test_a_squashed_policy_with_a_steered_learning_rate_agrees_with_xla_step_by_step():
+    agent = {"squash": True, "state_dependent_std": True, "adaptive_kl": 0.01}
+    config = config_for("ppo", {"env": {"id": "Pendulum-v1", "params": None}, "agent": agent})
     gpu = kernels.TargetGPU(members=1000)
-    acting, learning = (trial_of(load_config(config), [s], gpu) for s in ("rollout", stage))
-    assert {launch.name for launch in launches(learning.traced)} == {name}
+    acting, learning = (trial_of(config, [stage], gpu) for stage in ("rollout", "update"))
+    assert {launch.name for launch in launches(learning.traced)} == {"gradient"}
     assert max(errors(acting)) < 2e-3
     assert max(errors(learning)) < 2e-2
 

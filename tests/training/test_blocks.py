@@ -22,11 +22,12 @@ ENDINGS = {
 CLOCKS = {"warmup_env_steps": 20, "env_steps_per_update": 2.5, "target_every_env_steps": 7}
 
 
-def ends(changes, lengths):
+def ends(changes, lengths, kernels="off"):
     """For each block length, the members' last state and their status at each log point."""
     changes = {
         "collect": {"num_envs": 3, "steps_per_env": 2},
         "stop.iterations": 100,
+        "runtime.kernels": kernels,
         "env.log_info": ["taken"],
         "agent": CLOCKS | changes | {"epsilon": {"unit": "env_steps", "linear": {0: 1, 200: 0.2}}},
     }
@@ -51,7 +52,10 @@ def ends(changes, lengths):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"target_tau": 0.3}, {"prioritized": True, "n_step": 2, "normalize_observations": True}],
+    [
+        {"target_tau": 0.3, "adam_epsilon": 0.1},
+        {"prioritized": True, "n_step": 2, "normalize_observations": True},
+    ],
 )
 def test_the_length_of_a_block_changes_no_result(changes):
     one_by_one, short, long = ends(changes, [None, 5, 16])
@@ -68,3 +72,11 @@ def test_the_length_of_a_block_changes_no_result(changes):
     assert (counters.to_int(state.counts.gradient_steps) == (steps - 20) // 2.5).all()
     assert (counters.to_int(state.counts.target_updates) == (steps - 20) // 7).all()
     assert np.isfinite(state.learner.weights.flat).all()
+
+    if "prioritized" not in changes:  # the kernel runs past each stop, and then goes back to it
+        short, fused = ends(changes, [5, 16], "on")
+        jax.tree.map(np.testing.assert_array_equal, short, fused)
+        assert not np.array_equal(fused[0].learner.weights.flat, state.learner.weights.flat)
+        for ours, theirs in zip(*map(jax.tree.leaves, (fused, long)), strict=True):
+            rounding = 0.02 * (ours.dtype.kind == "f")
+            np.testing.assert_allclose(ours, theirs, rtol=rounding, atol=rounding)

@@ -43,7 +43,8 @@ class Planner(abc.ABC):
     """One regime's counts, memory, warnings and construction, for one config."""
 
     has_target_networks: ClassVar[bool]
-    trains_on_rollouts: ClassVar[bool]  # so the kernels for values and whole updates can apply
+    trains_on_rollouts: ClassVar[bool]  # so the kernel for values can apply
+    update_covers: ClassVar[tuple[str, ...]] = ("gradient",)  # other stages, in the update kernel
     # A CPU core is fastest on one member at a time, which stays in its cache, unless taking turns
     # would copy much out and back.
     members_take_turns: ClassVar[bool]
@@ -140,6 +141,13 @@ class Planner(abc.ABC):
     def for_trial(self, steps: int) -> tuple[Config, int]:
         """A config and a rollout's length with which one rollout leads to some gradient steps."""
         return self.config, steps
+
+    def for_block_trial(
+        self, regime: Regime, learner: Learner, memory: Any, rollout: Rollout, steps: int
+    ) -> tuple[Learner, Any]:
+        """A new learner and its memory, changed so that the next `steps` env steps use all of a
+        `BlockRegime`'s work. `rollout` is made-up experience."""
+        raise NotImplementedError
 
     def trial_settings(self) -> dict[str, float]:
         """The settings with which a kernel's trial makes a known, small number of steps."""

@@ -19,7 +19,7 @@ from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Learner, Regime, Rollout, Settings
 from jaxrl.errors import ConfigError
 from jaxrl.learning.agent import ReplayAgent
-from jaxrl.learning.replay_regime import PRIORITY_TERM, ReplayRegime
+from jaxrl.learning.replay_regime import PRIORITY_TERM, Clocks, ReplayRegime, TargetState
 from jaxrl.learning.updates import GradientStep
 from jaxrl.ops.frames import Frames, entries_of
 from jaxrl.ops.replay import Window
@@ -44,6 +44,7 @@ _PLANNED_KEYS = (
 
 class ReplayPlanner(Planner):
     has_target_networks, trains_on_rollouts, members_take_turns = True, False, False
+    update_covers = ("rollout", "gradient")
 
     @property
     def keys(self) -> ReplayConfig:
@@ -248,3 +249,14 @@ class ReplayPlanner(Planner):
         changes = {"warmup_env_steps": 0, "env_steps_per_update": size / 2, "replay_capacity": size}
         keys = self.keys.model_copy(update=changes)
         return self.config.model_copy(update={"agent": keys}), length
+
+    def for_block_trial(
+        self, regime: Regime, learner: Learner, memory: Any, rollout: Rollout, steps: int
+    ) -> tuple[Learner, Any]:
+        # A gradient step falls due at the first env step, and a target update at the last.
+        assert isinstance(regime, ReplayRegime)
+        update, target = self.keys.update_period.numerator, self.keys.target_every_env_steps
+        clocks = Clocks(*map(jnp.int32, (0, update - 1, -steps % target)))
+        ring, _ = regime.replay(rollout).write(memory.ring, rollout)
+        extra = TargetState(0.5 * learner.weights.flat, clocks)
+        return learner._replace(extra=extra), memory._replace(ring=ring)

@@ -49,6 +49,12 @@ INLINE float fast_inverse(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x))
 INLINE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 INLINE unsigned warp_max(unsigned x) { return __reduce_max_sync(~0u, x); }
 
+// A block of 8 x 8 whose rows each lie in four lanes, transposed.
+INLINE Pair transposed(Pair x) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
+  return x;
+}
+
 INLINE unsigned shared_address(const void* at) { return unsigned(__cvta_generic_to_shared(at)); }
 
 // Copies 16 bytes from device memory to shared memory. They are there after `await_copies`.

@@ -198,6 +198,16 @@ inline unsigned warp_max(unsigned x) {
   return own_lane().results[0];
 }
 
+inline Pair transposed(Pair x) {
+  using namespace emulator;
+  own_lane().words[0] = x;
+  wait(WARP, [] {
+    auto at = [](int row, int column) { return Pair(Half(lanes[4 * row + column / 2].words[0] >> column % 2 * 16)); };
+    for (int i = 0; i < 32; i++) lanes[i].results[0] = at(i % 4 * 2, i / 4) | at(i % 4 * 2 + 1, i / 4) << 16;
+  });
+  return own_lane().results[0];
+}
+
 inline void check_shared(const void* at) {
   const size_t offset = (const char*)at - shared_memory;
   if (offset % 16 || offset >= SHARED_BYTES) emulator::fail("an unaligned or stray shared address");

@@ -82,8 +82,7 @@ INLINE void fetch(Pass& s, const Fetch& from) {
 }
 
 // The caller loads the weights, and waits.
-INLINE void begin(Pass& s, const Word* constants, const Fetch& first) {
-  fetch(s, first);
+INLINE void begin(Pass& s, const Word* constants) {
   clear_terms(s);
   for (int i = threadIdx.x; i < CONSTANTS; i += THREADS) s.constants[i] = constants[i];
 }
@@ -236,12 +235,13 @@ INLINE void add_layer(Pass& s, float (&gradient)[SLOTS], int layer, float unit, 
   }
 }
 
-// Adds the gradient of the rows that have arrived, and starts to fetch the `next`. `inputs` are the
-// scales of every sample. The caller ends with `await_copies` and a barrier.
-template <class Keep> INLINE void add_pass(Pass& s, float (&gradient)[SLOTS], Scales inputs, const Fetch& next, Keep keep) {
+// Adds the gradient of the rows that have arrived, and calls `fetch_next()` once their samples have been read.
+// `inputs` are the scales of all of them. The caller ends with `await_copies` and a barrier.
+template <class Next, class Keep>
+INLINE void add_pass(Pass& s, float (&gradient)[SLOTS], Scales inputs, Next fetch_next, Keep keep) {
   if (!s.real[0]) {
     __syncthreads();
-    fetch(s, next);
+    fetch_next();
     return;
   }
   const Tower& tower = s.towers[TOWER];
@@ -258,7 +258,7 @@ template <class Keep> INLINE void add_pass(Pass& s, float (&gradient)[SLOTS], Sc
   __syncthreads();
 
   const int exponent = agree_on_exponent(s, DEPTH, take_loss(s, cotangents, keep));
-  fetch(s, next);
+  fetch_next();
   store_row(s.head[TOWER][row], cotangents, power_of_two(-exponent));
   units[DEPTH] = power_of_two(exponent);
   __syncwarp();

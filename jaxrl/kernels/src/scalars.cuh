@@ -106,6 +106,7 @@ template <class L, class... Leaves> INLINE void store(const Table<Leaves...>& ro
 
 // Some leaves of a pytree in one buffer, with rows of WIDTH words. A leaf's NUMBER is its place in a row.
 template <int WIDTH, class... Leaves> struct Packed {
+  static constexpr int WORDS = WIDTH;
   const Word* buffer;
   template <class L> INLINE void read_leaf(Index row, Word* words) const {
     EACH(i, L::SIZE) words[L::START + i] = buffer[row * WIDTH + L::NUMBER + i];

@@ -15,14 +15,16 @@ template <class B> INLINE void run(const B& b) {
     statistics = b.steps + step * STEP_WORDS, indices = b.indices + step * WIDTH;
   }
   auto locate = [&](int pass) -> Fetch { return {b.samples + member * SAMPLES * FIELDS, statistics, row_index(indices, pass)}; };
-  begin(s, b.constants + member * CONSTANTS, locate(blockIdx.y));
+  fetch(s, locate(blockIdx.y));
+  begin(s, b.constants + member * CONSTANTS);
   load_towers(s.towers, TOWERS, b.places, b.weights + member * WEIGHTS);
   const Scales inputs = {exponent_of(b.largest[member])};
   float gradient[SLOTS] = {};
   NO_UNROLL for (int pass = blockIdx.y; pass < PASSES; pass += BLOCKS) {
     await_copies();
     __syncthreads();
-    add_pass(s, gradient, inputs, locate(pass + BLOCKS), [&](int row, const Word* terms) {
+    const Fetch next = locate(pass + BLOCKS);
+    add_pass(s, gradient, inputs, [&] { fetch(s, next); }, [&](int row, const Word* terms) {
       if constexpr (!GATHERS) if (TOWER == 0 && WARP < ROW_WARPS && LANE < 16 * M) b.terms[member * SAMPLES + pass * ROWS + row].write(terms);
     });
   }

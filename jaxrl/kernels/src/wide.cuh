@@ -4,9 +4,10 @@
 // which a warp reads them, and stream through the cache. Each layer has two phases with a barrier after
 // each: the warps divide a product by units and leave it in `z`, then divide its rows and activate them.
 //
-// Needs ROWS, RELU, LAYER_NORM, WEIGHTS, the sizes of `Wide`, `Features`, and a `Dense<i>` for each layer.
+// Needs ROWS, RELU, LAYER_NORM, WEIGHTS, the sizes of `Wide`, and a `Dense<i>` for each layer.
 #define WARP int(threadIdx.x / 32u)
-#define OWN_ROWS(row) NO_UNROLL for (int row = WARP; row < ROWS; row += WARPS)
+#define FIRST_ROWS(row, count) NO_UNROLL for (int row = WARP; row < (count); row += WARPS)
+#define OWN_ROWS(row) FIRST_ROWS(row, ROWS)
 
 constexpr int WARPS = THREADS / 32;
 
@@ -55,12 +56,13 @@ template <class L> INLINE void store(Largest to, int, float x) { *to.so_far = fm
 template <class L> INLINE void store(Scaled to, int i, float x) { to.row[i] = narrowed(x * to.scale); }
 
 // A warp makes a row of the input from an observation in its own type, or of zeros if it is not `real`.
-template <class Source> INLINE void observe(Wide& s, const Features& features, Source source, int row, bool real) {
+template <class Features, class... Source>
+INLINE void observe(Wide& s, const Features& features, int row, bool real, Source... source) {
   float largest = 0;
-  if (real) features(s.arenas[WARP], source, Largest{&largest});
+  if (real) features(s.arenas[WARP], source..., Largest{&largest});
   const int exponent = exponent_of(from_word<float>(warp_max(to_word(largest))));
   Half* x = Input::row(s, row);
-  if (real) features(s.arenas[WARP], source, Scaled{x, power_of_two(14 - exponent)});
+  if (real) features(s.arenas[WARP], source..., Scaled{x, power_of_two(14 - exponent)});
   for (int i = (real ? Features::RESULTS : 0) + LANE; i < Input::WIDTH; i += 32) x[i] = 0;
   if (LANE == 0) Input::unit(s, row) = power_of_two(exponent - 14);
 }
@@ -97,16 +99,16 @@ template <int WIDTH> struct Spread {
 };
 
 // The most tiles of 16 rows that a warp can take at once while all warps have work.
-INLINE constexpr int tiles_at_once(int strips) {
-  int tiles = ROWS / 16 < 4 ? ROWS / 16 : 4;
-  while (tiles > 1 && strips * (ROWS / 16 / tiles) < WARPS) tiles /= 2;
+INLINE constexpr int tiles_at_once(int strips, int rows) {
+  int tiles = rows / 16 < 4 ? rows / 16 : 4;
+  while (tiles > 1 && strips * (rows / 16 / tiles) < WARPS) tiles /= 2;
   return tiles;
 }
 
-// The product of X and a matrix of UNITS columns. Calls `use(row, column, two)` for every even column.
-template <class X, int UNITS, class Use> INLINE void multiply(Wide& s, const Half* matrix, Use use) {
-  constexpr int STRIPS = UNITS / 16, DEPTH = X::WIDTH / 16, M = tiles_at_once(STRIPS), BATCH = M > 2 ? 4 : 8;
-  NO_UNROLL for (int job = WARP; job < STRIPS * (ROWS / 16 / M); job += WARPS) {
+// The product of X's first COUNT rows and a matrix of UNITS columns. Calls `use(row, column, two)` for every even column.
+template <class X, int UNITS, int COUNT = ROWS, class Use> INLINE void multiply(Wide& s, const Half* matrix, Use use) {
+  constexpr int STRIPS = UNITS / 16, DEPTH = X::WIDTH / 16, M = tiles_at_once(STRIPS, COUNT), BATCH = M > 2 ? 4 : 8;
+  NO_UNROLL for (int job = WARP; job < STRIPS * (COUNT / 16 / M); job += WARPS) {
     const int strip = job % STRIPS, first_row = job / STRIPS * 16 * M;
     const Tile* tiles = (const Tile*)matrix + strip * DEPTH * 32 + LANE;
     float sums[M][2][4] = {};
@@ -124,8 +126,8 @@ template <class X, int UNITS, class Use> INLINE void multiply(Wide& s, const Hal
 }
 
 // Leaves a layer's product plus its bias in `z`, from the column `first` on. The caller waits for it.
-template <class D> INLINE void affine(Wide& s, const Half* matrices, int first = 0) {
-  multiply<typename D::From, D::PADDED>(s, matrices + D::MATRIX, [&](int row, int column, Two sums) {
+template <class D, int COUNT> INLINE void affine(Wide& s, const Half* matrices, int first) {
+  multiply<typename D::From, D::PADDED, COUNT>(s, matrices + D::MATRIX, [&](int row, int column, Two sums) {
     const float unit = D::From::unit(s, row), *bias = s.vectors + D::VECTOR + column;
     *(Two*)&s.z[row][first + column] = {sums.first * unit + bias[0], sums.second * unit + bias[1]};
   });
@@ -152,22 +154,22 @@ template <class D, bool KEEP> INLINE void activate(Wide& s, int row) {
 
 struct NoCore {};
 
-// The layers from number I on, whose input is there. It ends with a barrier, and `out` is then filled.
+// The layers from number I on, for the first COUNT rows of the input. It ends with a barrier, and `out` is then filled.
 // A recurrent core is two layers, on its input and on its state, and `core` does the rest of its work.
-template <bool KEEP, int I = 0, class Core = NoCore>
+template <bool KEEP, int COUNT = ROWS, int I = 0, class Core = NoCore>
 INLINE void forward(Wide& s, const Half* matrices, const Core& core = {}) {
   if constexpr (I < LAYERS) {
     using D = Dense<I>;
-    affine<D>(s, matrices, D::ROLE == FROM_STATE ? D::PADDED : 0);
+    affine<D, COUNT>(s, matrices, D::ROLE == FROM_STATE ? D::PADDED : 0);
     if constexpr (D::ROLE != FROM_INPUT) {
       __syncthreads();
-      OWN_ROWS(row) {
+      FIRST_ROWS(row, COUNT) {
         if constexpr (D::ROLE == HIDDEN) activate<D, KEEP>(s, row);
         else if constexpr (D::ROLE == FROM_STATE) core.template advance<D>(s, row);
         else for (int i = LANE; i < D::UNITS; i += 32) s.out[row][D::OUTPUT + i] = to_word(s.z[row][i]);
       }
       __syncthreads();
     }
-    forward<KEEP, I + 1>(s, matrices, core);
+    forward<KEEP, COUNT, I + 1>(s, matrices, core);
   }
 }

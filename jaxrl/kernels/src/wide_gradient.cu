@@ -1,113 +1,9 @@
 // The gradient of one minibatch of WIDTH samples, whose passes of ROWS samples are spread over BLOCKS blocks.
 //
-// Each block has its own sums, so the result does not depend on the blocks' order. They are the matrices'
-// gradients in the order of their tiles, then the vectors', then the TERMS terms. The same thread adds to
-// a sum in every pass.
-//
-// Needs `Loss`, whose result is the outputs' cotangents and then the terms. With GATHERS, the minibatch is
-// one of EPOCHS x MINIBATCHES, given by its indices among SAMPLES samples. Otherwise it is all the samples,
+// Each block has its own sums, so the result does not depend on the blocks' order. With GATHERS, the minibatch
+// is one of EPOCHS x MINIBATCHES, given by its indices among SAMPLES samples. Otherwise it is all the samples,
 // and each one's terms are stored as well.
-constexpr int PASSES = (WIDTH + ROWS - 1) / ROWS, OUTPUTS = Loss::RESULTS - TERMS;
-static_assert(BLOCKS <= PASSES && ROWS <= THREADS);
-
-struct Sums {
-  float* all;
-  bool started;  // false in a block's first pass, when they have not been written
-
-  // Adds up `term(row, column)` over the rows, for COUNT sums from `first` on among the vectors'.
-  template <int COUNT, class Term> INLINE void add_columns(int first, Term term) const {
-    // The last warps take these, because the first have the most products.
-    for (int column = THREADS - 1 - threadIdx.x; column < COUNT; column += THREADS) {
-      float& kept = all[MATRIX_NUMBERS + first + column];
-      float sum = started ? kept : 0.f;
-      UNROLL_A_LITTLE for (int row = 0; row < ROWS; row++) sum += term(row, column);
-      kept = sum;
-    }
-  }
-
-  // Adds the products of a layer's inputs and its cotangents, which lie in D::To as multiples of `unit`.
-  template <class D> INLINE void add_matrix(Wide& s, float unit) const {
-    using X = typename D::From;
-    struct alignas(16) Eight { float x[2][2][2]; };  // by half of the units, half of the inputs, and input
-    constexpr int STRIPS = D::PADDED / 16, DEPTH = X::WIDTH / 16, RUN = 4;
-    NO_UNROLL for (int job = WARP; job < STRIPS * ((DEPTH + RUN - 1) / RUN); job += WARPS) {
-      const int strip = job % STRIPS, start = job / STRIPS * RUN;
-      Square flow[ROWS / 16];
-      EACH(m, ROWS / 16) flow[m] = load_square<true, ACROSS_FIRST>(D::To::row(s, 16 * m) + 16 * strip, D::To::STRIDE, true, true);
-      NO_UNROLL for (int k = start; k < smaller(start + RUN, DEPTH); k++) {
-        Eight& kept = ((Eight*)(all + D::MATRIX))[(strip * DEPTH + k) * 32 + LANE];
-        Eight total = {};
-        if (started) total = kept;
-        float sums[2][4] = {};
-        EACH(m, ROWS / 16) {
-          const Square x = load_square<true>(X::row(s, 16 * m) + 16 * k, X::STRIDE, true, true), &a = flow[m];
-          EACH(j, 2) mma(sums[j], a.block[0], a.block[1], a.block[2], a.block[3], x.block[2 * j], x.block[2 * j + 1]);
-        }
-        EACH(j, 2) EACH(i, 4) total.x[i / 2][j][i % 2] += sums[j][i] * unit;
-        kept = total;
-      }
-    }
-  }
-};
-
-// Takes `z` from the cotangent of a layer norm's result to that of its input. It ends with a barrier.
-template <class D> INLINE void through_norm(Wide& s, const Sums& sums) {
-  auto standard = [&](int row, int column) { return unpack(D::Standard::row(s, row)[column], 0); };
-  sums.add_columns<2 * D::PADDED>(D::VECTOR + D::PADDED, [&](int row, int i) {
-    return s.z[row][i % D::PADDED] * (i < D::PADDED ? standard(row, i) : 1.f);
-  });
-  __syncthreads();
-  OWN_ROWS(row) {
-    Spread<D::PADDED> flow, x;
-    flow.set(D::UNITS, [&](int, int column) { return s.z[row][column] * s.vectors[D::VECTOR + D::PADDED + column]; });
-    x.set(D::UNITS, [&](int, int column) { return standard(row, column); });
-    const float mean = flow.sum() * (1.f / D::UNITS), along = flow.dot(x) * (1.f / D::UNITS);
-    flow.set(D::UNITS, [&](int k, int) { return (flow.own[k] - mean - x.own[k] * along) * D::Standard::unit(s, row); });
-    flow.each([&](int column, float value) { s.z[row][column] = value; });
-  }
-  __syncthreads();
-}
-
-// The block divides the rows and the units of a layer.
-template <class D, class Action> INLINE void each_cell(Action action) {
-  for (int i = threadIdx.x; i < ROWS * D::PADDED; i += THREADS) action(i / D::PADDED, i % D::PADDED);
-}
-
-// The gradients of layer I and of all before it. A head takes its cotangent from `out`, and a hidden layer
-// from `z`, where the layer after it has left it. It ends with a barrier.
-template <int I> INLINE void backward(Wide& s, const Half* matrices, const Sums& sums) {
-  using D = Dense<I>;
-  using X = typename D::From;
-  if constexpr (D::ROLE == HEAD) {
-    each_cell<D>([&](int row, int column) { s.z[row][column] = column < D::UNITS ? from_word<float>(s.out[row][D::OUTPUT + column]) : 0.f; });
-    __syncthreads();
-  } else if constexpr (LAYER_NORM) {
-    through_norm<D>(s, sums);
-  }
-  sums.add_columns<D::PADDED>(D::VECTOR, [&](int row, int column) { return s.z[row][column]; });
-
-  // A sum over rows needs one scale for all. So a row's cotangent takes on the unit of its input, and
-  // then replaces the layer's activations, which have been used.
-  float largest = 0;
-  each_cell<D>([&](int row, int column) { largest = fmaxf(largest, fabsf(s.z[row][column] * X::unit(s, row))); });
-  const int exponent = exponent_of(from_word<float>(block_max(s, to_word(largest))));
-  const float scale = power_of_two(14 - exponent), unit = power_of_two(exponent - 14);
-  each_cell<D>([&](int row, int column) { D::To::row(s, row)[column] = narrowed(s.z[row][column] * X::unit(s, row) * scale); });
-  __syncthreads();
-
-  sums.add_matrix<D>(s, unit);
-  if constexpr (D::TRANSPOSED >= 0)
-    multiply<typename D::To, X::WIDTH>(s, matrices + D::TRANSPOSED, [&](int row, int column, Two flow) {
-      const float own = X::unit(s, row), factor = unit * fast_inverse(own);
-      auto through = [&](float x, int which) {
-        const float h = unpack(*(const Pair*)(X::row(s, row) + column), which) * own;
-        return RELU ? (h > 0 ? x * factor : 0.f) : x * factor * (1 - h * h);
-      };
-      *(Two*)&s.z[row][column] = {through(flow.first, 0), through(flow.second, 1)};
-    });
-  __syncthreads();
-  if constexpr (I > 0) backward<I - 1>(s, matrices, sums);
-}
+static_assert(BLOCKS <= PASSES);
 
 template <class B> INLINE void run(const B& b) {
   Wide& s = *(Wide*)shared_memory;
@@ -130,21 +26,16 @@ template <class B> INLINE void run(const B& b) {
       b.obs[member * SAMPLES + sample].prefetch(threadIdx.x / ROWS, THREADS / ROWS);
     OWN_ROWS(row) {
       const int sample = sample_at(pass * ROWS + row);
-      observe(s, Features(constants), b.obs[member * SAMPLES + sample], row, sample >= 0);
+      observe(s, Features(constants), row, sample >= 0, b.obs[member * SAMPLES + sample]);
     }
     __syncthreads();
     forward<true>(s, matrices);
-    if (const int row = threadIdx.x; row < ROWS) {
-      const int sample = sample_at(pass * ROWS + row);
-      Word result[Loss::RESULTS] = {};
+    Word result[Loss::RESULTS] = {};
+    if (const int row = threadIdx.x, sample = row < ROWS ? sample_at(pass * ROWS + row) : -1; sample >= 0) {
       const Loss loss(constants);
-      if (sample >= 0) loss((const Word*)s.out[row], b.samples[member * SAMPLES + sample], b.steps[step], (Word*)result);
-      EACH(i, OUTPUTS) s.out[row][i] = result[i];
-      EACH(i, TERMS) s.terms[row][i] = from_word<float>(result[OUTPUTS + i]);
-      if constexpr (!GATHERS) if (sample >= 0) b.terms[member * SAMPLES + sample].write(result + OUTPUTS);
+      loss((const Word*)s.out[row], b.samples[member * SAMPLES + sample], b.steps[step], (Word*)result);
+      if constexpr (!GATHERS) b.terms[member * SAMPLES + sample].write(result + OUTPUTS);
     }
-    __syncthreads();
-    sums.add_columns<TERMS>(VECTOR_NUMBERS, [&](int row, int i) { return s.terms[row][i]; });
-    backward<LAYERS - 1>(s, matrices, sums);
+    add_gradient(s, matrices, sums, result);
   }
 }

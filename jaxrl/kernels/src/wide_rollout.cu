@@ -19,7 +19,7 @@ template <class B, class Flags = ::Flags> INLINE void run(const B& b) {
   NO_UNROLL for (int t = 0; t < STEPS; t++) {
     const Index now = (member * STEPS + t) * ENVS + env;
     // The rows that belong to no env need their zeros only once.
-    OWN_ROWS(row) if (t == 0 || (real && row == WARP)) observe(s, Features(constants), state, row, real && row == WARP);
+    OWN_ROWS(row) if (t == 0 || (real && row == WARP)) observe(s, Features(constants), row, real && row == WARP, state);
     if constexpr (CARRY > 0) {
       Word flags[2] = {};
       const Flags read_flags(constants);

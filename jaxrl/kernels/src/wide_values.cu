@@ -14,7 +14,7 @@ template <class B> INLINE void run(const B& b) {
   Word result[Assess::RESULTS] = {};
   NO_UNROLL for (int successors = 0; successors < rounds; successors++) {
     const auto obs = successors ? b.next_obs : b.obs;
-    OWN_ROWS(row) observe(s, Features(constants), obs[first + row], row, row < rows);
+    OWN_ROWS(row) observe(s, Features(constants), row, row < rows, obs[first + row]);
     if constexpr (CARRY > 0) {
       forward_from_carry(s, matrices, constants, [&](int row) -> Carry {
         if (row >= rows) return {};

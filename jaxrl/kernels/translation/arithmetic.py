@@ -181,9 +181,11 @@ def _along(x: Tensor, axes: Sequence[int], others: list[Atom], index: Atom) -> A
 def _reduce(operation: str, equation: Equation, x: Tensor) -> Tensor:
     axes = equation.params["axes"]
     count = math.prod(x.shape[axis] for axis in axes)
-    return equation.by_coordinates(
+    result = equation.by_coordinates(
         lambda at: _fold(equation, operation, count, functools.partial(_along, x, axes, at)), COSTLY
     )
+    # As scalars, the sums of a large array would be written out for each of its elements.
+    return result.copied() if result.many_scalars and not x.small else result
 
 
 def _cumulative(operation: str, equation: Equation, x: Tensor) -> Tensor:

@@ -32,9 +32,10 @@ def _broadcast(equation: Equation, x: Tensor) -> Tensor:
     if x.size == math.prod(equation.shape):
         return dataclasses.replace(x, shape=equation.shape)
     axes = list(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
-    return _view(
-        equation, x.settled(shared=True), lambda at: [at[a] if n > 1 else 0 for a, n in axes]
-    )
+    x = x.settled(shared=True)
+    if x.many_scalars and math.prod(equation.shape) > x.listing.small:
+        x = x.copied()  # a loop will read it, and would choose among all its scalars each time
+    return _view(equation, x, lambda at: [at[a] if n > 1 else 0 for a, n in axes])
 
 
 def _tile(equation: Equation, x: Tensor) -> Tensor:

@@ -36,11 +36,13 @@ class Listing:
     A value that depends only on `fixed` names goes into the constructor. With `team`, all 32 lanes
     of a warp run the function together: each computes every scalar, and they divide the loops over
     arrays, which lie in shared memory. Otherwise one thread runs it, and arrays are its own.
+
+    A `probe` is never compiled. It holds every array as scalars, so that `needed` is exact.
     """
 
-    def __init__(self, team: bool, approximate: bool) -> None:
-        self.team, self.approximate = team, approximate
-        self.small = SMALL_FOR_TEAM if team else SMALL_FOR_THREAD
+    def __init__(self, team: bool, approximate: bool, probe: bool = False) -> None:
+        self.team, self.approximate, self._probe = team, approximate, probe
+        self.small = _MOST_WRITTEN if probe else SMALL_FOR_TEAM if team else SMALL_FOR_THREAD
         self.fixed: set[str] = set()
         self._numbers = itertools.count()
         self._members: dict[tuple[str, str], str] = {}
@@ -132,7 +134,7 @@ class Listing:
             if name in self.needed:
                 raise Unsupported(reason)
         size = sum(_HASH_STATEMENTS if "threefry(" in s.text else 1 for s in self._kept)
-        if size > _MOST_KEPT:
+        if size > _MOST_KEPT and not self._probe:
             raise Unsupported(f"it takes {size:,} operations, and the limit is {_MOST_KEPT:,}")
 
     def members(self) -> list[tuple[str, str, str]]:

@@ -45,23 +45,27 @@ def translate(
     first_constant: int = 0,
     *,
     fixed: int = 0,
+    tables: int = 0,
     team: bool = False,
     in_place: bool = False,
     approximate: bool = False,
+    probe: bool = False,
 ) -> Translation:
     """`function` on pytrees shaped like `examples`, as the struct `name`; or raise `Unsupported`.
 
     The constructor takes a pointer to the constants, of which this function's start at the word
     `first_constant`, and the first `fixed` arguments. It computes all that depends on those alone.
     The call operator takes the other arguments, and then where to store the result. Each of these
-    is an array of words or a row of a table.
+    is an array of words or a row of a table. The first `tables` arguments may have any size, if the
+    function only gathers from them.
 
     With `team`, a whole warp makes the call, and first passes `array_bytes` of shared memory. With
     `in_place`, the function returns a pair, whose halves are stored apart, and the first may be
-    stored over an argument. With `approximate`, a division or a root is one instruction.
+    stored over an argument. With `approximate`, a division or a root is one instruction. With
+    `probe`, only the result's `reads` is of use, and it tells the elements of large arrays apart.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    listing = Listing(team, approximate)
+    listing = Listing(team, approximate, probe)
     listing.fixed |= {f"a{i}" for i in range(fixed)}
     walk, types = JaxprWalk(listing), dict[str, str]()
 
@@ -73,7 +77,11 @@ def translate(
     arguments = [list(leaves(example)) for example in examples]
     if any(x.size > listing.small for argument in arguments[:fixed] for _, x in argument):
         raise Unsupported(f"its state has an array of more than {listing.small} numbers")
-    given = [walk.loaded(x, leaf, f"a{i}") for i, some in enumerate(arguments) for leaf, x in some]
+    given = [
+        walk.loaded(x, leaf, f"a{i}", i < tables)
+        for i, some in enumerate(arguments)
+        for leaf, x in some
+    ]
     found = iter(walk.run(closed, given))
     parts = shapes if in_place else [shapes]
     _store(listing, [[(leaf, next(found)) for leaf, _ in leaves(part)] for part in parts])

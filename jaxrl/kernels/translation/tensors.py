@@ -22,6 +22,7 @@ C_TYPES = {
     "key<fry>": KEY,
 }
 COSTLY = 25  # a formula of this many operations is worked out once, into memory
+_FEW = 16  # elements
 _CHEAP = 3  # and so is one of more than this many, if it is read several times
 
 
@@ -35,6 +36,7 @@ class Tensor:
     read: Callable[[Atom], Atom]
     cost: int = 0  # the operations in one read
     memory: str | None = None  # the C++ array that holds it, if its one reader may overwrite that
+    table: bool = False  # it is only gathered from, so it stays where it is, whatever its size
 
     @property
     def size(self) -> int:
@@ -47,7 +49,12 @@ class Tensor:
 
     @property
     def small(self) -> bool:
-        return self.size <= self.listing.small
+        return self.size <= self.listing.small and not self.table
+
+    @property
+    def many_scalars(self) -> bool:
+        """Whether it is small, yet too large for a loop to choose among its scalars."""
+        return self.small and self.size > _FEW
 
     def at(self, coordinates: Sequence[Atom]) -> Atom:
         """The element at these coordinates, which must be inside."""

@@ -31,10 +31,10 @@ _TRANSLATORS = arithmetic.TRANSLATORS | indexing.TRANSLATORS
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 
 
-def _objection(aval: Any) -> str | None:
+def _objection(aval: Any, table: bool = False) -> str | None:
     if str(aval.dtype) not in C_TYPES:
         return f"it uses values of type {aval.dtype}"
-    if aval.size > _LARGEST_ARRAY:
+    if aval.size > _LARGEST_ARRAY and not table:
         return f"it uses an array of {aval.size:,} elements, and the limit is {_LARGEST_ARRAY:,}"
     return None
 
@@ -46,16 +46,16 @@ class JaxprWalk:
         self.listing = listing
         self.captured: dict[str, Any] = {}  # each array in `constants`, by its leaf's name
 
-    def loaded(self, aval: Any, leaf: str, source: str) -> Tensor:
+    def loaded(self, aval: Any, leaf: str, source: str, table: bool = False) -> Tensor:
         """The tensor that is the `leaf` of an argument or of the constants."""
-        if reason := _objection(aval):
+        if reason := _objection(aval, table):
             return self._refused(aval, reason)
 
         def read(index: Atom) -> Atom:
             return self.listing.value(C_TYPES[str(aval.dtype)], f"load<{leaf}>({source}, {index})")
 
         self.listing.fixed.add(leaf)
-        return Tensor(self.listing, aval.shape, aval.dtype, read)
+        return Tensor(self.listing, aval.shape, aval.dtype, read, table=table)
 
     def run(self, closed: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The results of a jaxpr, closed or not, on these arguments."""
@@ -104,7 +104,10 @@ class JaxprWalk:
         try:
             if name not in _TRANSLATORS and name not in DEFINITIONS:
                 raise Unsupported(f"it uses the operation '{name}', which kernels do not have")
-            if reason := next(filter(None, map(_objection, (*results, *operands))), None):
+            view = name == "reshape" and operands[0].table
+            reasons = [_objection(x, view) for x in results]
+            reasons += [_objection(x, x.table) for x in operands]
+            if reason := next(filter(None, reasons), None):
                 raise Unsupported(reason)
             if name in DEFINITIONS:
                 examples = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
