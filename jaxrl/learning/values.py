@@ -15,6 +15,7 @@ from jaxrl.learning.actor import NetworkActor
 from jaxrl.ops import returns
 
 _FULL_BATCH = 64  # envs that keep a CPU busy; more rows at once only fall out of its cache
+_FULL_STEP = 2**17  # elements of observations that do the same, as a few images have
 
 
 class Values(NamedTuple):
@@ -37,7 +38,8 @@ def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> V
     """
     forward, (steps, envs) = actor.bind(weights), rollout.valid.shape
     inputs = (rollout.obs, rollout.first, rollout.carry)
-    if jax.default_backend() == "cpu" and envs >= _FULL_BATCH:
+    elements = sum(x.size for x in jax.tree.leaves(rollout.obs)) // steps
+    if jax.default_backend() == "cpu" and (envs >= _FULL_BATCH or elements >= _FULL_STEP):
         outputs, carries = jax.lax.map(lambda step: forward(*step), inputs)
     else:
         outputs, carries = forward(*inputs)

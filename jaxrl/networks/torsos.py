@@ -67,26 +67,30 @@ def _max_pool(images: Array) -> Array:
 
 
 class Convolution(nn.Module):
-    """Square filters on `[B, H, W, C]`, or with `batch_last` on `[C, H, W, B]` with no padding."""
+    """Square filters on images with these `axes`.
+
+    The result of `NHWC` and `NCHW` is `NHWC`. That of `CHWN` is `CHWN`, and has no padding.
+    """
 
     channels: int
     size: int
     stride: int
     kernel_init: Any
     padding: str = "VALID"
-    batch_last: bool = False
+    axes: str = "NHWC"
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        inputs = images.shape[0 if self.batch_last else -1]
+        inputs = images.shape[self.axes.index("C")]
         kernel = self.param("kernel", self.kernel_init, (self.size**2 * inputs, self.channels))
         bias = self.param("bias", nn.initializers.zeros, (self.channels,))
         kernel, bias = kernel.astype(images.dtype), bias.astype(images.dtype)
-        if self.batch_last:
+        if self.axes == "CHWN":
             patches = _patches(images, self.size, self.stride)
             return jnp.tensordot(kernel.T, patches, 1) + bias[:, None, None, None]
         kernel = kernel.reshape(self.size, self.size, inputs, self.channels)
-        return convolution(images, kernel, (self.stride, self.stride), self.padding) + bias
+        strides, axes = (self.stride, self.stride), (self.axes, "HWIO", "NHWC")
+        return convolution(images, kernel, strides, self.padding, dimension_numbers=axes) + bias
 
 
 class ImageTorso(nn.Module):
@@ -119,17 +123,24 @@ class ImageTorso(nn.Module):
         filters = _filters(self.config, min(layout.size[:2]))
         # Small filters on a small image run fastest as one matrix product, with the batch last.
         small = min(layout.size[:2]) < _LARGE_IMAGE and all(size <= 3 for _, size, _ in filters)
-        x = layout.batch_last(images) if small else layout.channels_last(images)
+        if small:
+            x, axes = layout.batch_last(images), "CHWN"
+        elif layout.channels_first:  # the first layer reads them as they are
+            x, axes = images.reshape(-1, layout.size[2], *layout.size[:2]), "NCHW"
+        else:
+            x, axes = layout.channels_last(images), "NHWC"
         for i, (channels, size, stride) in enumerate(filters):
-            if size > min(x.shape[1:3]):
+            height, width = (x.shape[axes.index(axis)] for axis in "HW")
+            if size > min(height, width):
                 raise ConfigError(
                     f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an "
-                    f"image of {x.shape[1]} x {x.shape[2]}. Use smaller filters or strides, "
-                    "another network.image_layout, or torso mlp."
+                    f"image of {height} x {width}. Use smaller filters or strides, another "
+                    "network.image_layout, or torso mlp."
                 )
             layer = f"{name}_{i}"
-            x = Convolution(channels, size, stride, self.kernel_init, "VALID", small, name=layer)(x)
-            x = self.activated(x, layer, 0 if small else -1)
+            x = Convolution(channels, size, stride, self.kernel_init, "VALID", axes, name=layer)(x)
+            axes = "CHWN" if small else "NHWC"
+            x = self.activated(x, layer, axes.index("C"))
         return x.reshape(-1, x.shape[-1]).T if small else jnp.moveaxis(x, -1, 1)
 
     @nn.nowrap

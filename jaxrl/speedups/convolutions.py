@@ -1,8 +1,9 @@
 """Convolutions in the form that a CPU runs fastest, with their gradients.
 
-XLA's CPU back end has fast code for one layout, NHWC, and changes other convolutions to it only
-outside loops. Autodiff writes a convolution's gradients in other layouts, so inside a training loop
-they run over ten times slower. Here they are an NHWC convolution and a matrix product.
+Inside a loop, XLA's CPU back end runs the convolutions that autodiff writes over ten times slower
+than outside one. And for a large batch, even a plain convolution spends most of its time on fresh
+memory. Here a convolution and both its gradients are matrix products with the images' patches, for
+a few images at a time.
 
 Axes: `B` images, `H` rows, `W` columns, `I` input channels, `O` output channels.
 """
@@ -10,8 +11,8 @@ Axes: `B` images, `H` rows, `W` columns, `I` input channels, `O` output channels
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,8 @@ from jax import Array, lax
 from jaxrl.speedups.products import is_plain, unfused
 
 _NHWC = ("NHWC", "HWIO", "NHWC")
-_PATCH_FLOATS = 2**18  # at once, so that they are still in the cache when they are multiplied
+_FROM_NCHW = ("NCHW", "HWIO", "NHWC")
+_PATCH_FLOATS = 2**19  # at once, so that they are still in the cache when they are multiplied
 
 
 def convolution(
@@ -36,90 +38,136 @@ def convolution(
 ) -> Array:
     """`lax.conv_general_dilated`, by default for `[B, H, W, I]` and a kernel `[h, w, I, O]`.
 
-    It can be a Flax layer's `conv_general_dilated`. A convolution that is not over two axes, or
-    that has groups or dilation, is left to XLA.
+    It can be a Flax layer's `conv_general_dilated`. The images may also be `NCHW`. A convolution
+    with any other layout, or with groups or dilation, is left to XLA.
     """
     axes = lax.conv_dimension_numbers(images.shape, kernel.shape, dimension_numbers)
+    last, first = (
+        axes == lax.conv_dimension_numbers((1,) * 4, (1,) * 4, known)
+        for known in (_NHWC, _FROM_NCHW)
+    )
     groups = [options.get(f"{kind}_group_count", 1) for kind in ("feature", "batch")]
     if (
         is_plain()
-        or axes != lax.conv_dimension_numbers((1,) * 4, (1,) * 4, _NHWC)
+        or not (last or first)
         or options.get("preferred_element_type") is not None
         or math.prod([*(lhs_dilation or ()), *(rhs_dilation or ()), *groups]) > 1
     ):
         return lax.conv_general_dilated(
             images, kernel, strides, padding, lhs_dilation, rhs_dilation, axes, **options
         )
-    if images.dtype == kernel.dtype == jnp.bfloat16:  # sums are in float32, as on an accelerator
-        wide = convolution(jnp.float32(images), jnp.float32(kernel), strides, padding)
-        return wide.astype(images.dtype)
     if isinstance(padding, str):
-        padding = lax.padtype_to_pads(images.shape[1:3], kernel.shape[:2], strides, padding)
-    # Each block of pixels that a stride passes over becomes one pixel with more channels.
-    image_edges, kernel_edges = [], []
-    for side, size, stride, (before, after) in zip(
-        images.shape[1:3], kernel.shape[:2], strides, padding, strict=True
-    ):
-        outputs, blocks = (before + side + after - size) // stride + 1, -(-size // stride)
-        image_edges.append((before, (outputs + blocks - 1) * stride - side - before))
-        kernel_edges.append((0, blocks * stride - size))
-    filters = _in_blocks(jnp.moveaxis(kernel, -1, 0), kernel_edges, strides)
-    blocked = _in_blocks(images, image_edges, strides)
-    return _unstrided(blocked, jnp.moveaxis(filters, 0, -1))
+        sides = images.shape[2:] if first else images.shape[1:3]
+        padding = lax.padtype_to_pads(sides, kernel.shape[:2], strides, padding)
+    edges = [(0, 0, 0), *((*edge, 0) for edge in padding)]
+    edges.insert(1 if first else 3, (0, 0, 0))
+    wide = jnp.promote_types(images.dtype, jnp.float32)  # for the sums, as on an accelerator
+    padded = lax.pad(images.astype(wide), jnp.zeros((), wide), edges)
+    geometry = _Geometry(padded.shape[1:], kernel.shape[:2], tuple(strides), first)
+    matrix = (jnp.moveaxis(kernel, 2, 0) if first else kernel).reshape(-1, kernel.shape[3])
+    return _convolve(geometry, padded, matrix.astype(wide)).astype(images.dtype)
 
 
-def _in_blocks(x: Array, edges: Sequence[tuple[int, int]], block: Sequence[int]) -> Array:
-    """Pad or crop `[B, H, W, I]` by `edges`, and move each block of pixels into the channels."""
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(*edge, 0) for edge in ((0, 0), *edges, (0, 0))])
-    count, rows, columns = len(x), x.shape[1] // block[0], x.shape[2] // block[1]
-    x = x.reshape(count, rows, block[0], columns, block[1] * x.shape[3]).swapaxes(2, 3)
-    return x.reshape(count, rows, columns, math.prod(x.shape[3:]))
+class _Geometry(NamedTuple):
+    """Where the patches of one padded image lie. A patch's axes are in the image's order."""
+
+    image: tuple[int, ...]  # [H, W, I], or [I, H, W]
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    channels_first: bool
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return self.image[1:] if self.channels_first else self.image[:2]
+
+    @property
+    def channels(self) -> int:
+        return self.image[0 if self.channels_first else 2]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The rows and columns of the result."""
+        axes = zip(self.sides, self.size, self.strides, strict=True)
+        return tuple(max(0, (side - size) // stride + 1) for side, size, stride in axes)
+
+    def patches(self, images: Array) -> Array:
+        """Each position's patch, `[B * positions, patch]`."""
+        corners = np.indices((len(images), *self.positions)).reshape(3, -1).T * (1, *self.strides)
+        if self.channels_first:
+            extent, indexed = (1, self.channels, *self.size), (0, 2, 3)
+        else:  # with columns and channels as one axis, each row of a patch is copied in one piece
+            images = images.reshape(*images.shape[:2], -1)
+            corners = corners * (1, 1, self.channels)
+            extent, indexed = (1, self.size[0], self.size[1] * self.channels), (0, 1, 2)
+        axes = lax.GatherDimensionNumbers(tuple(range(1, images.ndim)), (0,), indexed)
+        found = unfused(
+            lambda x: lax.gather(x, corners, axes, extent, mode="promise_in_bounds"), images
+        )
+        return found.reshape(len(corners), -1)
+
+    def summed(self, patches: Array) -> Array:
+        """The transpose of `patches`: each pixel gets the sum of the patches that cover it."""
+        (down, across), (rows, columns) = self.strides, self.positions
+        if self.channels_first:
+            x = jnp.moveaxis(patches.reshape(-1, rows, columns, self.channels, *self.size), 3, 5)
+        else:
+            x = patches.reshape(-1, rows, columns, *self.size, self.channels)
+        # In blocks of one stride, each part of a patch lands a whole number of blocks further on.
+        high, wide = -(-self.size[0] // down), -(-self.size[1] // across)
+        x = _padded(x, {3: (0, high * down - self.size[0]), 4: (0, wide * across - self.size[1])})
+        x = x.reshape(len(x), rows, columns, high, down, wide, -1)
+        total: Any = sum(
+            _padded(x[:, :, :, i, :, j], {1: (i, high - 1 - i), 2: (j, wide - 1 - j)})
+            for i, j in np.ndindex(high, wide)
+        )
+        x = total.swapaxes(2, 3).reshape(len(x), total.shape[1] * down, -1, self.channels)
+        x = _padded(x, {axis: (0, self.sides[axis - 1] - x.shape[axis]) for axis in (1, 2)})
+        return jnp.moveaxis(x, 3, 1) if self.channels_first else x
+
+    def in_parts(self, step: Callable[..., Any], start: Any, *batches: Array) -> tuple[Any, Any]:
+        """`lax.scan` of `step` over a few images of the `batches` at a time."""
+        count, floats = len(batches[0]), math.prod([*self.positions, *self.size, self.channels])
+        most = max(1, _PATCH_FLOATS // max(floats, 1))
+        if count <= most:
+            return step(start, batches)
+        size = max(n for n in range(1, most + 1) if count % n == 0)
+        end, parts = lax.scan(step, start, [x.reshape(-1, size, *x.shape[1:]) for x in batches])
+        return end, jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), parts)
 
 
-def _convolve(images: Array, kernel: Array, padding: Any) -> Array:
-    def nhwc(images: Array, kernel: Array) -> Array:
-        return lax.conv_general_dilated(images, kernel, (1, 1), padding, None, None, _NHWC)
-
-    return unfused(nhwc, images, kernel)  # or XLA folds the transpositions around it into it
+def _padded(x: Array, edges: dict[int, tuple[int, int]]) -> Array:
+    """`x` with zeros before and after some axes. A negative number crops."""
+    return lax.pad(x, jnp.zeros((), x.dtype), [(*edges.get(i, (0, 0)), 0) for i in range(x.ndim)])
 
 
-@jax.custom_vjp
-def _unstrided(images: Array, kernel: Array) -> Array:
-    return _convolve(images, kernel, "VALID")
+def _product(geometry: _Geometry, images: Array, matrix: Array) -> Array:
+    def step(_: None, some: Sequence[Array]) -> tuple[None, Array]:
+        out = unfused(jnp.matmul, geometry.patches(some[0]), matrix)
+        return None, out.reshape(len(some[0]), *geometry.positions, matrix.shape[1])
+
+    return geometry.in_parts(step, None, images)[1]
 
 
-def _forward(images: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+def _forward(geometry: _Geometry, images: Array, matrix: Array) -> tuple[Array, Any]:
     images = unfused(lambda x: x, images)  # or XLA computes them again for the gradient
-    return _convolve(images, kernel, "VALID"), (images, kernel)
+    return _product(geometry, images, matrix), (images, matrix)
 
 
-def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    images, kernel = saved
-    flipped, full = kernel[::-1, ::-1].swapaxes(2, 3), [(n - 1, n - 1) for n in kernel.shape[:2]]
-    return _convolve(cotangent, flipped, full), _kernel_gradient(images, cotangent, kernel.shape)
+def _backward(geometry: _Geometry, saved: Any, cotangent: Array) -> tuple[Array, Array]:
+    images, matrix = saved
+    across = unfused(jnp.transpose, matrix)
 
+    def for_images(_: None, some: Sequence[Array]) -> tuple[None, Array]:
+        return None, geometry.summed(unfused(jnp.matmul, some[0].reshape(-1, len(across)), across))
 
-_unstrided.defvjp(_forward, _backward)
+    def for_matrix(total: Array, some: Sequence[Array]) -> tuple[Array, None]:
+        return total + some[1].reshape(-1, len(across)).T @ geometry.patches(some[0]), None
 
-
-def _kernel_gradient(images: Array, cotangent: Array, shape: tuple[int, ...]) -> Array:
-    """The sum over all positions of the patch there times its cotangent, a few images at a time."""
-    (count, rows, columns, outputs), patch = cotangent.shape, math.prod(shape[:3])
-    most = max(1, _PATCH_FLOATS // (rows * columns * patch))
-    size = max(n for n in range(1, most + 1) if count % n == 0)
-    # With columns and channels as one axis, a gather copies each row of a patch in one piece.
-    corners = np.indices((size, rows, columns)).reshape(3, -1).T * (1, 1, shape[2])
-    axes = lax.GatherDimensionNumbers((1, 2), (0,), (0, 1, 2))
-
-    def patches(images: Array) -> Array:
-        extent = (1, shape[0], shape[1] * shape[2])
-        return lax.gather(images, corners, axes, extent, mode="promise_in_bounds")
-
-    def add(total: Array, some: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + some[1].T @ unfused(patches, some[0]).reshape(-1, patch), None
-
-    parts = (
-        images.reshape(count // size, size, images.shape[1], -1),
-        cotangent.reshape(count // size, -1, outputs),
+    return (
+        geometry.in_parts(for_images, None, cotangent)[1],
+        geometry.in_parts(for_matrix, jnp.zeros_like(across), images, cotangent)[0].T,
     )
-    return lax.scan(add, jnp.zeros((outputs, patch), images.dtype), parts)[0].T.reshape(shape)
+
+
+_convolve = jax.custom_vjp(_product, nondiff_argnums=(0,))
+_convolve.defvjp(_forward, _backward)

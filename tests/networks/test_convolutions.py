@@ -29,16 +29,19 @@ def normal(*shape):
         ((3, 5), (2, 3), "SAME", (), {}),
         ((1, 2), (3, 2), [(2, 0), (1, 3)], (), {}),
         ((3, 3), (1, 1), "VALID", (), {"rhs_dilation": (2, 1)}),
+        ((4, 3), (2, 3), "SAME", (), {"dimension_numbers": ("NCHW", "HWIO", "NHWC")}),
     ],
 )
 def test_a_convolution_and_its_gradients_equal_xlas(
     size, strides, padding, members, options, monkeypatch
 ):
     monkeypatch.setattr(convolutions, "_PATCH_FLOATS", 2000)  # so that there are several parts
+    options = {"dimension_numbers": NHWC, **options}
 
     def both_ways(convolve, images, kernel):
         def total(images, kernel):
-            out = convolve(images, kernel, strides, padding, dimension_numbers=NHWC, **options)
+            images = jnp.moveaxis(images, 3, options["dimension_numbers"][0].index("C"))
+            out = convolve(images, kernel, strides, padding, **options)
             return jnp.sin(out).sum(), out
 
         return jax.grad(total, (0, 1), has_aux=True)(images, kernel)
@@ -66,10 +69,13 @@ def torso_on(images, **keys):
     return features, layer
 
 
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (4, 2)])
-def test_the_cnn_equals_flax_with_its_features_by_channel(size, stride):
+@pytest.mark.parametrize(
+    ("size", "stride", "layout"), [(3, 2, "hwc"), (4, 2, "hwc"), (4, 1, "chw")]
+)
+def test_the_cnn_equals_flax_with_its_features_by_channel(size, stride, layout):
     images, filters = normal(2, 9, 8, 3), {"kernel_sizes": [size], "strides": [stride]}
-    found, layer = torso_on(images, torso="cnn", channels=[5], **filters)
+    given = images if layout == "hwc" else images.transpose(0, 3, 1, 2)
+    found, layer = torso_on(given, torso="cnn", channels=[5], image_layout=layout, **filters)
     expected = nn.relu(layer("conv_0_0", images, size, stride, "VALID")).transpose(0, 3, 1, 2)
     np.testing.assert_allclose(found, expected.reshape(2, -1), atol=1e-4)
 
@@ -115,7 +121,7 @@ def nnx_torso(rngs):
 
 
 @pytest.mark.parametrize("torso", ["cnn", "impala", linen_torso, nnx_torso])
-def test_a_populations_gradient_has_only_convolutions_that_a_cpu_runs_fast(torso):
+def test_a_populations_gradient_leaves_no_convolution_to_xla(torso):
     spec = EnvSpec(Box((36, 36, 3), "uint8", pixels=True), Discrete((2,), (0,)))
     actor = agent_for("dqn", {"network.torso": torso}, spec)[0].actor
 
@@ -125,5 +131,5 @@ def test_a_populations_gradient_has_only_convolutions_that_a_cpu_runs_fast(torso
 
     members = jax.ShapeDtypeStruct((3, *actor.weight_shapes.flat.shape), jnp.float32)
     equations = nested(jax.make_jaxpr(jax.vmap(jax.grad(total)))(members).eqns)
-    layouts = {e.params["dimension_numbers"] for e in equations if "rhs_dilation" in e.params}
-    assert layouts == {jax.lax.conv_dimension_numbers((1,) * 4, (1,) * 4, NHWC)}
+    names = {equation.primitive.name for equation in equations}
+    assert "gather" in names and "conv_general_dilated" not in names
