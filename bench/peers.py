@@ -48,6 +48,18 @@ def rejax_algorithm(config):
         # rejax has no setting for the sizes of DQN's layers.
         network = algorithm.agent.clone(hidden_layer_sizes=config.network.hidden)
         return algorithm.replace(agent=network)
+    if agent.name == "sac":
+        assert agent.learning_rate == agent.critic_learning_rate and agent.actor_every_updates == 1
+        return rejax.SAC.create(
+            **common,
+            hidden_layer_sizes=config.network.hidden,
+            buffer_size=agent.replay_capacity,
+            fill_buffer=agent.warmup_env_steps,
+            batch_size=agent.batch_size,
+            num_epochs=round(config.steps_per_iteration / agent.env_steps_per_update),
+            target_update_freq=agent.target_every_env_steps,
+            polyak=1 - agent.target_tau,
+        )
     assert isinstance(agent.learning_rate, Schedule)
     updates = steps // config.steps_per_iteration * agent.epochs * agent.num_minibatches
     rate = optax.linear_schedule(agent.learning_rate.knots[0][1], 0.0, updates)

@@ -46,6 +46,17 @@ DQN = {
     "network": {"hidden": [64, 64]},
     "collect": {"num_envs": 10},
 }
+SAC = {
+    "env": {"id": "Pendulum-v1"},
+    "agent": {
+        "name": "sac",
+        "learning_rate": 1e-3,
+        "actor_every_updates": 1,
+        "warmup_env_steps": 100,
+        "replay_capacity": 100_000,
+    },
+    "network": {"hidden": [64, 64]},
+}
 
 # name: the config, then (members, env steps) on an accelerator and on a CPU.
 WORKLOADS = {
@@ -61,6 +72,8 @@ WORKLOADS = {
     "dqn-1": (DQN, (1, 500_000), (1, 200_000)),
     "dqn-many": (DQN, (1024, 500_000), (16, 50_000)),
     "dqn-wide-many": ({**DQN, "network": {"hidden": [256, 256]}}, (256, 500_000), (4, 30_000)),
+    "sac-1": (SAC, (1, 100_000), (1, 10_000)),
+    "sac-many": (SAC, (256, 100_000), (8, 5000)),
 }
 
 

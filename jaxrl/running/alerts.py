@@ -23,10 +23,18 @@ _FIXES = {
 }
 
 
-def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, str]]:
-    """Yield a warning and its topic if observations, rewards or an agent's values are off."""
+def scale_alerts(
+    batch: MemberBatch, stats: MemberStats, largest: dict[str, float]
+) -> Iterator[tuple[str, str]]:
+    """Yield a warning and its topic if observations, rewards or an agent's values are off.
+
+    `largest` holds the largest sizes at earlier log points, and is updated. Those are what is
+    judged, because a good policy can hold a cost or an error near zero for a whole interval.
+    """
     agent = batch.group.config.agent
-    observations = np.fmax.reduce(stats.metrics["observation_size"])
+    for name in ("observation_size", "reward_size"):
+        largest[name] = np.fmax.reduce(stats.metrics[name], initial=largest.get(name, np.nan))
+    observations = largest["observation_size"]
     if observations > _FAR and not agent.normalize_observations:
         yield (
             size_advice(observations, normalized=True)
@@ -36,7 +44,7 @@ def scale_alerts(batch: MemberBatch, stats: MemberStats) -> Iterator[tuple[str, 
         )
     if 0 < observations < _DIM and not agent.normalize_observations:
         yield from _small_observations(batch, observations)
-    rewards = np.fmax.reduce(stats.metrics["reward_size"]) * agent.reward_scale
+    rewards = largest["reward_size"] * agent.reward_scale
     # Small rewards are often a step cost beside a rare large one, so their bound is wider.
     if (rewards > _FAR or rewards < 0.1 / _FAR) and not getattr(agent, "normalize_rewards", False):
         other = (

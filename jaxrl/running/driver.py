@@ -75,6 +75,7 @@ class Driver:
         }
         self.limits = {key: np.array(values, float) for key, values in limits.items()}
         self.sizer = chunks.ChunkSizer()
+        self._largest: dict[str, float] = {}  # see `alerts.scale_alerts`
         # Evaluations from before a resume, which may have had other settings.
         self._inherited = self.history.evaluated.copy()
 
@@ -222,7 +223,7 @@ class Driver:
         This may run on the recorder's thread, so it reads nothing that training changes.
         """
         stats = MemberStats.of(self.program.setup, status.at(point))
-        for text, topic in alerts.scale_alerts(self.batch, stats):
+        for text, topic in alerts.scale_alerts(self.batch, stats, self._largest):
             self.context.display.warn(text, topic)
         return rows.log_rows(
             self.numbers, self.columns, stats, seconds[:, point], evaluations, which

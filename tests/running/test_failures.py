@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl import ConfigError, JaxrlError
 from jaxrl.storage import sinks
-from tests.probes import config_for
+from tests.probes import Numbered, config_for
 from tests.running.helpers import assert_same_run, saved_arrays, start, wait_for, write_config
 
 
@@ -67,6 +67,17 @@ def test_scales_far_from_1_are_warned_of(capsys):
         == errors.count("Set agent.reward_scale to 2e-04")
         == 1
     )
+
+
+def test_rewards_that_become_small_are_not_warned_of(capsys):
+    class Settling(Numbered):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, -1.0 if self.steps <= 2 else -1e-5, *rest
+
+    run = jaxrl.train(config_for("ppo", {"env": {"id": Settling}, "log.every_iterations": 1}))
+    assert run.metrics["reward_size"].iloc[-1] == pytest.approx(1e-5)
+    assert "reward_scale" not in capsys.readouterr().err
 
 
 def test_both_sinks_get_the_rows(tmp_path, monkeypatch):

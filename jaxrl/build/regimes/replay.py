@@ -186,9 +186,10 @@ class ReplayPlanner(Planner):
         keys, steps = self.keys, self.config.steps_per_iteration or 0
         own = {name: getattr(keys, name) for name in (*keys.own_keys, "prioritized")}
         words = {name: value for name, value in own.items() if isinstance(value, str)}
+        defaults = type(keys).model_fields
         return words | {
             **{name: to_data(getattr(keys, name)) for name in _PLANNED_KEYS},
-            "choices": words,
+            "choices": {n: word for n, word in words.items() if word != defaults[n].default},
             "options": [name for name, value in own.items() if value is True],
             "options_off": [name for name, value in own.items() if value is False],
             "batch_windows": keys.batch_windows(self.config.window_length),
@@ -209,7 +210,7 @@ class ReplayPlanner(Planner):
         how = "a scheduled share" if isinstance(tau, dict) else "a copy" if tau == 1 else f"{tau:g}"
         details = [f"{iteration['n_step']}-step targets"]
         details += [f"{word} {name}" for name, word in iteration["choices"].items()]
-        details += iteration["options"] or [f"no {in_words(iteration['options_off'], 'or')}"]
+        details += iteration["options"] or [f"no {in_words(iteration['options_off'], 'or')} replay"]
         yield (
             f"The target network takes {how} of the online one every "
             f"{counted(iteration['target_every_env_steps'], 'env step')}; {', '.join(details)}."
