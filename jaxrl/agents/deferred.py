@@ -19,10 +19,11 @@ class _Deferred:
 
 
 if TYPE_CHECKING:
+    import jax
     import jax.numpy as jnp
     import optax
     from jax import lax, nn
 else:
-    jnp, lax, nn, optax = map(_Deferred, ("jax.numpy", "jax.lax", "jax.nn", "optax"))
+    jax, jnp, lax, nn, optax = map(_Deferred, ("jax", "jax.numpy", "jax.lax", "jax.nn", "optax"))
 
-__all__ = ["jnp", "lax", "nn", "optax"]
+__all__ = ["jax", "jnp", "lax", "nn", "optax"]

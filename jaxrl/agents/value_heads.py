@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from jaxrl.agents.deferred import jnp, nn
+from jaxrl.agents.deferred import jax, jnp, lax, nn
 from jaxrl.errors import ConfigError
 from jaxrl.extend import Key
 
@@ -45,6 +45,39 @@ def huber(error: Array) -> Array:
     """Half the square up to a size of 1, and linear beyond."""
     size = jnp.abs(error)
     return jnp.where(size < 1, 0.5 * jnp.square(error), size - 0.5)
+
+
+def _quantile_loss(outputs: Array, targets: Array) -> Array:
+    """The loss of each of the quantiles `[..., K]`, summed over the targets `[..., N]`."""
+    levels = (jnp.arange(outputs.shape[-1]) + 0.5) / outputs.shape[-1]
+    errors = targets[..., :, None] - outputs[..., None, :]
+    return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors)).sum(-2)
+
+
+def _quantile_loss_in_turn(outputs: Array, targets: Array) -> Array:
+    """The same, one target at a time, which stays in a CPU's cache and is 3 to 10 times faster."""
+
+    def add(total: Array, target: Array) -> tuple[Array, None]:
+        return total + _quantile_loss(outputs, target[..., None]), None
+
+    return lax.scan(jax.checkpoint(add), jnp.zeros_like(outputs), jnp.moveaxis(targets, -1, 0))[0]
+
+
+def _project(masses: Array, positions: Array) -> Array:
+    """Share each of the masses `[..., K]` between the two atoms nearest to its position."""
+    distances = jnp.abs(positions[..., None] - jnp.arange(masses.shape[-1]))
+    return (jnp.maximum(1 - distances, 0) * masses[..., None]).sum(-2)
+
+
+def _project_by_index(masses: Array, positions: Array) -> Array:
+    """The same as a scatter, which is 10 times faster on a CPU, but not repeatable on a GPU."""
+    below = jnp.minimum(positions.astype(jnp.int32), masses.shape[-1] - 2)
+    upper = masses * (positions - below)
+
+    def row(below: Array, lower: Array, upper: Array) -> Array:
+        return jnp.zeros_like(lower).at[below].add(lower).at[below + 1].add(upper)
+
+    return jnp.vectorize(row, signature="(k),(k),(k)->(k)")(below, masses - upper, upper)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +124,10 @@ class QuantileHead(ValueHead):
 
     def distance(self, outputs: Array, sample: Any) -> Array:
         """The quantile Huber loss of equation 10."""
-        levels = (jnp.arange(self.size)[:, None] + 0.5) / self.size
-        errors = sample.quantiles[..., None, :] - outputs[..., :, None]
-        return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors)).mean(-1).sum(-1)
+        loss = lax.platform_dependent(
+            outputs, sample.quantiles, cpu=_quantile_loss_in_turn, default=_quantile_loss
+        )
+        return loss.sum(-1) / self.size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,14 +149,13 @@ class CategoricalHead(ValueHead):
         return (nn.softmax(outputs) * self.atoms).sum(-1)
 
     def targets(self, next_outputs: Array, reward: Array, discount: Array) -> Arrays:
-        """The projection of equation 7, as a product, since a scatter is slow on a GPU."""
+        """The projection of equation 7."""
         masses = nn.softmax(next_outputs)
         moved = (reward[..., None] + discount[..., None] * self.atoms - self.low) / self.spacing
         kept = jnp.clip(moved, 0, self.size - 1)
-        shares = jnp.maximum(1 - jnp.abs(kept[..., None, :] - jnp.arange(self.size)[:, None]), 0)
         clipped = jnp.where(jnp.abs(moved - kept) > 1e-3, masses, 0).sum(-1)
         return super().targets(next_outputs, reward, discount) | {
-            "masses": (shares * masses[..., None, :]).sum(-1),
+            "masses": lax.platform_dependent(masses, kept, cpu=_project_by_index, default=_project),
             # An untrained network has a little mass at each end, which says nothing of the range.
             "outside": clipped > 0.5,
         }

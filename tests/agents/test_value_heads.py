@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.agents import value_heads
 from jaxrl.agents.value_heads import CategoricalHead, QuantileHead
 from tests.agents.test_learning import DECAY
 from tests.probes import agent_for, config_for
@@ -36,6 +38,19 @@ def test_the_quantile_loss():
     first, second = 0.25 * (0.125 + 3) / 2, (0.25 * 0.5 + 0.75 * 1.5) / 2
     loss, terms = head.loss(jnp.array([0.5, 2]), sample)
     assert (loss, terms["q_value"], terms["td_error"]) == (first + second, 1.25, 1.25)
+
+
+def test_the_forms_for_a_cpu_and_an_accelerator_agree():
+    a, b = np.random.default_rng(0).uniform(0, 6, (2, 3, 4, 7)).astype(np.float32)
+    b[0, 0, :3] = 0, 3, 6  # on an atom, and at each end
+    np.testing.assert_allclose(
+        value_heads._project_by_index(a, b), value_heads._project(a, b), 1e-5
+    )
+    ours, theirs = (
+        np.append(*jax.value_and_grad(lambda x, loss=loss: loss(x, b).sum())(a))
+        for loss in (value_heads._quantile_loss_in_turn, value_heads._quantile_loss)
+    )
+    assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
 
 
 def test_dueling_centres_each_atom_over_the_actions():

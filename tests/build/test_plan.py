@@ -169,6 +169,7 @@ def test_every_traced_key_changes_the_weights(name):
     traced = built_in_sections()[name].traced()
     inherited = set(STATIC["ppo"]) if name == "pqn" else set()  # the same code reads these
     inherited |= {"random_warmup", "num_atoms", "value_range"}  # tests/agents has known answers
+    inherited |= {"replay_episodes"}  # so do the tests of replay's storage
     assert set(built_in_sections()[name].model_fields) <= {
         "name",
         *traced,
