@@ -30,6 +30,22 @@ def _reduce(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return for_any_member(flag.any(0) if batched[0] else flag), False
 
 
+@jax.custom_batching.custom_vmap
+def _with_row(rows: Array, row: Array, index: Array) -> Array:
+    """`rows` with one replaced. `index` is one number, with an axis for each that precedes its own.
+
+    Under vmap, JAX's own rule makes a scatter of this, which XLA cannot fuse with the row.
+    """
+    return lax.dynamic_update_index_in_dim(rows, row, index.reshape(()), index.ndim)
+
+
+@_with_row.def_vmap
+def _same_row(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    pairs = zip(args[:2], batched[:2], strict=True)
+    rows, row = (x if has else jnp.broadcast_to(x, (size, *x.shape)) for x, has in pairs)
+    return _with_row(rows, row, args[2][None]), True
+
+
 def select(flag: Array, new: Tree, old: Tree) -> Tree:
     """`new` where `flag`, whose axes are the leading axes of every leaf."""
 
@@ -66,15 +82,12 @@ def scan(
         return index, jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), xs)
 
     def more(loop: tuple[Array, Tree, Any]) -> Array:
-        return (loop[0] < length) & for_any_member(proceed(loop[1], loop[0]))
+        return for_any_member((loop[0] < length) & proceed(loop[1], loop[0]))
 
     def step(loop: tuple[Array, Tree, Any]) -> tuple[Array, Tree, Any]:
         index, carry, ys = loop
         carry, y = body(carry, inputs(index))
-        ys = jax.tree.map(
-            lambda all_, one: lax.dynamic_update_index_in_dim(all_, one, index, 0), ys, y
-        )
-        return index + 1, carry, ys
+        return index + 1, carry, jax.tree.map(lambda rows, row: _with_row(rows, row, index), ys, y)
 
     shapes = jax.eval_shape(body, carry, inputs(jnp.int32(0)))[1]
     ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)

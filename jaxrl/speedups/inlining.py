@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
-from jaxrl.speedups.jaxprs import CALLS, OperandAxes, Scope, bodies, nested
+from jaxrl.speedups.jaxprs import CALLS, LOOPS, OperandAxes, Scope, bodies, nested
 from jaxrl.speedups.products import plain_products, unfused
 
 # The first option compiles each small loop as one kernel. The others tile the products that
@@ -40,7 +40,6 @@ _OPTIONS = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusio
 MOST_WORK = 3e6  # multiply-adds; above this, the libraries' products and other cores gain more
 _LARGE, _NARROW = 1024, 4  # elements; columns
 
-_LOOPS = {"scan", "while", "cond"}
 _ANNOTATIONS = {"reshard", "xla_metadata_value"}  # these compute nothing
 # XLA ends the process if a kernel holds what it cannot, so only tested primitives go into one.
 _KERNEL_PRIMITIVES = """
@@ -56,7 +55,7 @@ _KERNEL_PRIMITIVES = """
 """
 IN_KERNEL = frozenset(_KERNEL_PRIMITIVES.split())
 _BETWEEN_KERNELS = {"scatter", "scatter-add", "scatter-max", "scatter-min", "sort"}
-_SUPPORTED = IN_KERNEL | _BETWEEN_KERNELS | _ANNOTATIONS | _LOOPS | CALLS
+_SUPPORTED = IN_KERNEL | _BETWEEN_KERNELS | _ANNOTATIONS | LOOPS | CALLS
 
 
 def jit_small(function: Callable[..., Any], args: Any, work: float, **options: Any) -> Any:
@@ -153,7 +152,7 @@ def _equation(inside: bool, equation: JaxprEqn, operands: list[Any]) -> list[Any
     if not inside or _contains(equation, {"dot_general"}):  # its bodies have something to rewrite
         if primitive.name in CALLS:
             return _run(bodies(equation)[0], inside, *operands)
-        if primitive.name in _LOOPS:
+        if primitive.name in LOOPS:
             params = {name: _retraced(value, inside) for name, value in params.items()}
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]

@@ -1,4 +1,4 @@
-"""Helpers for interpreting a jaxpr, which `transcript` and `inlining` both do."""
+"""Helpers for interpreting a jaxpr, which `transcript`, `inlining` and `fusing` all do."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ CALLS = {
     "remat2",
     "custom_vmap_call",
 }
+LOOPS = {"scan", "while", "cond"}
 
 
 class Scope:

@@ -20,12 +20,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl import speedups
 from jaxrl.core import counters
 from jaxrl.core.control import for_any_member, scan, select
 from jaxrl.core.types import BlockRegime, Learner
 from jaxrl.ops.rows import RowFormat
 from jaxrl.training import iteration, metrics, stopping
-from jaxrl.training.collect import IterationInputs, RandomDraws, play, random_draws
+from jaxrl.training.collect import IterationInputs, RandomDraws, packing, play, random_draws
 from jaxrl.training.metrics import Played
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import Counts, EnvStates, Fault, HParams, State
@@ -120,13 +121,16 @@ def loop(
         return going
 
     def step(block: BlockState, inputs: tuple[Array, BlockPlan]) -> tuple[BlockState, Any]:
+        block = block._replace(envs=unpack(block.envs))
         block, record = _iterate(setup, block, inputs[1], goes_on(block, inputs[0]))
         formats.append(RowFormat.of(record, 0, _PACKED))
-        return block, formats[0].pack(record)
+        return block._replace(envs=pack(block.envs)), formats[0].pack(record)
 
+    pack, unpack = packing(setup, start.envs)
+    body = speedups.fusible(step) if setup.unroll > 1 else step
     with jax.named_scope("block"):
-        end, rows = scan(step, start, planned, length, goes_on)
-    return end, formats[0].unpack(rows)
+        end, rows = scan(body, start._replace(envs=pack(start.envs)), planned, length, goes_on)
+    return end._replace(envs=unpack(end.envs)), formats[0].unpack(rows)
 
 
 def _iterate(
@@ -135,11 +139,16 @@ def _iterate(
     """One iteration. It leaves a member that is not `active` as it is."""
     inputs, before = planned.inputs, block.learner
     inputs = inputs._replace(quota=jnp.where(active, inputs.quota, 0))
+    if setup.unroll > 1:
+        # An accelerator cuts the layers out of a computed vector in one launch, and out of a
+        # given one in a launch each.
+        flat = jnp.where(active, before.weights.flat, 0)
+        before = before._replace(weights=before.weights._replace(flat=flat))
     envs, rollout, info = play(setup, before.weights, block.envs, inputs, planned.draws)
+    envs, played = metrics.follow(setup, before.weights, envs, rollout, info)
     learner, memory, sums, _ = _regime(setup).train(
         planned.due, active, before, block.memory, rollout, setup.named(inputs.values)
     )
-    envs, played = metrics.follow(setup, before.weights, envs, rollout, info)
     finite = jnp.isfinite(sums.terms).all() & jnp.isfinite(learner.weights.flat).all()
     fault = iteration.env_fault(setup, rollout)
     fault = jnp.where(active, jnp.where((fault == 0) & ~finite, Fault.LOSS, fault), block.fault)
@@ -149,7 +158,13 @@ def _iterate(
         recent = stopping.remember(recent, jnp.where(good, returns, 0))
     left = block.episodes_left - setup.shards.sum(played.ended.sum())
     after = BlockState(
-        select(good, learner, before), memory, envs, block.iterations + good, left, fault, recent
+        select(good, learner, block.learner),
+        memory,
+        envs,
+        block.iterations + good,
+        left,
+        fault,
+        recent,
     )
     return after, Record(played, sums)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
+from jaxrl import speedups
 from jaxrl.core.control import scan, select
 from jaxrl.core.spaces import env_action
 from jaxrl.core.types import Actor, Forward, Outputs, Rollout, Settings, Weights
@@ -59,11 +61,11 @@ def step_env(
     """Choose an action and step one env. One that has met its quota stays as it is."""
     params, active = env_params(settings), runner.quota > 0
     action = actor.choose(outputs, runner.obs, draw.noise, settings)
-    fresh = draw.fresh if isinstance(draw.fresh, tuple) else env.reset(draw.fresh, params)
     taken = env_action(env.spec.action, action, env.action_bounds(params))
-    obs, state, (next_obs, reward, terminated, truncated, info) = env.step(
-        draw.key, runner.state, taken, params, fresh
-    )
+    with speedups.as_written():
+        fresh = draw.fresh if isinstance(draw.fresh, tuple) else env.reset(draw.fresh, params)
+        obs, state, outcome = env.step(draw.key, runner.state, taken, params, fresh)
+    next_obs, reward, terminated, truncated, info = outcome
     done = terminated | truncated
     after = RunnerState(obs, state, done, runner.quota - (done if whole_episodes else 1))
     no_carry: Any = None  # the loop adds it
@@ -148,6 +150,17 @@ def random_draws(setup: TrainingSetup, envs: EnvStates, inputs: IterationInputs)
     )
 
 
+def packing(setup: TrainingSetup, envs: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """Functions that pack a tree `[N, ...]` like this one for a loop to carry, and unpack it.
+
+    On an accelerator each array that a loop replaces costs a copy, so the small ones go as one.
+    """
+    if setup.unroll == 1 or not RowFormat.takes(envs):
+        return lambda x: x, lambda x: x
+    row_format = RowFormat.of(envs, 1)
+    return row_format.pack, row_format.unpack
+
+
 def _loop(
     setup: TrainingSetup,
     weights: Weights,
@@ -161,10 +174,7 @@ def _loop(
     shapes, forward = setup.rollout_shapes, setup.regime.actor.bind(weights)
     row_format = RowFormat.of((shapes, dict.fromkeys(setup.info_keys, shapes.reward)), 2)
 
-    # On an accelerator each array that a loop replaces costs a copy, so the small ones go as one.
-    packed = setup.unroll > 1 and RowFormat.takes(runners)
-    runner_format = RowFormat.of(runners, 1)
-    pack, unpack = (runner_format.pack, runner_format.unpack) if packed else (lambda x: x,) * 2
+    pack, unpack = packing(setup, runners)
 
     def step(loop: tuple[Any, Array], inputs: tuple[Array, RandomDraws]) -> tuple[Any, Any]:
         runners, carry, (record, info) = step_envs(

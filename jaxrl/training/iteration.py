@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -148,13 +149,13 @@ def env_fault(setup: TrainingSetup, rollout: Rollout) -> Array:
 
     def broken(tree: Any) -> Array:
         floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-        flags = [
-            (~jnp.isfinite(x).reshape(*rollout.valid.shape, -1) & rollout.valid[..., None]).any()
-            for x in floats
-        ]
-        return setup.shards.max(jnp.int32(sum(flags))) > 0
+        flags = [~jnp.isfinite(x).reshape(*rollout.valid.shape, -1).all(-1) for x in floats]
+        return functools.reduce(jnp.logical_or, flags, jnp.array(False)) & rollout.valid
 
-    return stopping.first_met([broken((rollout.obs, rollout.next_obs)), broken(rollout.reward)])
+    # One reduction for both, in which an observation outranks a reward.
+    rank = jnp.where(broken((rollout.obs, rollout.next_obs)), 2, broken(rollout.reward))
+    worst = setup.shards.max(rank.max())
+    return stopping.first_met([worst == 2, worst == 1])
 
 
 def iterate(

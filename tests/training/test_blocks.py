@@ -22,7 +22,7 @@ ENDINGS = {
 CLOCKS = {"warmup_env_steps": 20, "env_steps_per_update": 2.5, "target_every_env_steps": 7}
 
 
-def ends(changes, lengths, kernels="off"):
+def ends(changes, lengths, kernels="off", unroll=1):
     """For each block length, the members' last state and their status at each log point."""
     changes = {
         "collect": {"num_envs": 3, "steps_per_env": 2},
@@ -41,7 +41,9 @@ def ends(changes, lengths, kernels="off"):
     hparams, everywhere = population.place(batch.group.hparams()), np.ones(population.padded, "i")
     points = [StatusPoint(until * everywhere, everywhere > 0) for until in (1, 12, 29, 100)]
     for length in lengths:
-        setup = dataclasses.replace(batch.program.setup, block_length=length)
+        setup = dataclasses.replace(
+            batch.program.setup, block_length=length, unroll=unroll if length else 1
+        )
         program = Program(setup, population, batch.group.env)
         state, status = program.run_chunk(batch.program.init(hparams), hparams, points)
         # What a member that has diverged leaves in its envs and its replay is of no account.
@@ -58,7 +60,9 @@ def ends(changes, lengths, kernels="off"):
     ],
 )
 def test_the_length_of_a_block_changes_no_result(changes):
-    one_by_one, short, long = ends(changes, [None, 5, 16])
+    # What the kernel does not take runs in the form that XLA has on an accelerator.
+    unroll = 4 if "prioritized" in changes else 1
+    one_by_one, short, long = ends(changes, [None, 5, 16], unroll=unroll)
     jax.tree.map(np.testing.assert_array_equal, short, long)
     state, _, status = long
     for ours, theirs in zip(*map(jax.tree.leaves, (long, one_by_one)), strict=True):
