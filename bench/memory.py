@@ -19,9 +19,8 @@ from pathlib import Path
 import common
 import psutil
 
-WIDE, WIDE_PYTHON = (
-    f"{Path(__file__).with_name('wide_envs.py')}:{x}" for x in ("Wide", "WidePython")
-)
+ENVS = Path(__file__).with_name("wide_envs.py")
+WIDE, WIDE_PYTHON, SCREEN = (f"{ENVS}:{name}" for name in ("Wide", "WidePython", "Screen"))
 REPLAY = {"name": "dqn", "replay_capacity": 100_000, "warmup_env_steps": 100_000}
 FILLING = {"collect": {"num_envs": 10, "steps_per_env": 10}, "checkpoint.every_iterations": 1000}
 CASES = {
@@ -37,6 +36,15 @@ CASES = {
         "collect.steps_per_env": 8,
     },
     "dqn-wide": {"env.id": WIDE, "agent": REPLAY, **FILLING, "stop.iterations": 1100},
+    "dqn-frames": {
+        "env": {"id": SCREEN, "frame_stack": 4},
+        "agent": {"name": "dqn", "replay_capacity": 10**6, "warmup_env_steps": 10**6},
+        "agent.batch_size": 32,
+        "network": {"torso": "cnn", "channels": [8], "kernel_sizes": [1], "strides": [12]},
+        "collect": {"num_envs": 10, "steps_per_env": 10},
+        "checkpoint": {"every_iterations": 10_000, "every_seconds": None},
+        "stop.iterations": 10_010,
+    },
     "python-dqn": {"env.id": WIDE_PYTHON, "agent": REPLAY, **FILLING, "stop.iterations": 1100},
     "python-ppo": {"env.id": WIDE_PYTHON, "agent.name": "ppo", "collect.num_envs": 512},
     "python-workers": {"env": {"id": "gymnasium:CartPole-v1", "workers": 2}, "agent.name": "ppo"},

@@ -124,7 +124,9 @@ def _details(group: Plan) -> Iterator[str]:
         shape = " x ".join(map(str, matrix))
         yield f"  {name:<28}{shape:<18}{sum(map(math.prod, layers[name])):>10,}"
     sizes = ", ".join(
-        f"{name} {size_text(size)}" for name, size in group["member_bytes"].items() if size
+        f"{name.replace('_', ' ')} {size_text(size)}"
+        for name, size in group["member_bytes"].items()
+        if size
     )
     yield f"Memory per member: {sizes}."
     for stage, path in group["kernels"].items():

@@ -43,6 +43,7 @@ class Structure:
     fixed_epochs: int | None
     watch_return: bool
     time_limit: int | None  # the lowest of any member
+    spills: bool = False  # replay lives in host memory
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from jaxrl.config.schema import Config
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor
+from jaxrl.ops import tables
 from jaxrl.storage.arrays import writing_bytes
 from jaxrl.training.evaluation import MOST_ENVS
 from jaxrl.training.population import Population
@@ -33,6 +34,7 @@ class Footprint(NamedTuple):
     working: int  # the temporaries of an iteration
     evaluation: int  # those of an evaluation
     host: int  # the best weights, and Python envs with their rollout
+    host_replay: int  # what does not fit the accelerator
 
     @property
     def kept(self) -> int:
@@ -58,7 +60,8 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
     working = (
         3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * setup.num_envs * one_env
     )
-    replay = _bytes(jax.eval_shape(lambda: setup.regime.init_memory(rollout)))
+    memory = jax.eval_shape(lambda: setup.regime.init_memory(rollout))
+    spilled = _bytes([table.form for table in tables.on_host(memory)])
     host = 3 * weights  # the best, and two copies on the way there or to a file
     evaluated = min(config.evaluate.episodes, MOST_ENVS)
     if isinstance(env, HostEnv):
@@ -74,7 +77,8 @@ def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
         )
     )
     evaluation = evaluated * (activations + 3 * one_env) + weights
-    return Footprint(learner, replay, setup.num_envs * one_env, working, evaluation, host)
+    envs = setup.num_envs * one_env
+    return Footprint(learner, _bytes(memory), envs, working, evaluation, host, spilled)
 
 
 def _activations(actor: NetworkActor) -> int:
@@ -118,15 +122,13 @@ class MemoryEstimate(NamedTuple):
         assert isinstance(setup.regime.actor, NetworkActor)
         on_host = isinstance(setup.env, HostEnv)
         workers = min(config.env.workers, population.padded * setup.num_envs) * on_host
-        large = (
-            setup.regime.actor.weight_shapes,
-            jax.eval_shape(lambda: setup.regime.init_memory(setup.rollout_shapes)),
-        )
-        arrays = [
-            jax.ShapeDtypeStruct((population.each, *x.shape), x.dtype)
-            for x in jax.tree.leaves(large)
-        ]
-        return cls(member, population, workers, writing_bytes(arrays), capacity)
+        memory = jax.eval_shape(lambda: setup.regime.init_memory(setup.rollout_shapes))
+        arrays = [*jax.tree.leaves(memory), *(table.form for table in tables.on_host(memory))]
+        # The learner is a few arrays of the weights' size.
+        weights = _bytes(setup.regime.actor.weight_shapes)
+        sizes = [*map(_bytes, arrays), *[weights] * round(member.learner / weights), member.envs]
+        writing = writing_bytes([population.padded * size for size in sizes], bool(capacity.device))
+        return cls(member, population, workers, writing, capacity)
 
     @property
     def at_once(self) -> int:
@@ -143,9 +145,9 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def host(self) -> int:
-        """This process and its workers. From an accelerator, a checkpoint copies the state here."""
+        """This process and its workers."""
         population = self.population
-        each = population.each * self.member.kept if self.capacity.device else self.device
+        each = population.each * self.member.host_replay if self.capacity.device else self.device
         arrays = (
             each * population.mesh.size // jax.process_count()
             + population.padded * self.member.host
@@ -171,7 +173,7 @@ class MemoryEstimate(NamedTuple):
         member, count, capacity = self.member, self.population.padded, self.capacity
         batch = planner_for(config).batch_key
         size, what, keys = max(
-            (member.replay, "replay", ["agent.replay_capacity"]),
+            (member.replay + member.host_replay, "replay", ["agent.replay_capacity"]),
             (member.learner * 3, "the network", ["network.hidden", "network.core_size"]),
             (
                 member.working + member.envs + member.host - member.learner * 2,

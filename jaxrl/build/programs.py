@@ -109,6 +109,7 @@ class Builder:
     ) -> MemberBatch:
         """A program for up to `capacity` members."""
         if population is None:
+            group = self._placed(group)
             estimate = self._weighed(group, self._estimate(group, _population(group, capacity)))
         else:  # `Trainer`, which runs another program than a chunk
             estimate = self._estimate(group, population)
@@ -124,6 +125,17 @@ class Builder:
         actor = program.setup.regime.actor
         assert isinstance(actor, NetworkActor)
         return program, actor
+
+    def _placed(self, group: CompileGroup) -> CompileGroup:
+        """The group with its replay in host memory, if one member's does not fit the device."""
+        # After an error in an env's callback, a run goes back to a state that it has kept.
+        if not self._capacity.device or jax.process_count() > 1 or group.env.calls_python:
+            return group
+        alone, device = self._estimate(group, _population(group, 1)), self._capacity.device
+        if alone.device <= _FILLED * device or alone.member.replay <= (1 - _FILLED) * device:
+            return group
+        structure = dataclasses.replace(group.structure, spills=True)
+        return dataclasses.replace(group, structure=structure)
 
     def _estimate(self, group: CompileGroup, population: Population) -> MemoryEstimate:
         setup, member = self.parts(group)
@@ -189,6 +201,7 @@ class Builder:
             most = max(1, bisect.bisect(range(1, limit + 1), False, key=too_many))
             return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
 
+        group = self._placed(group)
         limit = min(count, group.config.runtime.members_per_batch or count)
         most = most_like(self._estimate(group, _population(group, 1)), limit)
         while True:

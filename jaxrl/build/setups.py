@@ -51,6 +51,7 @@ def make_setup(
         fused.valuation(gpu) if "values" in fuse else Valuation(),
         time_limit=structure.time_limit,
         skips_steps=group.env.skips_steps,
+        spills=structure.spills,
     )
     gradient = functools.partial(fused.gradient, gpu) if "gradient" in fuse else None
     rollout = functools.partial(fused.rollout, gpu, actor) if "rollout" in fuse else None

@@ -59,6 +59,7 @@ class KernelReplay:
             "prioritised replay": config.prioritized,
             "normalised observations": config.normalize_observations,
             "a network with a core": self.regime.actor.carry_size,
+            "replay in host memory": self.regime.host,
             "runtime.env_shards": self.regime.step.shards.count > 1,
         }
         for what in filter(declined.get, declined):
@@ -230,7 +231,7 @@ class _SampleReader:
         def oldest_is_lost(held: Array) -> Array:
             slot = (after.cursor - held) % self.replay.capacity
             *_, numbers = self.replay.format.take(ring.tables, slot)
-            return (held > after.written) & ~frames.are_intact(moved, numbers)[0]
+            return (held > after.written) & ~frames.are_intact(moved, numbers)
 
         held = jnp.minimum(before.size - before.lost + after.written - before.written, after.size)
         held = lax.while_loop(oldest_is_lost, lambda held: held - 1, held)

@@ -27,6 +27,7 @@ from jaxrl.learning.updates import AGENT_KEYS, GradientStep, StepSums
 from jaxrl.ops import priorities, returns
 from jaxrl.ops.frames import Frames
 from jaxrl.ops.replay import Replay, Ring, Window
+from jaxrl.ops.tables import HostMemory
 
 PRIORITY_TERM = "td_error"  # the logged value from which priorities are made
 _LEAST_ERROR = 1e-6  # keeps every step's priority above 0
@@ -86,6 +87,7 @@ class ReplayRegime:
     cheap_gates: bool  # a loop that ends early costs no round trip to the host
     frames: Frames | None = None  # of one shard's replay
     gaps: bool = False  # some envs take fewer steps of a rollout than others
+    host: HostMemory | None = None  # where the bulk of replay lives, if not on the device
 
     @property
     def actor(self) -> NetworkActor:
@@ -110,7 +112,8 @@ class ReplayRegime:
     def init_memory(self, rollout: Rollout) -> ReplayMemory:
         replay = self.replay(rollout)
         return ReplayMemory(
-            replay.init(), priorities.init(replay.capacity) if self.config.prioritized else None
+            replay.init(self.host),
+            priorities.init(replay.capacity) if self.config.prioritized else None,
         )
 
     def learn(

@@ -21,12 +21,13 @@ from jax import Array, lax
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Rollout
 from jaxrl.ops.rows import SMALL
+from jaxrl.ops.tables import HostMemory, Table, blank, put, take
 
 
 class FrameRing(NamedTuple):
     """The contents of a `Frames`."""
 
-    tables: dict[str, Array]  # [capacity, elements] for each entry of the observation
+    tables: dict[str, Table]  # [capacity, elements] for each entry of the observation
     cursor: Array  # [1] the number of the next frame
     current: Array  # [N, stack] the frames of each env's observation, counted from the cursor
 
@@ -71,9 +72,9 @@ class Frames:
 
     @property
     def _margin(self) -> int:
-        """How far a step's oldest frame can lie before its newest.
+        """How far a step's oldest frame lies before its newest, at most.
 
-        Each env adds up to two frames in a step. A budget can make an env miss one step.
+        Each env adds up to two frames in a step. This allows for one step that an env has missed.
         """
         return 2 * self.num_envs * (self.stack + 1)
 
@@ -82,14 +83,14 @@ class Frames:
         """A multiple of the capacity, so that a frame's number also gives its row."""
         return self.capacity * max(2, 2**30 // self.capacity)
 
-    def init(self) -> FrameRing:
-        """Return the contents before any step."""
-        tables = {
-            name: jnp.zeros((self.capacity, frame.size), frame.dtype)
+    def init(self, host: HostMemory | None = None) -> FrameRing:
+        """Return the contents before any step, with the frames on the `host` if one is given."""
+        forms = {
+            name: jax.ShapeDtypeStruct((self.capacity, frame.size), frame.dtype)
             for name, (frame, _) in self.entries.items()
         }
         current = jnp.zeros((self.num_envs, self.stack), jnp.int32)
-        return FrameRing(tables, jnp.zeros(1, jnp.int32), current)
+        return FrameRing(blank(forms, host), jnp.zeros(1, jnp.int32), current)
 
     @staticmethod
     def added(valid: Array, first: Array) -> Array:
@@ -116,8 +117,7 @@ class Frames:
         tables = {}
         for name, table in ring.tables.items():
             both = [x[name][:, :, -1] if self.entries[name].stacked else x[name] for x in pairs]
-            frames = jnp.stack(both).reshape(len(rows), -1)
-            tables[name] = table.at[rows].set(frames, mode="drop", unique_indices=True)
+            tables[name] = put(table, rows, jnp.stack(both).reshape(len(rows), -1))
 
         # Numbers only grow, so the maximum repeats an episode's first frame in place of older ones.
         start = lax.cummax(jnp.where(added[0], new[0], -self.capacity))
@@ -132,9 +132,11 @@ class Frames:
     def are_intact(self, ring: FrameRing, numbers: Array) -> Array:
         """Whether all frames are still held of the steps with these `numbers` `[..., stack + 1]`.
 
-        If that holds for one step, it holds for every later one.
+        A step is given up while its older frames are still within the margin, so that steps are
+        lost in the order in which they were written.
         """
-        return (ring.cursor - numbers[..., -1]) % self.period <= self.steps + self.episodes
+        age = (ring.cursor - numbers) % self.period
+        return (age[..., -1] <= self.steps + self.episodes) & (age[..., 0] <= self.capacity)
 
     def without(self, obs: Any) -> Any:
         """An observation with None in place of each entry that is held as frames."""
@@ -146,8 +148,7 @@ class Frames:
         leaves, tree = jax.tree.flatten(others, is_leaf=lambda x: x is None)
         for name, (frame, stacked) in self.entries.items():
             rows = (numbers if stacked else numbers[..., -1]) % self.capacity
-            found = ring.tables[name].at[rows].get(mode="promise_in_bounds")
-            leaves[int(name)] = found.reshape(*rows.shape, *frame.shape)
+            leaves[int(name)] = take(ring.tables[name], rows).reshape(*rows.shape, *frame.shape)
         return jax.tree.unflatten(tree, leaves)
 
 

@@ -12,12 +12,13 @@ from jax import Array
 from jaxrl.core.types import Rollout
 from jaxrl.ops.frames import FrameRing, Frames
 from jaxrl.ops.rows import RowFormat, merge_axes
+from jaxrl.ops.tables import HostMemory, Table, blank, put, take
 
 
 class Ring(NamedTuple):
     """The contents of a replay buffer."""
 
-    tables: dict[str, Array]  # [capacity, ...]
+    tables: dict[str, Table]  # [capacity, ...]
     cursor: Array  # [1] the slot to write next
     size: Array  # [1] how many slots are filled
     frames: FrameRing | None = None  # the observations that are not in `tables`
@@ -66,13 +67,16 @@ class Replay:
         row_format = RowFormat.of(jax.eval_shape(items, rollout), 1)
         return cls(capacity, rollout.valid.shape[1], row_format, frames, gaps)
 
-    def init(self) -> Ring:
-        """Return an empty buffer."""
-        blank = [jnp.zeros((self.capacity, *x.shape), x.dtype) for x in self.format.leaves]
-        zero, frames = jnp.zeros(1, jnp.int32), self.frames
-        lost = zero if frames and frames.episodes < self.capacity else None
-        empty = frames.init() if frames else None
-        return Ring(self.format.pack(blank), zero, zero, empty, lost, lost)
+    def init(self, host: HostMemory | None = None) -> Ring:
+        """Return an empty buffer. A `host` takes its frames, or its steps if it has no frames."""
+        items = [
+            jax.ShapeDtypeStruct((self.capacity, *x.shape), x.dtype) for x in self.format.leaves
+        ]
+        forms, zero = jax.eval_shape(lambda x: self.format.pack(x), items), jnp.zeros(1, jnp.int32)
+        if self.frames is None:
+            return Ring(blank(forms, host), zero, zero)
+        lost = zero if self.frames.episodes < self.capacity else None
+        return Ring(blank(forms, None), zero, zero, self.frames.init(host), lost, lost)
 
     def write(self, ring: Ring, rollout: Rollout) -> tuple[Ring, Array]:
         """Add a rollout's valid steps. Without `gaps`, they come first in time-major order.
@@ -91,10 +95,7 @@ class Replay:
         slots = jnp.where(kept, (ring.cursor + place) % self.capacity, self.capacity + index)
         items, frames = _items(rollout, self.frames, ring.frames)
         rows = self.format.pack(items, ring.tables)
-        tables = {
-            name: table.at[slots].set(rows[name], mode="drop", unique_indices=True)
-            for name, table in ring.tables.items()
-        }
+        tables = {name: put(table, slots, rows[name]) for name, table in ring.tables.items()}
         after = self.moved_on(ring._replace(tables=tables, frames=frames), count)
         if ring.lost is not None:
             after = self._with_losses(after, ring.held + count, rollout.valid.size)
@@ -106,8 +107,9 @@ class Replay:
         held = jnp.minimum(held, ring.size)
         # A step adds up to two frames, and each of them can cost one step.
         age = held - 1 - jnp.arange(2 * steps)
-        *_, numbers = self.format.take(ring.tables, (ring.cursor - 1 - age) % self.capacity)
-        lost = ring.size - held + ((age >= 0) & ~self.frames.are_intact(ring.frames, numbers)).sum()
+        *_, numbers = self._rows(ring, (ring.cursor - 1 - age) % self.capacity)
+        gone = (age >= 0) & ~self.frames.are_intact(ring.frames, numbers)
+        lost = ring.size - jnp.where(gone, age, held).min()
         return ring._replace(lost=lost, most_lost=jnp.maximum(ring.most_lost, lost))
 
     def lost_slots(self, ring: Ring, steps: int) -> tuple[Array, Array]:
@@ -132,9 +134,12 @@ class Replay:
             return drawn
         return (jnp.where(ring.lost > 0, ring.cursor - ring.held, 0) + drawn) % self.capacity
 
+    def _rows(self, ring: Ring, slots: Array) -> Any:
+        return self.format.unpack({name: take(x, slots) for name, x in ring.tables.items()})
+
     def steps(self, ring: Ring, slots: Array) -> tuple[Rollout, Array]:
         """Return the steps in `slots` and the env that took each, with the axes of `slots`."""
-        steps, env, numbers = self.format.take(ring.tables, slots)
+        steps, env, numbers = self._rows(ring, slots)
         if self.frames is None or ring.frames is None:
             return steps, env
         obs = self.frames.read(ring.frames, numbers[..., :-1], steps.obs)

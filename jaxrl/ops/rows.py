@@ -42,7 +42,7 @@ class RowFormat:
         names = {str(x.dtype) for x in jax.tree.leaves(items)}
         return names <= {"bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float32"}
 
-    def pack(self, items: Any, like: dict[str, Array] | None = None) -> dict[str, Array]:
+    def pack(self, items: Any, like: dict[str, Any] | None = None) -> dict[str, Array]:
         """The tables of `items`, laid out as `like` is if they are to be written into it.
 
         Words have no derivative, so for one the small floats get a table of their own.

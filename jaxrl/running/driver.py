@@ -21,6 +21,7 @@ from jaxrl.config.sweeps import to_data
 from jaxrl.core import counters
 from jaxrl.core.types import Weights
 from jaxrl.errors import JaxrlError
+from jaxrl.ops import tables
 from jaxrl.running import alerts, chunks, resuming, rows, saved
 from jaxrl.running.context import RunContext
 from jaxrl.running.history import MemberHistory
@@ -341,6 +342,6 @@ class Driver:
 
         def arrays() -> dict[str, Any]:
             envs = saved.pack_envs(self.program.save_envs())
-            return trees.to_named("state", self.state) | self._host_arrays() | envs
+            return trees.to_named("state", tables.contents(self.state)) | self._host_arrays() | envs
 
         self.context.recorder.save(self.index, arrays, record)

@@ -20,10 +20,11 @@ from jaxrl.config.sweeps import members, resolved_data, to_data, validate_with_s
 from jaxrl.config.values import Schedule, shown
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
+from jaxrl.ops import tables
 from jaxrl.running.history import MemberHistory
 from jaxrl.running.saved import Policies, unpack_envs
 from jaxrl.storage import documents, trees
-from jaxrl.storage.arrays import to_devices
+from jaxrl.storage.arrays import read_into, to_devices
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.folder import RunFolder
 from jaxrl.training.population import STATE_SPECS
@@ -182,14 +183,20 @@ def restored(
         np.minimum(np.arange(program.population.padded), count - 1),
     )
 
-    def place(spec: Any, x: Any) -> jax.Array:
+    def place(spec: Any, wanted: Any, x: Any) -> Any:
+        if isinstance(wanted, tables.HostTable):
+            table = program.with_host_tables(wanted)
+            read_into(tables.contents(table)[:count], x)
+            return table
         if isinstance(x, np.ndarray):  # an empty one, which is not stored
             return program.population.place(x, spec)
         return to_devices(x, rows, program.population.shardings(spec))
 
     with checkpoint.reading():
-        stored = trees.from_named("state", checkpoint.stored("state."), like, count)
-        state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), stored)
+        stored = trees.from_named(
+            "state", checkpoint.stored("state."), tables.contents(like), count
+        )
+        state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), like, stored)
     history = MemberHistory.from_named(
         checkpoint.arrays("ledger."), count, batch.actor.weight_shapes
     )

@@ -1,15 +1,22 @@
-"""A flat dict of arrays on disk. Orbax writes it, and TensorStore, which Orbax is built on, reads
-it. Both work in pieces, so that neither holds a second copy of a large array such as replay."""
+"""A flat dict of arrays on disk, of which a large one such as replay is never copied whole.
+
+Orbax writes the small arrays, from copies, while training goes on. TensorStore, which Orbax is
+built on, writes each large one block by block, and reads them all.
+"""
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import logging
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +25,12 @@ import tensorstore as ts
 
 from jaxrl.storage.paths import plain_name
 
-_PIECE = 2**20  # bytes that are compressed together
 _BLOCK = 2**23  # bytes that are read, or written to one file, at once
-_MOST_COPIED = 2**25  # bytes that a CPU may copy in order to train on while they are written
+_WRITES = 3  # blocks that are on their way to the disk at once
+_LARGE, _LARGE_ON_AN_ACCELERATOR = 2**24, 2**28  # bytes, above which an array is not copied
 Index = tuple[slice, ...]
 _paste = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+_cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
 
 @functools.cache
@@ -43,49 +51,72 @@ def _orbax() -> Any:
 
 
 def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
-    """Take the arrays off the devices, and return a function that waits until they are written.
+    """Write the large arrays, copy the others, and return a function that waits for their writing.
 
-    On a CPU, large arrays are written where they lie, before this returns.
-    Every process calls both. A failure is an OSError or a ValueError.
+    Orbax's go into `folder`, and the large ones beside it. Every process calls both functions.
+    A failure is an OSError or a ValueError.
     """
-    ocp, size = _orbax(), sum(x.nbytes for x in arrays.values())
-    if in_place := jax.default_backend() == "cpu" and size > _MOST_COPIED:
-        arrays = {name: _alias(x) if isinstance(x, jax.Array) else x for name, x in arrays.items()}
-    # Without some limit, Orbax keeps all that it has compressed in one transaction.
-    writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(save_concurrent_gb=10**6))
-    pieces = {name: ocp.SaveArgs(chunk_byte_size=piece_bytes(x)) for name, x in arrays.items()}
-    file_bytes = max(_BLOCK, *map(piece_bytes, arrays.values()))
-    wanted = ocp.args.PyTreeSave(dict(arrays), pieces, ocdbt_target_data_file_size=file_bytes)
-    writer.save(plain_name(folder.parent) / folder.name, args=wanted)
-    if in_place:
-        writer.close()
-        return lambda: None
+    ocp, limit = _orbax(), _largest_copied(jax.default_backend() != "cpu")
+    small = {name: x for name, x in arrays.items() if x.nbytes <= limit}
+    for name in sorted(arrays.keys() - small):
+        _write_large(_large_folder(folder, name), arrays[name])
+    writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+    writer.save(plain_name(folder.parent) / folder.name, args=ocp.args.PyTreeSave(small))
     return writer.close
 
 
-def _alias(array: jax.Array) -> jax.Array:
-    """Another array on the same memory. JAX 0.11 keeps the NumPy view of an array that has been
-    saved, and as long as that lives, the next chunk works on a copy."""
-    shards = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+def _largest_copied(accelerator: bool) -> int:
+    return _LARGE_ON_AN_ACCELERATOR if accelerator else _LARGE
 
 
-def piece_bytes(array: Any) -> int:
-    """Orbax cuts an axis only by its divisors, the longest axis first. A piece must be large
-    enough that an axis of prime length is never cut, or the array falls into single numbers."""
-    prime = max(map(_largest_prime_factor, array.shape), default=1)
-    return max(_PIECE, array.dtype.itemsize * math.prod(min(n, prime) for n in array.shape))
+def writing_bytes(sizes: Sequence[int], accelerator: bool) -> int:
+    """The host memory that writing arrays of these sizes takes, as they are and compressed."""
+    small = [size for size in sizes if size <= _largest_copied(accelerator)]
+    return 2 * sum(small) + 3 * _WRITES * _BLOCK * (len(small) < len(sizes))
 
 
-def writing_bytes(arrays: Sequence[Any]) -> int:
-    """The memory that writing them takes: the pieces in hand, and the files that they join."""
-    total = sum(x.size * x.dtype.itemsize for x in arrays)
-    return min(2 * total, 4 * max(2 * _BLOCK, *map(piece_bytes, arrays)))
+def _large_folder(folder: Path, name: str) -> Path:
+    return plain_name(folder.parent) / "large" / quote(name, safe="")
 
 
-def _largest_prime_factor(number: int) -> int:
-    small = next((n for n in range(2, math.isqrt(number) + 1) if number % n == 0), None)
-    return number if small is None else _largest_prime_factor(number // small)
+def _large_spec(folder: Path) -> dict[str, Any]:
+    # The checkpoint flushes all its files at the end.
+    files = {"driver": "file", "path": f"{folder}/", "file_io_sync": False}
+    return {"driver": "zarr", "kvstore": files, "fill_missing_data_reads": False}
+
+
+def _write_large(folder: Path, array: Any) -> None:
+    """Write what this process holds of an array, as a Zarr array with a file for each block."""
+    room = _BLOCK // array.dtype.itemsize
+    block: list[int] = []
+    for length in reversed(array.shape):
+        block.insert(0, max(1, min(length, room)))
+        room //= length
+    metadata = {"chunks": block, "compressor": {"id": "zstd", "level": 1}}
+    spec = _large_spec(folder) | {"metadata": metadata}
+    stored = ts.open(spec, create=True, open=True, dtype=array.dtype, shape=array.shape).result()
+    parts = [(stored, array)]
+    if isinstance(array, jax.Array):
+        own = (shard for shard in array.addressable_shards if shard.replica_id == 0)
+        parts = [(stored[shard.index].translate_to[0], shard.data) for shard in own]
+    pending: collections.deque[Any] = collections.deque()
+    try:
+        for target, source in parts:
+            for index in _blocks(target):
+                if len(pending) == _WRITES:
+                    pending.popleft().result()
+                pending.append(target[index].write(_block_of(source, index)))
+    finally:
+        errors = [each.exception() for each in pending]
+    for error in filter(None, errors):
+        raise error
+
+
+def _block_of(array: Any, index: Index) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array[index]
+    sizes = tuple(part.stop - part.start for part in index)
+    return np.asarray(_cut(array, tuple(part.start for part in index), sizes))
 
 
 def open_arrays(folder: Path, names: Sequence[str]) -> dict[str, ts.TensorStore]:
@@ -93,18 +124,20 @@ def open_arrays(folder: Path, names: Sequence[str]) -> dict[str, ts.TensorStore]
     # Under a path with brackets, the first release left the arrays in their process's own part.
     part = "" if (folder / "manifest.ocdbt").exists() else "ocdbt.process_0/"
     base = {"driver": "file", "path": f"{plain_name(folder)}/{part}"}
-    opening = {
-        name: ts.open(
-            {
-                "driver": "zarr",
-                "kvstore": {"driver": "ocdbt", "base": base, "path": name},
-                "fill_missing_data_reads": False,
-            },
-            read=True,
-        )
-        for name in names
-    }
+
+    def spec(name: str) -> dict[str, Any]:
+        large = _large_folder(folder, name)
+        own = {"kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        return _large_spec(large) | ({} if os.path.isdir(large) else own)
+
+    opening = {name: ts.open(spec(name), read=True) for name in names}
     return {name: future.result() for name, future in opening.items()}
+
+
+def read_into(array: np.ndarray, stored: ts.TensorStore) -> None:
+    """Fill an array of the same shape."""
+    for block in _blocks(stored):
+        array[block] = stored[block].read().result()
 
 
 def read_through(stored: ts.TensorStore) -> None:
@@ -114,17 +147,16 @@ def read_through(stored: ts.TensorStore) -> None:
 
 
 def _blocks(stored: ts.TensorStore) -> Iterator[Index]:
-    """Slices of whole pieces that cover the array."""
-    shape, piece = stored.shape, [n or 1 for n in stored.chunk_layout.read_chunk.shape or ()]
-    size = stored.size * stored.dtype.numpy_dtype.itemsize
-    if size <= _BLOCK:
-        yield tuple(slice(0, n) for n in shape)
-        return
-    axis = int(np.argmax(np.divide(shape, piece)))
-    step = piece[axis] * max(1, _BLOCK * shape[axis] // (size * piece[axis]))
-    for start in range(0, shape[axis], step):
-        part = slice(start, min(start + step, shape[axis]))
-        yield tuple(part if i == axis else slice(0, n) for i, n in enumerate(shape))
+    """Slices of about a block that cover the array. None is less than was compressed together."""
+    size, piece = stored.dtype.numpy_dtype.itemsize, stored.chunk_layout.read_chunk.shape or ()
+    steps = [n or 1 for n in piece]
+    for axis in reversed(range(len(steps))):
+        more = max(1, _BLOCK // (size * math.prod(steps)))
+        steps[axis] = min(stored.shape[axis], steps[axis] * more)
+    axes = zip(stored.shape, steps, strict=True)
+    return itertools.product(
+        *([slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in axes)
+    )
 
 
 def to_devices(stored: ts.TensorStore, rows: np.ndarray, sharding: Any) -> jax.Array:

@@ -157,7 +157,7 @@ class Checkpoints:
         return commit
 
     def _commit(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
-        written = sorted(path for path in (partial / "arrays").rglob("*") if path.is_file())
+        written = sorted(path for path in partial.rglob("*") if path.is_file())
         checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in written}
         manifest = {**manifest, "checksums": checksums, "amendment": None}
         files.write_json(partial / MANIFEST, manifest)

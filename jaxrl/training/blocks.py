@@ -112,7 +112,7 @@ def loop(
 ) -> tuple[BlockState, Record]:
     """Play and learn, one iteration after the other. Returns the end and the records `[K, ...]`."""
     length, count = len(planned.inputs.active), planned.inputs.active.sum()
-    formats = []  # of a record, which is known once an iteration has been traced
+    formats: list[RowFormat] = []  # of a record, which is known once an iteration has been traced
 
     def goes_on(block: BlockState, index: Array) -> Array:
         going = (index < count) & (block.fault == Fault.NONE) & (block.episodes_left > 0)

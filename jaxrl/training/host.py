@@ -74,7 +74,8 @@ class HostProgram(Program):
         """Reset the envs, and make the members' first state."""
         seeds = _env_seeds(hparams.seed, 0, KeyPurpose.FIRST_RESET, self.setup.num_envs)
         obs = self.pool.reset(seeds)
-        return self._jitted_init()(hparams, weights, by_member(obs, self._members))
+        state = self._jitted_init()(hparams, weights, by_member(obs, self._members))
+        return self.with_host_tables(state)
 
     def shapes(self, hparams: HParams) -> State:
         """The state's shapes and dtypes, found without opening any env."""
@@ -246,6 +247,7 @@ class HostProgram(Program):
 
     def close(self) -> None:
         """Close the envs and end their workers."""
+        super().close()
         self._pools.close()
 
 

@@ -16,10 +16,11 @@ from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.envs.protocol import JaxEnv
+from jaxrl.ops import tables
 from jaxrl.training import blocks, evaluation, evolution, iteration, stopping
 from jaxrl.training.evaluation import Evaluation, EvaluationEnv
 from jaxrl.training.metrics import metric_names
-from jaxrl.training.population import BY_MEMBER, STATE_SPECS, Population, fetch
+from jaxrl.training.population import BY_ENV, BY_MEMBER, STATE_SPECS, Population, fetch
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import Counts, HParams, KeyPurpose, State, keys_for
 
@@ -121,6 +122,7 @@ class Program:
         self.setup, self.population, self.evaluation_env = setup, population, evaluation_env
         self.shardings = population.shardings(STATE_SPECS)
         self._compiled: dict[Any, Any] = {}
+        self._host_memories: set[tables.HostMemory] = set()
 
     @property
     def max_points(self) -> int:
@@ -151,7 +153,13 @@ class Program:
 
     def init(self, hparams: HParams, weights: Weights | None = None) -> State:
         """The population's state before training, with random weights unless some are given."""
-        return self._jitted_init()(hparams, weights)
+        return self.with_host_tables(self._jitted_init()(hparams, weights))
+
+    def with_host_tables(self, tree: Any) -> Any:
+        """Allocate the tables in host memory that a state, or a part of one, stands for."""
+        tree = tables.attach(tree, lambda numbers: self.population.place(numbers, BY_ENV))
+        self._host_memories |= {table.memory for table in tables.on_host(tree)}
+        return tree
 
     def shapes(self, hparams: HParams) -> State:
         """The shapes and dtypes of the state, without making it."""
@@ -301,3 +309,5 @@ class Program:
 
     def close(self) -> None:
         """Release what is not freed with the object."""
+        for memory in self._host_memories:
+            memory.arrays.clear()

@@ -36,7 +36,7 @@ def test_stacks_are_gymnasiums_and_survive_saving():
     assert obs[1].ravel().tolist() == outcome.next_obs[1].ravel().tolist() == [0, 1, 2]
 
 
-def test_replay_gives_the_stacks_of_one_episode_and_resumes(tmp_path, capsys):
+def test_replay_gives_the_stacks_of_one_episode_and_resumes(tmp_path, capsys, monkeypatch):
     """The Clock shows its step and its episode's tag. Its episodes last 3 steps."""
     agent = {"replay_capacity": 14, "replay_episodes": 1, "n_step": 2, "prioritized": True}
     changes = {"env.frame_stack": 3, "agent": agent, "num_seeds": 2, "stop.iterations": 9}

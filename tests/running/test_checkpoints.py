@@ -22,7 +22,7 @@ RECORD = json.loads((SAMPLE / "checkpoints/group-0/000001/manifest.json").read_t
 
 
 def save(folder, value, keep=1):
-    Checkpoints(folder).save({"a": jax.numpy.full((2, 3), value)}, RECORD, keep)()
+    Checkpoints(folder).save({"a": jax.numpy.full((2, 3), value), "b": np.ones(1)}, RECORD, keep)()
 
 
 def newest(folder):
@@ -32,7 +32,8 @@ def newest(folder):
 @pytest.mark.parametrize(
     "name", ["lr[0.1]/a**b", "t?a/{y}%25#", "é 'x\"\\&;=$", os.fsdecode(b"caf\xe9"), "a.__lock"]
 )
-def test_any_legal_path_holds_checkpoints(tmp_path, name):
+def test_any_legal_path_holds_checkpoints(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(arrays, "_LARGE", 20)
     for value in (1, 2):
         save(tmp_path / name, value)
     assert newest(tmp_path / name) == 2
@@ -54,7 +55,7 @@ def test_a_checkpoint_that_the_first_release_wrote_under_brackets_opens(tmp_path
 def test_a_checkpoint_that_does_not_restore_replaces_no_other(tmp_path, monkeypatch):
     save(tmp_path, 1)
     start = arrays.start_writing
-    monkeypatch.setattr(arrays, "start_writing", lambda folder, x: start(folder, {"b": x["a"]}))
+    monkeypatch.setattr(arrays, "start_writing", lambda folder, x: start(folder, {"b": x["b"]}))
     with pytest.raises(JaxrlError, match="Could not write"):
         save(tmp_path, 2)
     assert newest(tmp_path) == 1 and [path.name for path in tmp_path.iterdir()] == ["000001"]
@@ -112,19 +113,18 @@ def test_a_large_array_comes_back_in_blocks_on_other_devices_with_padding(
     tmp_path, monkeypatch, shape
 ):
     monkeypatch.setattr(arrays, "_BLOCK", 2**20)
+    monkeypatch.setattr(arrays, "_LARGE", 2**20)
     values = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    Checkpoints(tmp_path).save({"a": values}, RECORD, 1)()
     devices = np.array(jax.devices()[:4]).reshape(min(2, jax.device_count()), -1)
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("x", "y")), jax.P("x", "y"))
+    split = jax.device_put(values, jax.NamedSharding(sharding.mesh, jax.P(None, "y")))
+    Checkpoints(tmp_path).save({"a": split, "b": values, "c": values[0, 0]}, RECORD, 1)()
+    np.testing.assert_array_equal(
+        Checkpoints(tmp_path).newest(pytest.fail).arrays("b")["b"], values
+    )
     rows = np.minimum(np.arange(len(values) // 2 * 2 + 2), len(values) - 1)
     stored = Checkpoints(tmp_path).newest(pytest.fail).stored("a")["a"]
     np.testing.assert_array_equal(arrays.to_devices(stored, rows, sharding), values[rows])
-
-
-def test_an_axis_of_prime_length_does_not_fall_into_single_numbers(tmp_path):
-    Checkpoints(tmp_path).save({"a": np.zeros((2, 300_007), np.float32)}, RECORD, 1)()
-    stored = Checkpoints(tmp_path).newest(pytest.fail).stored("a")["a"]
-    assert stored.chunk_layout.read_chunk.shape[1] == 300_007
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import resource
 import subprocess
 import sys
 
+import gymnasium
+import numpy as np
 import psutil
 import pytest
 
@@ -12,8 +14,11 @@ import jaxrl
 from jaxrl import ConfigError
 from jaxrl.build import capacity
 from jaxrl.build.capacity import Capacity
+from jaxrl.build.explanation import explain
+from jaxrl.build.plan import make_plan
 from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
+from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.training.program import Program
 from tests.compiler import users_environment
 from tests.probes import Numbered, config_for
@@ -51,6 +56,44 @@ def test_the_compilers_figure_decides_how_many_train_together(small_machine, mon
     batches = Builder().batches(members(config_for("dqn", changes)))
     assert [len(batch.group.members) for batch in batches] == [2, 2, 2]
     assert batches[0].estimate.member.working == 460_000_000  # with 15% for libraries
+
+
+class Wide(Numbered):
+    observation_space = gymnasium.spaces.Box(0, np.inf, (64,))
+
+    def look(self):
+        return np.sin(self.steps + np.arange(64, dtype=np.float32))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_seeds": 4, "runtime.env_shards": 2, "agent.replay_capacity": 10**5},
+        {
+            "num_seeds": 2,
+            "env": {"id": Wide, "max_episode_steps": 3},
+            "agent.replay_capacity": 5000,
+        },
+    ],
+    ids=["steps", "frames"],
+)
+def test_replay_that_does_not_fit_the_accelerator_trains_the_same_on_the_host(
+    tmp_path, monkeypatch, changes
+):
+    config = config_for("dqn", changes | {"agent.epsilon": 0.5})
+    jaxrl.train(config, out=tmp_path / "device")
+    monkeypatch.setattr("jaxrl.storage.arrays._LARGE", 10**5)
+    monkeypatch.setattr(Capacity, "now", lambda: Capacity(0, 10**10, 10**6, "this machine"))
+    assert "so it lives in host memory" in explain(make_plan(Builder().batches(members(config))))
+    jaxrl.train(config, {"stop.iterations": 2}, out=tmp_path / "host")
+    jaxrl.train(config, out=tmp_path / "host", resume=True)
+    ours, theirs = (
+        dict(Checkpoints(tmp_path / name / "checkpoints/group-0").newest(print).arrays("state."))
+        for name in ("host", "device")
+    )
+    assert ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        np.testing.assert_allclose(array, theirs[name], 0, 1e-5, err_msg=name)
 
 
 class Heavy(Numbered):

@@ -37,6 +37,7 @@ class Backend(NamedTuple):
     valuation: Valuation = Valuation()
     time_limit: int | None = None  # of the env
     skips_steps: bool = False  # as the env's attribute of that name
+    spills: bool = False  # the regime's memory does not fit the accelerator
 
 
 class Planner(abc.ABC):

@@ -23,6 +23,7 @@ from jaxrl.learning.replay_regime import PRIORITY_TERM, Clocks, ReplayRegime, Ta
 from jaxrl.learning.updates import GradientStep
 from jaxrl.ops.frames import Frames, entries_of
 from jaxrl.ops.replay import Window
+from jaxrl.ops.tables import HostMemory
 
 _FEW_GRADIENT_STEPS = 5000
 _SPARSE_UPDATES = 16  # env steps per gradient step
@@ -57,8 +58,10 @@ class ReplayPlanner(Planner):
         agent, length = step.actor.agent, self.config.window_length
         assert isinstance(agent, ReplayAgent)
         frames = self._frames(step.actor.spec, backend)
-        on_cpu = backend.platform == "cpu"
-        return ReplayRegime(agent, self.keys, step, length, on_cpu, frames, backend.skips_steps)
+        on_cpu, host = backend.platform == "cpu", HostMemory() if backend.spills else None
+        return ReplayRegime(
+            agent, self.keys, step, length, on_cpu, frames, backend.skips_steps, host
+        )
 
     def _frames(self, spec: EnvSpec, backend: Backend) -> Frames | None:
         entries, shards = entries_of(spec), self.config.runtime.env_shards
@@ -75,6 +78,11 @@ class ReplayPlanner(Planner):
 
     def memory_notes(self, regime: Regime) -> Iterator[str]:
         assert isinstance(regime, ReplayRegime)
+        if regime.host:
+            yield (
+                "Replay does not fit the accelerator, so it lives in host memory. Every write and "
+                "every draw waits for the host."
+            )
         if frames := regime.frames:
             episodes = frames.episodes * self.config.runtime.env_shards
             what = "frame" if frames.stack > 1 else "observation"
