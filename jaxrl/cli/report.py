@@ -47,7 +47,8 @@ def report(
 ) -> None:
     """Plot each env's learning curves, and print the results and how the runs differ."""
     # An option takes one word, so the further words of `--metric a b` arrive among the folders.
-    words = [f for f in folders[1:] if metric and str(f) == f.name and not os.path.exists(f)]
+    # A metric's name may hold a slash, as info_reward/upright does.
+    words = [f for f in folders[1:] if metric and not _begins_on_disk(f)]
     folders = folders[:1] + [folder for folder in folders[1:] if folder not in words]
     patterns = [name for word in (*(metric or ()), *words) for name in str(word).split(",") if name]
     runs = _named([RunFolder.existing(folder) for folder in folders])
@@ -86,6 +87,10 @@ def report(
     configs = {name: run.config.read_text("utf-8", "replace") for name, run in runs.items()}
     files.replace(out, page.page(picture, tables, configs, note) if kind == "html" else picture)
     print(f"{text}\n{out}")
+
+
+def _begins_on_disk(path: Path) -> bool:
+    return os.path.exists(os.path.expanduser(Path(*path.parts[:1])))
 
 
 def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:

@@ -155,6 +155,7 @@ def test_each_env_has_its_panels_in_which_a_setting_keeps_its_colour(cli, tmp_pa
     assert cli("report", one, two, "--metric", "entropy", "train_*").status == 0
     a, b = ["C0", "C1"], ["C0", "C1", "C2"]
     assert panels == [("A", "entropy", a), ("B", "", b), ("A", "train_return", a), ("B", "", b)]
+    assert "logged no info_a/b" in cli("report", one, "--metric", "entropy", "info_a/b").err
     status, _, err = cli("report", one, "--metric", "entrpy")
     assert status == 2 and "logged no entrpy. Did you mean entropy?" in err
 
