@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -91,15 +92,17 @@ def _mp4(recording: Recording) -> bytes:
 
     height, width, _ = recording.frames[0].shape
     to_even = ((0, height % 2), (0, width % 2), (0, 0))  # as H.264 needs
-    return imageio.imwrite(
-        "<bytes>",
-        [np.pad(frame, to_even, "edge") for frame in recording.frames],
-        extension=".mp4",
-        plugin="FFMPEG",
-        fps=1 / _frame_seconds(recording),
-        macro_block_size=2,
-        quality=7,
-    )
+    with warnings.catch_warnings():  # JAX warns of any fork, but this one only starts FFmpeg
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
+        return imageio.imwrite(
+            "<bytes>",
+            [np.pad(frame, to_even, "edge") for frame in recording.frames],
+            extension=".mp4",
+            plugin="FFMPEG",
+            fps=1 / _frame_seconds(recording),
+            macro_block_size=2,
+            quality=7,
+        )
 
 
 def _page(recording: Recording) -> bytes:
