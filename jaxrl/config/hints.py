@@ -11,34 +11,44 @@ from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.values import suggestion
 
-# jaxrl's key: the names that RLlib, Stable-Baselines3, CleanRL and Brax use for it. A name that
-# stands twice means the first key that the agent has.
+# jaxrl's key: the names that RLlib, Stable-Baselines3, CleanRL, Brax and RSL-RL use for it. A name
+# that stands twice means the first key that the agent has.
 FOREIGN = {
     "agent.name": "algo algorithm run",
     "agent.learning_rate": "lr lr_schedule anneal_lr policy_lr actor_lr",
     "agent.gamma": "discounting discount",
     "agent.reward_scale": "reward_scaling",
     "agent.max_grad_norm": "grad_clip",
-    "agent.epochs": "num_sgd_iter num_epochs n_epochs update_epochs num_updates_per_batch",
+    "agent.epochs": (
+        "num_sgd_iter num_epochs n_epochs update_epochs num_updates_per_batch num_learning_epochs"
+    ),
+    "agent.num_minibatches": "num_mini_batches",
     "agent.minibatch_size": "sgd_minibatch_size batch_size",
     "agent.batch_size": "train_batch_size train_batch_size_per_learner minibatch_size",
     "agent.gae_lambda": "lambda lambda_ lam",
     "agent.q_lambda": "lambda lambda_ lam",
     "agent.clip_range": "clip_param clip_coef clip_eps clipping_epsilon",
-    "agent.clip_value": "clip_vloss",
+    "agent.clip_value": "clip_vloss use_clipped_value_loss",
     "agent.entropy_coef": "ent_coef entropy_coeff entropy_coeff_schedule entropy_cost autotune",
-    "agent.value_coef": "vf_coef vf_loss_coeff",
-    "agent.normalize_advantages": "norm_adv normalize_advantage",
-    "agent.normalize_observations": "norm_obs observation_filter",
+    "agent.value_coef": "vf_coef vf_loss_coeff vf_loss_coefficient value_loss_coef",
+    "agent.normalize_advantages": "norm_adv normalize_advantage normalize_advantage_per_mini_batch",
+    "agent.normalize_observations": (
+        "norm_obs observation_filter empirical_normalization actor_obs_normalization "
+        "critic_obs_normalization"
+    ),
     "agent.normalize_rewards": "norm_reward",
-    "agent.initial_log_std": "log_std_init",
+    "agent.initial_log_std": "log_std_init init_noise_std",
+    "agent.squash": "distribution_type",
+    "agent.adaptive_kl": "desired_kl learning_rate_schedule schedule",
     "agent.shuffle": "shuffle_sequences shuffle_batch_per_epoch",
     "agent.sequence_length": "max_seq_len",
     "agent.replay_capacity": "buffer_size replay_buffer_config max_replay_size",
     "agent.warmup_env_steps": (
         "learning_starts num_steps_sampled_before_learning_starts min_replay_size"
     ),
-    "agent.env_steps_per_update": "train_freq train_frequency gradient_steps training_intensity",
+    "agent.env_steps_per_update": (
+        "train_freq train_frequency gradient_steps training_intensity grad_updates_per_step"
+    ),
     "agent.target_every_env_steps": (
         "target_update_interval target_network_frequency target_network_update_freq"
     ),
@@ -62,30 +72,44 @@ FOREIGN = {
         "num_workers n_envs num_rollout_workers num_env_runners num_envs_per_worker "
         "num_envs_per_env_runner"
     ),
-    "collect.steps_per_env": "n_steps num_steps rollout_fragment_length unroll_length",
+    "collect.steps_per_env": (
+        "n_steps num_steps rollout_fragment_length unroll_length num_steps_per_env"
+    ),
     "collect.episodes_per_env": "batch_mode",
     "stop.env_steps": (
         "total_timesteps timesteps_total n_timesteps num_timesteps num_env_steps_sampled_lifetime"
     ),
-    "stop.iterations": "training_iteration num_iterations",
+    "stop.iterations": "training_iteration num_iterations max_iterations",
     "stop.episodes": "episodes_total",
     "stop.mean_return": "episode_reward_mean episode_return_mean reward_threshold",
     "stop.seconds": "time_total_s",
     "env.id": "env_id env_name",
-    "env.kwargs": "env_config env_kwargs",
+    "env.kwargs": "env_config env_kwargs config_overrides",
+    "env.randomize": "randomization_fn domain_randomization",
+    "env.action_repeat": "frame_skip decimation",
     "env.max_episode_steps": "horizon episode_length",
-    "network.hidden": "fcnet_hiddens net_arch hiddens",
+    "network.hidden": (
+        "fcnet_hiddens net_arch hiddens policy_hidden_layer_sizes hidden_layer_sizes "
+        "actor_hidden_dims"
+    ),
+    "network.critic_hidden": "value_hidden_layer_sizes critic_hidden_dims",
+    "network.actor_inputs": "policy_obs_key obs_groups",
+    "network.critic_inputs": "value_obs_key",
+    "network.layer_norm": "q_network_layer_norm policy_network_layer_norm",
     "network.activation": "fcnet_activation activation_fn",
-    "network.core": "use_lstm",
-    "network.core_size": "lstm_cell_size lstm_hidden_size",
+    "network.core": "use_lstm rnn_type",
+    "network.core_size": "lstm_cell_size lstm_hidden_size rnn_hidden_dim",
     "network.shared": "vf_share_layers",
     "network.torso": "custom_model policy",
-    "network": "model policy_kwargs",
+    "network": "model policy_kwargs network_factory",
     "num_seeds": "num_samples",
     "sweep": "grid_search",
-    "evaluate.every_iterations": "evaluation_interval eval_freq",
-    "evaluate.episodes": "evaluation_duration n_eval_episodes",
-    "checkpoint.every_iterations": "checkpoint_freq checkpoint_frequency",
+    "evaluate.every_iterations": "evaluation_interval eval_freq num_evals",
+    "evaluate.episodes": "evaluation_duration n_eval_episodes num_eval_envs",
+    "evaluate.env": "eval_env",
+    "evaluate.greedy": "deterministic_eval",
+    "init_from": "restore_checkpoint_path load_run",
+    "checkpoint.every_iterations": "checkpoint_freq checkpoint_frequency save_interval",
     "log.tensorboard": "tensorboard_log",
     "log.wandb": "track",
 }
@@ -98,7 +122,11 @@ _DIFFERENT = {
         "RLlib caps the squared value error with it, which jaxrl does not do (agent.clip_value "
         "limits the change of the value). Remove it"
     ),
-    "clip_range_vf": "With agent.clip_value, the value's change is clipped to agent.clip_range",
+    "clip_range_vf clipping_epsilon_value": (
+        "With agent.clip_value, the value's change is clipped to agent.clip_range"
+    ),
+    "num_resets_per_eval full_reset": "Every episode has a new random start. Remove it",
+    "bootstrap_on_timeout": "jaxrl bootstraps at every time limit. Remove it",
     "kl_target kl_coeff use_kl_loss": (
         "jaxrl has no KL penalty. PPO's agent.target_kl ends an iteration's epochs early instead"
     ),
