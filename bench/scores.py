@@ -46,7 +46,14 @@ MINATAR = {
     "ppo_spaceinvaders": (168, "PureJaxRL about 168; gymnax-blines 132"),
     "pqn_freeway": (60, "gymnax-blines PPO 59"),
 }
-ROWS |= MINATAR
+# These need the playground extra, and run only when they are named. CheetahRun needs a GPU.
+PLAYGROUND = {
+    "ppo_playground_cartpole": (990, "Brax 999"),
+    "sac_playground_cartpole": (990, "Brax 994"),
+    "ppo_playground_cheetah": (800, "Brax 747"),
+    "sac_playground_cheetah": (900, "Brax 905"),
+}
+ROWS |= MINATAR | PLAYGROUND
 CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
 
 
@@ -96,7 +103,7 @@ if __name__ == "__main__":
     print(f"{common.hardware()}; {common.versions('jax', 'gymnax')}")
     cases = [
         (name, control)
-        for name in args.presets or ROWS
+        for name in args.presets or [name for name in ROWS if name not in PLAYGROUND]
         for control in (False, True)[: 1 + (name in CONTROLLED)]
     ]
     header = [

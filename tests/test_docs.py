@@ -64,7 +64,11 @@ def test_every_logged_figure_is_defined():
     assert [name for name in names if f"`{re.sub(r'_[0-9]+$', '_A', name)}`" not in page] == []
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.stem != "robots"],  # which envs/test_playground.py follows
+    ids=lambda page: page.stem,
+)
 def test_the_examples_of_a_page_work(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     pages.follow(page, in_full=page.stem == "tutorial")
@@ -100,7 +104,13 @@ def test_the_trading_example_trains():
     assert {(m["iterations"], m["stopped_by"]) for m in run.summary} == {(2, "iterations")}
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.suites] * bool(re.search("brax|playground", name)))
+        for name in presets()
+    ],
+)
 def test_a_preset_builds_with_no_warning(name):
     assert pages.plan_of(load_config(name))["warnings"] == []
 

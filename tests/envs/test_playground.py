@@ -3,15 +3,20 @@
 import base64
 import json
 import re
+import struct
+import subprocess
+import sys
 import zlib
 
 import jax
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.envs.drawing import record_episode
 from jaxrl.envs.simulator import Pose
 from jaxrl.errors import ConfigError
+from tests import pages
 from tests.envs.driving import make, play
 
 pytestmark = pytest.mark.suites
@@ -79,6 +84,32 @@ def test_a_task_that_needs_a_download_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr("jaxrl.envs.suites.playground.MENAGERIE_PATH", tmp_path / "absent")
     with pytest.raises(ConfigError, match=r"^env.id: .*Menagerie, which are a download"):
         make("playground:Go1JoystickFlatTerrain")
+
+
+@pytest.fixture
+def go1_without_its_looks(monkeypatch, tmp_path):
+    """Menagerie gives this robot only the meshes that are drawn, so tetrahedra can stand in."""
+    folder = tmp_path / "menagerie/unitree_go1/assets"
+    folder.mkdir(parents=True)
+    corners = np.float32([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]) / 100
+    faces = corners[[[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]]
+    stl = struct.pack("<80xI", 4) + b"".join(struct.pack("<12x9f2x", *x.flat) for x in faces)
+    for part in ("trunk", "hip", "thigh_mirror", "calf", "thigh"):
+        (folder / f"{part}.stl").write_bytes(stl)
+    for module in ("jaxrl.envs.suites.playground", "mujoco_playground._src.mjx_env"):
+        monkeypatch.setattr(f"{module}.MENAGERIE_PATH", tmp_path / "menagerie")
+
+
+@pytest.mark.timeout(1800)
+def test_the_manual_leads_to_a_policy_that_runs_without_jax(
+    go1_without_its_looks, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    pages.follow(pages.ROOT / "docs/robots.md", in_full=True)
+    assert jaxrl.load("runs/balance").summary[0]["eval_return"] > 950
+    alone = "import sys, control; assert not {'jax', 'jaxrl'} & set(sys.modules)"
+    done = subprocess.run([sys.executable, "-c", alone], capture_output=True, text=True, check=True)
+    assert done.stdout == "The pole stayed up.\n"
 
 
 def scene_of(poses, seconds):
