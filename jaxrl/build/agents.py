@@ -59,10 +59,10 @@ def make_regime(
 def _agent(config: Config, spec: EnvSpec) -> Agent:
     definition, is_box = config.agent.definition, box_size(spec.action) > 0
     name, kind = config.agent.label, config.agent.actions
-    if kind not in ("any", "discrete", "bounded", "squashed"):
+    if kind not in ("any", "discrete", "choice", "bounded", "squashed"):
         raise ConfigError(
-            f'agent.name: {name}.actions is {kind!r}. Set it to "any", "discrete", "bounded" or '
-            '"squashed". The last two are for a Box with finite bounds.'
+            f'agent.name: {name}.actions is {kind!r}. Set it to "any", "discrete", "choice" (one '
+            'discrete element), "bounded" or "squashed". The last two are for a finite Box.'
         )
     if isinstance(spec.action, Composite):
         if not definition.composite_actions:
@@ -74,12 +74,17 @@ def _agent(config: Config, spec: EnvSpec) -> Agent:
             raise ConfigError(
                 "agent.random_warmup: this takes no Dict or Tuple actions. Turn it off."
             )
-    if kind != "any" and is_box == (kind == "discrete"):
+    if kind != "any" and is_box == (kind in ("discrete", "choice")):
         wanted, others = ("discrete", "sac or td3") if is_box else ("continuous", "dqn or pqn")
         fix = "Turn it off" if kind == "squashed" else f"Use ppo, {others}"
         raise ConfigError(
             f"{config.agent.action_rule} needs {wanted} actions, and the env's are {spec.action}. "
             f"{fix}."
+        )
+    if kind == "choice" and len(getattr(spec.action, "sizes", ())) != 1:
+        raise ConfigError(
+            f"agent.name: {name} makes a single choice, and the env's actions are {spec.action}. "
+            "Use ppo, or make them one Discrete with a wrapper in env.wrappers."
         )
     if is_box and RANDOM_ACTIONS in config.settings and kind != "bounded":
         raise ConfigError(

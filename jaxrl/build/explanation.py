@@ -73,6 +73,8 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
             "steps each."
         )
     yield from PLANNERS[group["regime"]].explain(step, points)
+    if group["untrained"]:
+        yield f"No update trains {in_words(group['untrained'])}; those weights stay as they start."
     texts = [_totals(point) for point in points]
     if len(set(texts)) == 1:
         yield f"Each member {texts[0]}"
@@ -138,9 +140,10 @@ def _update(update: Plan) -> str:
     steps = (
         "Each gradient step" if update["every"] == 1 else f"One gradient step in {update['every']}"
     )
+    trained = "the network" if update["networks"] == ["network"] else in_words(update["networks"])
     extra = f", and adds {update['extra_loss']} to its loss" if update["extra_loss"] else ""
     return (
-        f"{steps} trains the {in_words(update['networks'])} with {update['optimizer']}"
+        f"{steps} trains {trained} with {update['optimizer']}"
         f"{arguments and f' ({arguments})'} at agent.{update['learning_rate']}{extra}."
     )
 

@@ -61,6 +61,11 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
         "settings": [_point(each, swept[id(each)], batch) for each in configs_of(group.members)],
         "pbt": to_data(config.pbt),
         "updates": [_update(update) for update in batch.step.updates],
+        "untrained": [
+            name
+            for name in batch.actor.models
+            if not any(name in update.loss.trained for update in batch.step.updates)
+        ],
         "layers": parameter_shapes(batch.actor.shapes),
         "activation": config.network.activation,
         "parameters": batch.actor.weight_shapes.flat.size,

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.build.contract import EXAMPLE_BATCH, calling, check_acting, refuse
+from jaxrl.build.contract import EXAMPLE_BATCH, calling, check_acting, checked_networks, refuse
 from jaxrl.build.regimes import planner_for
 from jaxrl.config.definitions import BUILT_IN
 from jaxrl.config.names import resolve
 from jaxrl.config.objects import usable
 from jaxrl.config.schema import Config
-from jaxrl.config.values import shown, suggestion
+from jaxrl.config.values import in_words, shown, suggestion
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import Learner, Minibatch, Rollout, Settings, Weights
 from jaxrl.envs.construct import blame
@@ -51,7 +51,16 @@ def make_gradient_step(config: Config, actor: NetworkActor) -> tuple[GradientSte
 
     rollout = rollout_shapes(actor.spec, planner.example_steps, EXAMPLE_BATCH, actor.carry_size)
     scalars = dict.fromkeys(config.settings, jax.ShapeDtypeStruct((), jnp.float32))
-    jax.eval_shape(rehearse, actor.weight_shapes, rollout, scalars)
+    try:
+        jax.eval_shape(rehearse, actor.weight_shapes, rollout, scalars)
+    except ConfigError as error:
+        if not isinstance(error.__cause__, KeyError):
+            raise
+        networks = checked_networks(actor.agent).items()
+        heads = "; ".join(f"{name}: {in_words([*x.heads, *x.vectors])}" for name, x in networks)
+        raise ConfigError(
+            f"{error}\nThe networks' outputs are these. {heads}."
+        ) from error.__cause__
     tried, diagnostics = found[0]
     planner.check_terms(tried)
     _check_names(config, tried, diagnostics)
@@ -151,7 +160,10 @@ class _ExampleSettings(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self._keys:
-            raise LookupError(f"agent.{name} is static. An agent reads it as self.config.{name}.")
+            raise LookupError(
+                f"agent.{name} is static. An agent reads it as self.config.{name}. To trace "
+                "a number, write its default as a float, like 1.0."
+            )
         raise LookupError(f"There is no setting {name!r}. There are {', '.join(self)}.")
 
 

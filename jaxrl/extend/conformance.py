@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -50,7 +52,7 @@ _GOOD_RETURN = 0.7  # of 1
 def check_agent(
     agent: Any, overrides: Mapping[str, Any] | None = None, *, skip: Iterable[str] = ()
 ) -> list[str]:
-    """Run the conformance suite that jaxrl's own agents pass. It takes about a minute.
+    """Run the conformance suite that jaxrl's own agents pass. It takes a minute or two.
 
     The checks are:
 
@@ -61,7 +63,8 @@ def check_agent(
     - `resume`: a run that is stopped and resumed ends with exactly the same weights.
     - `export`: the exported policy acts as the trained one does.
     - `python_env`: it trains with a recurrent core on a Python env with Dict observations, and
-      keeps to the env's action mask or bounds.
+      keeps to the env's action mask or bounds. An action has two elements there, unless the
+      agent's `actions` is "choice".
 
     Args:
         agent: The agent's class, or its name as `agent.name` takes it.
@@ -78,7 +81,9 @@ def check_agent(
     if unknown := skipped - set(CHECKS):
         raise ConfigError(f"skip: there is no check {min(unknown)}. They are {in_words(CHECKS)}.")
     section = load_config(_base(agent, {}), overrides).agent
-    kinds = {"discrete": [False], "any": [False, True]}.get(section.actions, [True])
+    kinds = {"discrete": [False], "choice": [False], "any": [False, True]}.get(
+        section.actions, [True]
+    )
     suites = [_Suite(agent, overrides or {}, continuous) for continuous in kinds]
     wanted, failures = [name for name in CHECKS if name not in skipped], []
     for name in wanted:
@@ -97,6 +102,12 @@ def check_agent(
 
 def _base(agent: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
     return {**_SMALL, "env": {"id": MatchTheSign}, "agent": {"name": agent, **keys}}
+
+
+def _train(*arguments: Any, **options: Any) -> Run:
+    """Train without the warnings that a run as short as the suite's gets."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        return train(*arguments, **options, progress=False)
 
 
 class _Suite:
@@ -156,8 +167,8 @@ class _Suite:
 
     def resume(self) -> str | None:
         with tempfile.TemporaryDirectory() as folder:
-            train(self.config, out=folder, callbacks=[lambda _: True], progress=False)
-            resumed = train(self.config, out=folder, resume=True, progress=False).policy(1).params
+            _train(self.config, out=folder, callbacks=[lambda _: True])
+            resumed = _train(self.config, out=folder, resume=True).policy(1).params
         if not jax.tree.all(jax.tree.map(np.array_equal, resumed, self._run.policy(1).params)):
             return (
                 "the resumed run ended with other weights. The agent's methods must be pure: draw "
@@ -175,10 +186,15 @@ class _Suite:
 
     def python_env(self) -> str | None:
         changes = {"env.id": Fussy, "network.core": "gru", "agent.sequence_length": 2}
+        changes |= {"env.kwargs.single": self.config.agent.actions == "choice"}
         try:
-            run = train(self.config, {**changes, "stop.env_steps": 101}, progress=False)
-        except ConfigError:
-            raise
+            run = _train(self.config, {**changes, "stop.env_steps": 101})
+        except ConfigError as error:
+            fix = ' If it can make only a single choice, set its actions to "choice".'
+            return (
+                "it cannot take a recurrent core, a Dict observation or an action of two elements."
+                f"{fix * (not self.continuous)}\n{error}"
+            )
         except JaxrlError as error:
             return f"{str(error).splitlines()[-1]}. In act, keep to the mask."
         stops = {member["stopped_by"] for member in run.summary}
@@ -186,7 +202,7 @@ class _Suite:
 
     @functools.cached_property
     def _run(self) -> Run:
-        return train(self.config, progress=False)
+        return _train(self.config)
 
     @functools.cached_property
     def _rollout(self) -> Rollout:

@@ -49,16 +49,17 @@ class MatchTheSign(environment.Environment):
 class Fussy(gymnasium.Env):
     """A Python env with a Dict observation and actions of two elements, which checks each action.
 
-    Its Box is not centred on zero, and its choices have a mask.
+    Its Box is not centred on zero, and its choices have a mask. With `single`, it has one choice.
     """
 
-    def __init__(self, continuous: bool = False) -> None:
-        parts: dict[str, Any] = {"time": gymnasium.spaces.Box(0, 3, (1,))}
+    def __init__(self, continuous: bool = False, single: bool = False) -> None:
+        spaces, self.choices = gymnasium.spaces, 3 if single else 5
+        parts: dict[str, Any] = {"time": spaces.Box(0, 3, (1,))}
         if continuous:
-            self.action_space = gymnasium.spaces.Box(1, 5, (2,))
+            self.action_space = spaces.Box(1, 5, (2,))
         else:
-            self.action_space = gymnasium.spaces.MultiDiscrete([3, 2])
-            parts["action_mask"] = gymnasium.spaces.MultiBinary(5)
+            self.action_space = spaces.Discrete(3) if single else spaces.MultiDiscrete([3, 2])
+            parts["action_mask"] = spaces.MultiBinary(self.choices)
         self.observation_space, self.continuous = gymnasium.spaces.Dict(parts), continuous
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -67,7 +68,7 @@ class Fussy(gymnasium.Env):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        forbidden = not self.continuous and action[0] == self.forbidden
+        forbidden = not self.continuous and np.ravel(action)[0] == self.forbidden
         if forbidden or not self.action_space.contains(action):
             raise ValueError(f"the agent chose {action}, which the space or the mask forbids")
         self.time += 1
@@ -75,5 +76,5 @@ class Fussy(gymnasium.Env):
 
     def _observe(self) -> dict[str, np.ndarray]:
         self.forbidden, time = self.np_random.integers(3), np.array([self.time], np.float32)
-        mask = (np.arange(5) != self.forbidden).astype(np.int8)
+        mask = (np.arange(self.choices) != self.forbidden).astype(np.int8)
         return {"time": time} if self.continuous else {"time": time, "action_mask": mask}

@@ -108,10 +108,11 @@ class Agent:
     Attributes:
         keys: The agent's own config keys, by name: each a `Key`, or just its default.
         defaults: Defaults for other keys of `agent`, `network` and `collect`, by dotted key.
-        actions: The actions that it can take: "any", "discrete", "bounded" or "squashed"; or a
-            static method that returns one of these for the `agent` section. The last two need a
-            Box with finite bounds, onto which jaxrl maps -1 to 1. With "squashed", the agent's
-            action is any number, and passes through tanh first.
+        actions: The actions that it can take: "any", "discrete" (a MultiDiscrete too), "choice"
+            (only a single Discrete), "bounded" or "squashed"; or a static method that returns one
+            of these for the `agent` section. The last two need a Box with finite bounds, onto which
+            jaxrl maps -1 to 1. With "squashed", the agent's action is any number, and passes
+            through tanh first.
         composite_actions: Whether it also takes a Dict or Tuple of action spaces, as `Hybrid`
             describes.
         warn_above: For a logged value, by its name: a limit, and the warning that the user gets
@@ -131,7 +132,8 @@ class Agent:
 
     def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
         self.config = config
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
 
     def networks(self) -> Network | Mapping[str, Network]:
         """The agent's one network, or several by name. The first is the one that acts."""

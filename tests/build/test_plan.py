@@ -29,6 +29,10 @@ from tests.probes import Torso, config_for, flat_weights
             {"agent.target_tau": 0.01, "stop": {"env_steps": None, "episodes": 3000}},
             "lags by about 50,000",
         ),
+        (
+            {"agent.target_every_env_steps": 1, "agent.target_tau": 0.0005},
+            "Raise agent.target_tau, or the budget",
+        ),
         ({"agent.env_steps_per_update": 35}, "only 1,771 gradient steps"),
         ({"agent.warmup_env_steps": 80_000}, "Warm-up lasts 80,000 env steps and the run 72,000"),
         (

@@ -59,3 +59,16 @@ FAULTS = {
 def test_a_check_finds_the_fault_that_it_is_for(check):
     with pytest.raises(jaxrl.JaxrlError, match=f"Mine fails these checks:\n  {check}, with"):
         check_agent(variant(**FAULTS[check]), skip=set(CHECKS) - {check})
+
+
+def one_choice(self, outputs, mask, noise, settings):
+    logits = outputs["policy"] + (0 if noise is None else noise)
+    return jnp.where(mask, logits, -jnp.inf).argmax(-1, keepdims=True)
+
+
+def test_an_agent_of_a_single_choice_is_told_to_say_so_and_then_passes(capsys):
+    skip = set(CHECKS) - {"python_env"}
+    with pytest.raises(jaxrl.JaxrlError, match=r'python_env, .*set its actions to "choice"'):
+        check_agent(variant(act=one_choice, actions="discrete"), skip=skip)
+    assert check_agent(variant(act=one_choice, actions="choice"), skip=skip) == ["python_env"]
+    assert "Warning" not in capsys.readouterr().err

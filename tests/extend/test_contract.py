@@ -5,10 +5,11 @@ import optax
 import pytest
 
 import jaxrl
+from jaxrl.build.explanation import explain
 from jaxrl.extend import Key, Network, ReplayAgent, Update
 from tests.extend.agents import Reinforce, variant
 from tests.pages import plan_of
-from tests.probes import config_for
+from tests.probes import Masked, config_for
 
 HEADS = {"policy": 2, "value": 1}
 
@@ -43,6 +44,8 @@ MISTAKES = {
     "key": ({"keys": {"gamma": 0.5}}, 'put "agent.gamma" in Mine.defaults'),
     "default": ({"keys": {"size": Key(0, low=1)}}, "Mine's default for size"),
     "defaults": ({"defaults": {"gamma": 0.5}}, "mean agent.gamma"),
+    "singular": ({"default": {"agent.gamma": 0.5}}, "Mine.default is not read. Call it defaults"),
+    "no_head": ({"loss": lambda self, o, *_: o["logits"]}, "KeyError.*network: policy and value"),
     "bounded": ({"actions": "bounded"}, "Discrete"),
 }
 
@@ -52,6 +55,17 @@ def test_a_mistake_in_an_agent_is_named(mistake):
     changes, message = MISTAKES[mistake]
     with pytest.raises(jaxrl.ConfigError, match=f"(?s)agent.name: .*{message}"):
         plan_of(config_for(variant(**changes)))
+
+
+def test_an_agent_of_a_single_choice_is_refused_several():
+    with pytest.raises(jaxrl.ConfigError, match="Mine makes a single choice"):
+        plan_of(config_for(variant(actions="choice"), {"env": {"id": Masked}}))
+
+
+def test_a_network_that_no_update_trains_is_named():
+    networks = {"actor": Network(HEADS), "spare": Network({"q": 1})}
+    agent = variant(networks=returning(networks), updates=returning([Update("actor")]))
+    assert "No update trains spare" in explain(plan_of(config_for(agent)), short=True)
 
 
 def wide(outputs, sample, settings):

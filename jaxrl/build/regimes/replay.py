@@ -27,6 +27,7 @@ from jaxrl.ops.tables import HostMemory
 
 _FEW_GRADIENT_STEPS = 5000
 _SPARSE_UPDATES = 16  # env steps per gradient step
+_SOFT_INTERVAL = 50  # env steps; a target that is copied more often than this steadies nothing
 _LARGE_LAG = 0.02  # of the steps after warm-up; a value spreads back about one step per lag
 # A block that ends early, as at a log point, has been planned in full. A CPU pays for that.
 _LONGEST_BLOCK, _LONGEST_CPU_BLOCK = 64, 16
@@ -157,10 +158,11 @@ class ReplayPlanner(Planner):
             f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps "
             f"{agent.target_every_env_steps:,} / target_tau {tau:g})"
         )
-        lag_fix = (
-            f"{'Set agent.target_tau to 1, or lower' if tau < 1 else 'Lower'} "
-            "agent.target_every_env_steps."
-        )
+        lag_fix = "Lower agent.target_every_env_steps."
+        if tau < 1 and agent.target_every_env_steps < _SOFT_INTERVAL:
+            lag_fix = "Raise agent.target_tau, or the budget."
+        elif tau < 1:
+            lag_fix = "Set agent.target_tau to 1, or lower agent.target_every_env_steps."
         if counts.env_steps is None or counts.gradient_steps is None:
             # The run's length is not known, so only what is large for any run is reported.
             if tau < 1 and lag > 20_000:
@@ -186,8 +188,8 @@ class ReplayPlanner(Planner):
         if counts.gradient_steps < _FEW_GRADIENT_STEPS:
             yield (
                 f"The run makes only {counts.gradient_steps:,} gradient steps, one per "
-                f"{agent.env_steps_per_update:g} env steps. Lower agent.env_steps_per_update, or "
-                "raise the budget."
+                f"{counted(agent.env_steps_per_update, 'env step')}. Lower "
+                "agent.env_steps_per_update, or raise the budget."
             )
 
     def iteration(self) -> dict[str, Any]:
