@@ -3,7 +3,7 @@
 The rest of jaxrl imports only the names below, and each could be replaced by plain JAX:
 
 - `product` is a matrix product, in the form that a CPU runs fastest.
-- `convolution` is a convolution whose gradient stays fast inside a loop.
+- `convolution` is a convolution that stays fast inside a loop, and for a large batch.
 - `jit_small` is `jax.jit` for a cheap function that is called very often.
 - `transcribe` turns a cheap function into NumPy calls, or declines.
 - `unfused` calls a function so that XLA fuses nothing into or out of it.
