@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,6 +120,10 @@ class JaxprWalk:
         return [found] if isinstance(found, Tensor) else found
 
     def _cond(self, params: Any, results: list[Any], operands: list[Tensor]) -> list[Tensor]:
+        if platforms := params.get("branches_platforms"):  # from `lax.platform_dependent`
+            own = (names is None or "cuda" in names for names in platforms)
+            for branch in itertools.compress(params["branches"], own):
+                return self.run(branch, operands[1:])
         which, *given = (x.settled(shared=True) for x in operands)
         variables, number = Variables(self.listing, results), which.read(0)
         for i, branch in enumerate(params["branches"]):
