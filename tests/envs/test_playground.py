@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.build.groups import EnvCache, make_groups
+from jaxrl.config.sweeps import members
 from jaxrl.envs.drawing import record_episode
 from jaxrl.envs.simulator import Pose
 from jaxrl.errors import ConfigError
@@ -105,6 +107,8 @@ def test_the_manual_leads_to_a_policy_that_runs_without_jax(
     go1_without_its_looks, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    # A whole plan would compile the walking robot, to see whether its 8,192 envs fit in memory.
+    monkeypatch.setattr(pages, "plan_of", lambda config: make_groups(members(config), EnvCache()))
     pages.follow(pages.ROOT / "docs/robots.md", in_full=True)
     assert jaxrl.load("runs/balance").summary[0]["eval_return"] > 950
     alone = "import sys, control; assert not {'jax', 'jaxrl'} & set(sys.modules)"
