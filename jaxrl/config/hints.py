@@ -17,6 +17,7 @@ FOREIGN = {
     "agent.name": "algo algorithm run",
     "agent.learning_rate": "lr lr_schedule anneal_lr policy_lr actor_lr",
     "agent.gamma": "discounting discount",
+    "env.frame_stack": "n_stack stack_size stack_num framestack",
     "agent.reward_scale": "reward_scaling",
     "agent.max_grad_norm": "grad_clip",
     "agent.epochs": (

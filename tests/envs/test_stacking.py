@@ -10,6 +10,7 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs import make_env
+from jaxrl.envs.drawing import record_episode
 from jaxrl.networks.images import layouts
 from tests.probes import Masked, Numbered, config_for, flat_weights
 
@@ -65,6 +66,17 @@ def test_replay_gives_the_stacks_of_one_episode_and_resumes(tmp_path, capsys, mo
 def test_a_frame_decides_what_is_an_image():
     found = layouts("auto", [(8, 5), (8, 10, 20), (8, 10, 20, 3), (8, 3, 10, 20)], frame_stack=8)
     assert [each and each.size for each in found] == [None, (10, 20, 8), *[(10, 20, 24)] * 2]
+
+
+def test_a_drawn_episode_acts_on_stacks():
+    class Drawn(Numbered):
+        def render(self):
+            return np.eye(4)
+
+    env = {"id": Drawn, "kwargs": {"length": 6}, "frame_stack": 2, "action_repeat": 2}
+    env, seen = make_env(config_for("ppo", {"env": env}).env), []
+    record_episode(env, {}, lambda obs: seen.append(obs.ravel().tolist()) or 0, 0, 9)
+    assert seen == [[0, 0], [0, 2], [2, 4]]
 
 
 class Screen(Numbered):
