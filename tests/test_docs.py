@@ -107,7 +107,9 @@ def test_the_trading_example_trains():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.suites] * bool(re.search("brax|playground", name)))
+        pytest.param(
+            name, marks=[pytest.mark.suites] * bool(re.search("brax|playground|cheetah", name))
+        )
         for name in presets()
     ],
 )

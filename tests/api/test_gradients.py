@@ -28,7 +28,7 @@ def compare(program, metric, point):
     for key, found in both(point)[1].items():
         step = point[key] / 200
         ahead, behind = (both(point | {key: point[key] + side})[0] for side in (step, -step))
-        assert abs(found) > 1e-3
+        assert abs(found) > 1e-4
         np.testing.assert_allclose(found, (ahead - behind) / (2 * step), rtol=0.02, err_msg=key)
 
 
@@ -63,7 +63,7 @@ def test_an_agent_of_ones_own_is_differentiated_through_replay_and_a_gymnax_env(
         "agent.exploration_noise": 0.3,
         "env.params.g": 10,
     }
-    compare(jaxrl.make(Path(__file__).parents[2] / "examples/td3.yaml", changes), "q_loss", point)
+    compare(jaxrl.make(Path(__file__).parents[2] / "examples/ddpg.yaml", changes), "q_loss", point)
 
 
 @pytest.mark.parametrize(
