@@ -72,7 +72,7 @@ def _largest_copied(accelerator: bool) -> int:
 def writing_bytes(sizes: Sequence[int], accelerator: bool) -> int:
     """The host memory that writing arrays of these sizes takes, as they are and compressed."""
     small = [size for size in sizes if size <= _largest_copied(accelerator)]
-    return 2 * sum(small) + 3 * _WRITES * _BLOCK * (len(small) < len(sizes))
+    return 2 * sum(small) + 5 * _WRITES * _BLOCK * (len(small) < len(sizes))
 
 
 def _large_folder(folder: Path, name: str) -> Path:
