@@ -126,12 +126,9 @@ def section_of(definition: Any) -> type[AgentConfig]:
 
 def _inherited(definition: Any, attribute: str) -> dict[str, Any]:
     """A dict that the agent and the agents it derives from each add to."""
-    if isinstance(vars(definition).get(attribute[:-1]), Mapping) and attribute not in vars(
-        definition
-    ):
-        raise Conflict(
-            "name", f"{definition.__name__}.{attribute[:-1]} is not read. Call it {attribute}"
-        )
+    own, singular = vars(definition), attribute.removesuffix("s")
+    if isinstance(own.get(singular), Mapping) and attribute not in own:
+        raise Conflict("name", f"{definition.__name__}.{singular} is not read. Call it {attribute}")
     parts = [vars(each).get(attribute, {}) for each in reversed(definition.__mro__)]
     if not all(isinstance(part, Mapping) for part in parts):
         raise Conflict("name", f"{definition.__name__}.{attribute} must be a dict")
