@@ -19,7 +19,8 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
-from jaxrl.core.spaces import REVISION, Composite, EnvSpec, box_size, is_bounded, is_off_centre
+from jaxrl.core.actions import is_bounded, is_off_centre
+from jaxrl.core.spaces import REVISION, Composite, EnvSpec, box_size
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import Env, HostEnv
 from jaxrl.envs.revisions import at_revision

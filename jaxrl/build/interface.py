@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxrl.build.groups import first_bounds
 from jaxrl.config.schema import Config
-from jaxrl.core.spaces import Box, Space, action_frame, box_size
+from jaxrl.core.actions import action_frame
+from jaxrl.core.spaces import Box, Space, box_size
 from jaxrl.envs.protocol import Env
 from jaxrl.learning.actor import NetworkActor, is_scaled
 from jaxrl.networks.images import ImageLayout, layouts

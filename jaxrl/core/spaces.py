@@ -21,7 +21,7 @@ ACTION_MASK = "action_mask"
 # weights mean nothing under another. `envs/revisions.py` lists the differences.
 REVISION = 2
 # Envs write "no bound" as infinity or as their dtype's largest value.
-UNBOUNDED, _UNBOUNDED_INTEGER = 1e18, 2e9
+UNBOUNDED = 1e18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -259,98 +259,6 @@ def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str,
             ends = (0, 1) if space.dtype == "bool" else _integer_range(space.dtype)
             return f"that holds {value[wrong].flat[0]}", "whole numbers from {} to {}".format(*ends)
     return None
-
-
-def _largest_bound(space: ActionSpace) -> Any:
-    if isinstance(space, Composite):
-        parts = leaves(space.parts)
-        return np.array([_largest_bound(x) for x in parts for _ in range(box_size(x))], np.float32)
-    return _UNBOUNDED_INTEGER if space.dtype in ("int32", "uint32") else UNBOUNDED
-
-
-def is_bounded(space: ActionSpace, bounds: tuple[Any, Any]) -> Any:
-    """Which elements of a Box action have both bounds, from its flat bounds `[A]`."""
-    return (bounds[0] > -_largest_bound(space)) & (bounds[1] < _largest_bound(space))
-
-
-def action_frame(space: ActionSpace, bounds: tuple[Any, Any]) -> tuple[Any, Any]:
-    """The centre and the half width of each element of a Box action, from its flat bounds `[A]`.
-
-    An element that lacks a bound is centred on its value nearest to zero, with a half width of 1.
-    """
-    low, high = (bound.clip(-_largest_bound(space), _largest_bound(space)) for bound in bounds)
-    bounded = is_bounded(space, (low, high))
-    nearest = low.clip(min=0) + high.clip(max=0)
-    return bounded * (low + high) / 2 + ~bounded * nearest, bounded * (high - low) / 2 + ~bounded
-
-
-def is_off_centre(space: ActionSpace, bounds: tuple[Any, Any]) -> bool:
-    """Whether a policy that starts at zero would start away from the middle of these bounds."""
-    return bool(action_frame(space, (np.asarray(bounds[0]), np.asarray(bounds[1])))[0].any())
-
-
-def action_mapping(space: ActionSpace, bounds: tuple[Any, Any] | None) -> Callable[[Any], Any]:
-    """The function from an agent's flat action `[..., A]` to the env's, in NumPy or in JAX.
-
-    A choice is offset by its start. A Box action is squashed and rescaled if the space says so,
-    clipped to `bounds`, and rounded if the space holds integers. A `Composite` gives its dicts and
-    tuples.
-    """
-    if isinstance(space, Composite):
-        return _composite_mapping(space, bounds)
-    if isinstance(space, Discrete):
-        starts = np.asarray(space.starts, np.int32) if any(space.starts) else None
-        return lambda action: (action if starts is None else action + starts).reshape(
-            action.shape[:-1] + space.shape
-        )
-    assert bounds is not None
-    frame = action_frame(space, bounds) if space.rescaled else None
-
-    def to_box(action: Any) -> Any:
-        if space.squashed:
-            action = action.__array_namespace__().tanh(action)
-        if frame is not None:
-            action = frame[0] + frame[1] * action
-        action = action.clip(*bounds)
-        if space.dtype != "float32":
-            action = cast_action(action, np.dtype(space.dtype))
-        return action.reshape(action.shape[:-1] + space.shape)
-
-    return to_box
-
-
-def _composite_mapping(space: Composite, bounds: Any) -> Callable[[Any], Any]:
-    choices, numbers = 0, 0  # the elements of each kind that earlier parts have taken
-
-    def mapping(part: Space) -> Callable[[Any], Any]:
-        nonlocal choices, numbers
-        if isinstance(part, Discrete):
-            to_env = action_mapping(part, None)
-            own = slice(choices, choices := choices + len(part.sizes))
-            return lambda action: to_env(action[..., own].astype(np.int32))
-        part = dataclasses.replace(part, rescaled=space.rescaled, squashed=space.squashed)
-        own, start = slice(numbers, numbers := numbers + part.size), len(space.sizes)
-        to_env = action_mapping(part, (bounds[0][own], bounds[1][own]))
-        return lambda action: to_env(action[..., start + own.start : start + own.stop])
-
-    mappings = map_leaves(mapping, space.parts)
-    return lambda action: map_leaves(lambda to_env: to_env(action), mappings)
-
-
-def env_action(space: ActionSpace, action: Any, bounds: tuple[Any, Any] | None) -> Any:
-    """Turn an agent's flat action `[..., A]` into the env's, as `action_mapping` describes."""
-    return action_mapping(space, bounds)(action)
-
-
-def cast_action(action: Any, dtype: np.dtype) -> Any:
-    """`action` in `dtype`, as the nearest whole numbers if that holds no fractions."""
-    rounds = dtype.kind in "biu" and action.dtype.kind == "f"
-    return (action.round() if rounds else action).astype(dtype)
-
-
-def rows_of(actions: Any, rows: Any) -> Any:
-    """`actions[rows]`, also for a dict or tuple of arrays."""
-    return map_leaves(lambda x: x[rows], actions)
 
 
 def _integer_range(dtype: str) -> tuple[int, int]:

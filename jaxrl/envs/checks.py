@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.spaces import ACTION_MASK, box_size, choice_sizes, env_action, flat_action
+from jaxrl.core.actions import env_action
+from jaxrl.core.spaces import ACTION_MASK, box_size, choice_sizes, flat_action
 from jaxrl.envs.construct import blame
 from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
 from jaxrl.envs.protocol import Params

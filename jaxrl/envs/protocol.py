@@ -1,6 +1,6 @@
 """The two interfaces that training sees: a JAX env, and a pool of Python envs.
 
-Both take actions as the env itself does (see `core.spaces.env_action`). Their observations have
+Both take actions as the env itself does (see `core.actions.env_action`). Their observations have
 exactly the containers, shapes and dtypes of `spec.observation`. Both report the true successor of a
 step, and never the first observation of the next episode in its place. `env.max_episode_steps`,
 `env.time_limit_is_terminal` and `env.wrappers` are already applied.

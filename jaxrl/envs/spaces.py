@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
+from jaxrl.core.actions import is_off_centre
 from jaxrl.core.spaces import (
     ACTION_MASK,
     REVISION,
@@ -28,7 +29,6 @@ from jaxrl.core.spaces import (
     SpaceTree,
     box_size,
     choice_sizes,
-    is_off_centre,
     leaves,
     map_leaves,
     named_leaves,

@@ -11,17 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.core.spaces import (
-    UNBOUNDED,
-    Box,
-    Discrete,
-    Space,
-    SpaceTree,
-    cast_action,
-    conform,
-    env_action,
-    misfit,
-)
+from jaxrl.core.actions import cast_action, env_action
+from jaxrl.core.spaces import UNBOUNDED, Box, Discrete, Space, SpaceTree, conform, misfit
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor

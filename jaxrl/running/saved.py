@@ -15,7 +15,8 @@ from jaxrl.build.plan import parameter_shapes
 from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
-from jaxrl.core.spaces import EnvSpec, action_frame, box_size
+from jaxrl.core.actions import action_frame
+from jaxrl.core.spaces import EnvSpec, box_size
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor

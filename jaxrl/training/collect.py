@@ -10,8 +10,8 @@ import jax
 from jax import Array
 
 from jaxrl import speedups
+from jaxrl.core.actions import env_action
 from jaxrl.core.control import scan, select
-from jaxrl.core.spaces import env_action
 from jaxrl.core.types import Actor, Forward, Outputs, Rollout, Settings, Weights
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.ops.rows import RowFormat

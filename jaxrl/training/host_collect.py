@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl.core.actions import action_mapping
 from jaxrl.core.control import select
-from jaxrl.core.spaces import action_mapping
 from jaxrl.core.types import Rollout, Weights
 from jaxrl.envs.protocol import SHAPING, EnvPool, StepOutcome
 from jaxrl.ops.rows import merge_axes

@@ -10,7 +10,8 @@ import pytest
 from scipy.stats import norm
 
 import jaxrl
-from jaxrl.core.spaces import Box, EnvSpec, env_action
+from jaxrl.core.actions import env_action
+from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.learning.batch import Sample
 from jaxrl.learning.steering import Steering
 from jaxrl.running.policy import exported

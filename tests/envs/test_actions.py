@@ -14,7 +14,8 @@ import jaxrl
 from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.core.spaces import EnvSpec, cast_action, env_action
+from jaxrl.core.actions import cast_action, env_action
+from jaxrl.core.spaces import EnvSpec
 from jaxrl.running import scoring
 from jaxrl.running.policy import exported
 from tests.envs import jax_envs

@@ -16,7 +16,8 @@ from scipy.stats import norm
 
 import jaxrl
 from jaxrl.build.agents import make_actor
-from jaxrl.core.spaces import EnvSpec, env_action
+from jaxrl.core.actions import env_action
+from jaxrl.core.spaces import EnvSpec
 from jaxrl.exporting.policies import to_onnx
 from jaxrl.extend import Hybrid
 from jaxrl.running.policy import exported

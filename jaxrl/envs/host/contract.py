@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.config.names import user_traceback
-from jaxrl.core.spaces import Space, SpaceTree, cast_action, conform, mask_parts, misfit
+from jaxrl.core.actions import cast_action
+from jaxrl.core.spaces import Space, SpaceTree, conform, mask_parts, misfit
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
 
 

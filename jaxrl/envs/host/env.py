@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core.actions import env_action
 from jaxrl.core.spaces import (
     ACTION_MASK,
     Box,
@@ -24,7 +25,6 @@ from jaxrl.core.spaces import (
     EnvSpec,
     box_size,
     choice_sizes,
-    env_action,
     flat_action,
     leaves,
     map_leaves,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.core.spaces import Box, rows_of
+from jaxrl.core.actions import rows_of
+from jaxrl.core.spaces import Box
 from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.host import contract, pickling
 from jaxrl.envs.host.autoreset import final_observation

@@ -18,7 +18,7 @@ import cloudpickle
 import jax
 import numpy as np
 
-from jaxrl.core.spaces import rows_of
+from jaxrl.core.actions import rows_of
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host.contract import Contract
 from jaxrl.envs.host.group import StepArrays

@@ -20,7 +20,8 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxrl.core.spaces import ACTION_MASK, Box, Space, conform, leaves, map_leaves, rows_of
+from jaxrl.core.actions import rows_of
+from jaxrl.core.spaces import ACTION_MASK, Box, Space, conform, leaves, map_leaves
 from jaxrl.envs.host import contract, pickling, vector_contract
 from jaxrl.envs.host.contract import Contract
 from jaxrl.envs.host.group import StepArrays, close
