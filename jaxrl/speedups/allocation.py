@@ -2,6 +2,7 @@
 
 XLA's CPU back end allocates a call's working memory anew each time. glibc gives a block of more
 than 32 MB straight back to the system, so every call would pay for all of its pages again.
+With several cores, XLA's own threads allocate, and glibc unmaps a thread's heap once it is empty.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import platform
 
 import jax
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the numbers of these options in malloc.h
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # the numbers of these options in malloc.h
 _LARGEST_KEPT = 2**27  # bytes; a call that needs more is too long for its pages to matter
+_THREAD_HEAP = 2**26  # bytes; with this much to be held in reserve, an empty one is kept
 
 
 def keep_freed_memory() -> None:
@@ -23,3 +25,4 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         if mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # glibc before 2.35 refuses
             mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
+            mallopt(_TOP_PAD, _THREAD_HEAP)
