@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxrl.config.values import suggestion
 from jaxrl.errors import ConfigError
@@ -86,8 +87,7 @@ def grid(series: Sequence[Series], metrics: Sequence[str], axis: str) -> list[li
 
     envs, bands = list(by_env(series)), [list(metrics)]
     if not metrics:
-        info = [name for name in _columns(series) if name.startswith("info_")][:_MOST_INFO]
-        small = present([*DIAGNOSTICS, *info]) if len(envs) <= _COLUMNS else []
+        small = present([*DIAGNOSTICS, *_telling_info(series)]) if len(envs) <= _COLUMNS else []
         bands = [present(RETURNS) or [RETURNS[0]], small]
     if (count := len(envs) * sum(map(len, bands))) > _MOST_PANELS:
         raise ConfigError(
@@ -103,6 +103,18 @@ def grid(series: Sequence[Series], metrics: Sequence[str], axis: str) -> list[li
 
 def _columns(series: Sequence[Series]) -> list[str]:
     return list(dict.fromkeys(name for each in series for name in each.rows))
+
+
+def _telling_info(series: Sequence[Series]) -> list[str]:
+    """The env's own figures. If they are many, constants are left out, then final values."""
+
+    def dullness(name: str) -> tuple[bool, bool]:
+        values = pd.concat(each.rows[name] for each in series if name in each.rows)
+        return values.nunique() < 2, name.endswith("_final")
+
+    info = [name for name in _columns(series) if name.startswith("info_")]
+    kept = sorted(info, key=dullness)[:_MOST_INFO]
+    return [name for name in info if name in kept]
 
 
 def _wrapped(panels: list[Panel]) -> list[list[Panel]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jaxrl.report.layout import MOST_CURVES, RETURNS, Panel
 from jaxrl.report.series import Series
 
 _WIDTH, _LINE = 10, 110  # of the figure, in inches and in characters
+_TICKS = 7  # the characters of a panel's width that its y axis takes
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -42,9 +44,11 @@ def _handles(looks: dict[str, dict[str, Any]]) -> list[Line2D]:
 
 
 def _broken(title: str, room: int) -> str:
-    """A title on lines of `room` characters. It breaks first after an env's prefix."""
-    parts = [title] if len(title) <= room else title.replace(":", ":\n").splitlines()
-    return "\n".join(textwrap.fill(part, room) for part in parts)
+    """A title on lines of `room` characters. It breaks after a prefix, or else after a word."""
+    lines = []
+    for part in [title] if len(title) <= room else re.split("(?<=[:/])", title):
+        lines += re.findall(rf".{{1,{room}}}$|.{{1,{room}}}(?<=[ _-])|.{{{room}}}", part)
+    return "\n".join(lines)
 
 
 def _draw(axes: Any, series: Sequence[Series], panel: Panel, looks: Any, smooth: int) -> None:
@@ -89,7 +93,7 @@ def figure(
         cells = list(itertools.accumulate(map(len, rows), max))
         grid = canvas.add_gridspec(len(rows), math.lcm(*cells), height_ratios=heights)
         for i, row in enumerate(rows):
-            span, room = grid.ncols // cells[i], int(0.95 * _LINE / cells[i])
+            span, room = grid.ncols // cells[i], _LINE // cells[i] - _TICKS
             for j, panel in enumerate(row):
                 axes = canvas.add_subplot(grid[i, j * span : (j + 1) * span])
                 own = [each for each in series if panel.env in (None, each.env)]

@@ -160,6 +160,21 @@ def test_each_env_has_its_panels_in_which_a_setting_keeps_its_colour(cli, tmp_pa
     assert status == 2 and "logged no entrpy. Did you mean entropy?" in err
 
 
+def test_an_envs_many_terms_are_chosen_by_what_they_show_and_titled_in_full(
+    cli, tmp_path, monkeypatch
+):
+    run = make_run(tmp_path / "run", [{}], 1, 3)
+    terms = [f"info_reward/penalty_on_action_number_{i}" for i in range(7)]
+    columns = {f"{name}{end}": [1, 2, 3] for name in terms for end in ("", "_final")}
+    pd.read_csv(run / "metrics.csv").assign(info_a=0, **columns).to_csv(run / "metrics.csv")
+    drawn = []
+    monkeypatch.setattr(plots.Figure, "savefig", lambda canvas, *_, **__: drawn.append(canvas))
+    assert cli("report", run, "--metric", *terms[:4]).status == cli("report", run).status == 0
+    titles = [axes.get_title("left") for axes in drawn[1].axes][2:]
+    assert [x.replace("\n", "") for x in titles] == [terms[0], f"{terms[0]}_final", *terms[1:]]
+    assert drawn[0].axes[0].get_title("left") == "info_reward/\npenalty_on_action_\nnumber_0"
+
+
 def test_the_keys_in_which_runs_differ_are_listed(cli, tmp_path, panels):
     configs = {
         "a": {"env.id": "A", "agent.epochs": 2, "env.kwargs.x": "<b>"},
