@@ -2,7 +2,7 @@
 
 python bench/scores.py [PRESET ...] [--seeds N]
 
-Each preset gets 8 seeds, except MinAtar's on a CPU, which get 3.
+Each preset gets 8 seeds. On a CPU, those that take minutes for a seed get 3.
 """
 
 import argparse
@@ -46,14 +46,17 @@ MINATAR = {
     "ppo_spaceinvaders": (168, "PureJaxRL about 168; gymnax-blines 132"),
     "pqn_freeway": (60, "gymnax-blines PPO 59"),
 }
-# These need the playground extra, and run only when they are named. CheetahRun needs a GPU.
-PLAYGROUND = {
+# These need MuJoCo or ale-py, and run only when they are named. CheetahRun and Pong need a GPU.
+BY_NAME = {
+    "sac_halfcheetah": (9600, "Zoo 9,535; CleanRL 9,635"),
+    "ppo_pong": (20, "CleanRL 20.8"),
     "ppo_playground_cartpole": (990, "Brax 999"),
     "sac_playground_cartpole": (990, "Brax 994"),
     "ppo_playground_cheetah": (800, "Brax 747"),
     "sac_playground_cheetah": (900, "Brax 905"),
 }
-ROWS |= MINATAR | PLAYGROUND
+ROWS |= MINATAR | BY_NAME
+SLOW = (*MINATAR, "sac_halfcheetah", "ppo_pong")
 CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
 
 
@@ -68,7 +71,7 @@ def on_a_cpu():
 
 
 def row(preset, seeds, control):
-    seeds = seeds or (3 if preset in MINATAR and on_a_cpu() else 8)
+    seeds = seeds or (3 if preset in SLOW and on_a_cpu() else 8)
     changes = {"seed": FIRST_SEED, "num_seeds": seeds} | (
         {"network.core": "none"} if control else {}
     )
@@ -103,7 +106,7 @@ if __name__ == "__main__":
     print(f"{common.hardware()}; {common.versions('jax', 'gymnax')}")
     cases = [
         (name, control)
-        for name in args.presets or [name for name in ROWS if name not in PLAYGROUND]
+        for name in args.presets or [name for name in ROWS if name not in BY_NAME]
         for control in (False, True)[: 1 + (name in CONTROLLED)]
     ]
     header = [
