@@ -34,7 +34,8 @@ def test_the_adapter_steps_as_the_task_itself_does():
     theirs = jax.jit(task.step)(state[0], action)
     _, _, ours = jax.jit(env.step)(key, state, action, {}, fresh)
     np.testing.assert_allclose(ours.next_obs, theirs.obs, rtol=1e-5)
-    assert {**ours.info, "": ours.reward} == pytest.approx({**theirs.metrics, "": theirs.reward})
+    assert ours.reward == pytest.approx(float(theirs.reward))
+    assert jax.tree.map(float, ours.info) == pytest.approx(jax.tree.map(float, theirs.metrics))
     assert env.time_limit({}) == 1000
 
 
