@@ -3,8 +3,9 @@
     python bench/brax_ppo.py PRESET [KEY=VALUE ...] [--seeds 3] [--unroll N]
 
 It needs the playground extra. Brax's arguments are worked out from the config. The sides take
-turns, and each run is a new process. Time counts from the end of the first iteration to the end of
-the last, which leaves out compilation and evaluation. CPU time is for a machine that is shared.
+turns, and each run is a new process with no compile cache. Time counts from the end of the first
+iteration to the end of the last, which leaves out compilation and evaluation. CPU time is for a
+machine that is shared.
 """
 
 import argparse
@@ -22,7 +23,8 @@ UNROLLS = {"ppo_brax_pendulum": 5, "ppo_brax_halfcheetah": 20}  # from Brax's tr
 
 
 def run_jaxrl(config, tick):
-    run, _ = common.train(config, {"log.every_iterations": 1, "callbacks": [lambda _: tick()]})
+    watching = {"log.every_iterations": 1, "callbacks": [lambda _: tick()]}
+    run, _ = common.train(config, watching | {"runtime.compile_cache": False})
     return run.summary[0]["eval_return"]
 
 

@@ -8,6 +8,7 @@ The rest of jaxrl imports only the names below, and each could be replaced by pl
 - `transcribe` turns a cheap function into NumPy calls, or declines.
 - `unfused` calls a function so that XLA fuses nothing into or out of it.
 - `keep_freed_memory` spares calls that need much working memory from mapping it anew.
+- `release_freed_memory` gives the system back what the compiler has used.
 - `plain_products` turns the first two into plain JAX, for a program that is to run elsewhere.
 - `fusible` rewrites a cheap function so that a GPU launches fewer kernels, except `as_written`.
 - `CPU_FLAGS` belong in `XLA_FLAGS` before JAX starts.
@@ -15,7 +16,7 @@ The rest of jaxrl imports only the names below, and each could be replaced by pl
 `python bench/speedups.py` measures what they gain. `unfused` is a part of the first three.
 """
 
-from jaxrl.speedups.allocation import keep_freed_memory
+from jaxrl.speedups.allocation import keep_freed_memory, release_freed_memory
 from jaxrl.speedups.convolutions import convolution
 from jaxrl.speedups.fusing import as_written, fusible
 from jaxrl.speedups.inlining import CPU_FLAGS, jit_small
@@ -32,6 +33,7 @@ __all__ = [
     "keep_freed_memory",
     "plain_products",
     "product",
+    "release_freed_memory",
     "transcribe",
     "unfused",
 ]

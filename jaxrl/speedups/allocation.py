@@ -1,8 +1,11 @@
-"""Keeping the memory of one call into XLA for the next.
+"""Telling glibc which freed memory to keep, and which to give back to the system.
 
 XLA's CPU back end allocates a call's working memory anew each time. glibc gives a block of more
 than 32 MB straight back to the system, so every call would pay for all of its pages again.
 With several cores, XLA's own threads allocate, and glibc unmaps a thread's heap once it is empty.
+
+The compiler has the opposite trouble. It frees hundreds of MB in small pieces between those that
+it keeps. glibc holds on to them, and the large arrays of training cannot use them.
 """
 
 from __future__ import annotations
@@ -26,3 +29,9 @@ def keep_freed_memory() -> None:
         if mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # glibc before 2.35 refuses
             mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
             mallopt(_TOP_PAD, _THREAD_HEAP)
+
+
+def release_freed_memory() -> None:
+    """Have glibc give the pages that this process has freed back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as Spec
 
+from jaxrl import speedups
 from jaxrl.core import counters
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch, Weights
@@ -110,6 +111,7 @@ class StatusPoint(NamedTuple):
 def beyond_arguments(traced: jax.stages.Traced) -> int:
     """The bytes that a call allocates on one device, by the compiler's account."""
     sizes: Any = traced.lower().compile().memory_analysis()
+    speedups.release_freed_memory()
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
@@ -246,7 +248,9 @@ class Program:
 
     def warm_up(self, state: State, hparams: HParams) -> tuple[State, Status]:
         """Compile, and read the status, without training."""
-        return self.run_chunk(state, hparams, self._standstill())
+        result = self.run_chunk(state, hparams, self._standstill())
+        speedups.release_freed_memory()
+        return result
 
     def clear_windows(self, state: State, which: np.ndarray) -> State:
         """Start a new log window for the members `which`."""
