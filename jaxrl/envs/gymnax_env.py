@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import gymnax
@@ -227,7 +228,9 @@ def _unknown_id(name: str) -> ConfigError:
     import gymnasium
 
     hint = suggestion(name, gymnax_ids())
-    if name in gymnasium.registry:
+    if game := re.fullmatch(r"ALE/(\w+)-v\d|(\w+)(?:NoFrameskip|Deterministic)-v\d", name):
+        hint = f" Did you mean atari:{game[1] or game[2]}?"
+    elif name in gymnasium.registry:
         hint = f" Did you mean gymnasium:{name}?"
     return ConfigError(
         f"env.id: gymnax has no env {name}.{hint} `jaxrl list envs` shows its ids. Others are "

@@ -187,8 +187,9 @@ class Agent:
         """
         if "value" not in outputs:
             raise ConfigError(
-                f"{type(self).__name__} has no value of a state, since its acting network has no "
-                'head "value". An agent of your own can add one, or a method value(outputs, mask).'
+                f"{type(self).__name__} has no value of a state, since the network that acts does "
+                'not estimate one. To give an agent of your own one, add a head "value" or a '
+                "method value(outputs, mask)."
             )
         return outputs["value"][..., 0]
 

@@ -78,6 +78,8 @@ def test_masks_and_gymnasium_spaces():
     [
         ("cartpole-v1", {}, "^env.id: .*Did you mean CartPole-v1"),
         ("Blackjack-v1", {}, "^env.id: .*Did you mean gymnasium:Blackjack-v1"),
+        ("ALE/Pong-v5", {}, r"^env.id: .*Did you mean atari:Pong\?"),
+        ("MsPacmanNoFrameskip-v4", {}, r"^env.id: .*Did you mean atari:MsPacman\?"),
         ("builtins:dict", {}, "^env.id: .*no reset and step"),
         ("CartPole-v1", {"params": {"gravty": 1}}, "^env.params.gravty: .*Did you mean gravity"),
         ("CartPole-v1", {"params": {"gravity": "low"}}, "^env.params.gravity: expected"),
