@@ -36,7 +36,7 @@ RANGE_WARNING = {
     "outside_value_range": (
         1e-3,
         "Some returns lie outside agent.value_range, so their values are clipped to it. The column "
-        "outside_value_range has their share. Widen the range to the lowest and the highest reward "
+        "outside_value_range has their share. Widen the range to cover 0 and every reward "
         "times reward_scale / (1 - gamma), or lower agent.reward_scale.",
     )
 }
