@@ -23,7 +23,7 @@ from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
 from jaxrl.running.policy import Policy
-from jaxrl.running.resuming import first_weights
+from jaxrl.running.warm_start import first_weights
 from jaxrl.training import member
 from jaxrl.training.population import Population
 from jaxrl.training.setup import env_params

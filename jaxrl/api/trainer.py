@@ -21,7 +21,7 @@ from jaxrl.core.types import Minibatch
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
 from jaxrl.running.policy import Policy
-from jaxrl.running.resuming import first_weights
+from jaxrl.running.warm_start import first_weights
 from jaxrl.training.population import Population
 from jaxrl.training.program import MemberStats, StatusPoint
 from jaxrl.training.setup import env_params

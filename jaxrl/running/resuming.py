@@ -1,4 +1,4 @@
-"""Which changes a run's saved state can take, and weights from an earlier run."""
+"""Which changes a run's saved state can take."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from jaxrl.config.loading import Overrides, Source, load_layer, load_record
 from jaxrl.config.schema import Config, has_budget
 from jaxrl.config.sections import Budget, RuntimeConfig
 from jaxrl.config.stored import changed_keys
-from jaxrl.config.sweeps import members, resolved_data, to_data, validate_with_sweep
+from jaxrl.config.sweeps import resolved_data, validate_with_sweep
 from jaxrl.config.values import Schedule, shown
-from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.ops import tables
 from jaxrl.running.history import MemberHistory
@@ -212,34 +211,3 @@ def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
     ):
         warn(f"{folder.config} has been edited since training, and these edits apply:{changes}")
     return Policies.in_folder(folder, config, layout, warn)
-
-
-def first_weights(batch: MemberBatch, warn: Callable[[str], None]) -> Weights | None:
-    """Those that `init_from` names."""
-    config, origin = batch.group.config, batch.group.config.init_from
-    if origin is None:
-        return None
-    try:
-        policies = open_policies(RunFolder.existing(origin.run), warn)
-        policy = policies.get(origin.member, origin.best)
-        source = members(policies.config, imports=False)[origin.member].config
-        pairs: list[tuple[str, Any, Any]] = [
-            (f"network.{key}", getattr(source.network, key), getattr(config.network, key))
-            for key in ("activation", "image_layout", "scale_images", "actor_inputs")
-        ]
-        for key in ("normalize_observations", "normalize_rewards", "squash"):
-            pairs.append(
-                (
-                    f"agent.{key}",
-                    getattr(source.agent, key, False),
-                    getattr(config.agent, key, False),
-                )
-            )
-        for key, theirs, ours in pairs:
-            if theirs != ours:
-                raise ConfigError(
-                    f"that run has {key} {shown(to_data(theirs))}. Set the same here."
-                )
-        return policy.starting_weights(batch)
-    except ConfigError as error:
-        raise ConfigError(f"init_from: {error}") from None

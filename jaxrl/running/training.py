@@ -29,6 +29,7 @@ from jaxrl.running.display import Display
 from jaxrl.running.driver import Driver, stop_rules
 from jaxrl.running.recorder import Recorder, blank_record
 from jaxrl.running.signals import Interruption
+from jaxrl.running.warm_start import first_weights
 from jaxrl.storage import documents, files, table
 from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl.storage.folder import RunFolder
@@ -89,7 +90,7 @@ def run(
             table.check_log(resumed.metrics)
         checkpoints = _checkpoints(resumed, batches, layout, display)
         weights = [
-            None if c else resuming.first_weights(b, display.warn)
+            None if c else first_weights(b, display.warn)
             for b, c in zip(batches, checkpoints, strict=True)
         ]
         plan = make_plan(batches)

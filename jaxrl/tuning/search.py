@@ -23,10 +23,11 @@ from jaxrl.config.sweeps import Member, layer_of, point_at
 from jaxrl.config.validation import config_warnings, located
 from jaxrl.config.values import values_of
 from jaxrl.errors import ConfigError, EnvError, JaxrlError
-from jaxrl.running import resuming, training
+from jaxrl.running import training
 from jaxrl.running.callbacks import callbacks_of
 from jaxrl.running.display import Display
 from jaxrl.running.signals import Interruption
+from jaxrl.running.warm_start import first_weights
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
 from jaxrl.tuning.space import SearchSpace
@@ -76,7 +77,7 @@ class Search:
 
     def _train(self, batch: MemberBatch) -> list[dict[str, Any]]:
         """Train a batch, and return each member's summary, or a `failure` if the env raised."""
-        weights = [resuming.first_weights(batch, self.display.warn)]
+        weights = [first_weights(batch, self.display.warn)]
         try:
             outcome = training.train_batches(
                 self.space.config, [batch], None, self.display, self.interruption, weights=weights
