@@ -181,6 +181,11 @@ def input_spaces(policy: Policy) -> tuple[SpaceTree, Box]:
     return policy._actor.acting_space, Box((policy._actor.carry_size,))
 
 
+def action_space(policy: Policy) -> tuple[SpaceTree, Any]:
+    """The space of a policy's actions, and the lowest and highest values of any Box in it."""
+    return policy._actor.spec.action, policy._bounds
+
+
 def nudged(policy: Policy, share: float, random: np.random.Generator) -> Policy:
     """The policy with each weight changed at random, by about that share of itself.
 
@@ -196,11 +201,14 @@ def nudged(policy: Policy, share: float, random: np.random.Generator) -> Policy:
     return other
 
 
-def exported(policy: Policy) -> bytes:
-    """Serialise the greedy policy and its weights with `jax.export`, for batches of any size."""
-    (batch,) = jax.export.symbolic_shape("batch")
+def exported(policy: Policy, batch: int | None = None) -> bytes:
+    """Serialise the greedy policy and its weights with `jax.export`.
+
+    It takes batches of the size `batch`, or of any size if that is None.
+    """
+    rows = batch or jax.export.symbolic_shape("batch")[0]
     obs, carry = jax.tree.map(
-        lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype), input_spaces(policy)
+        lambda space: jax.ShapeDtypeStruct((rows, *space.shape), space.dtype), input_spaces(policy)
     )
     act = jax.jit(jax.vmap(lambda obs, carry: policy(obs, carry)))
     limit = jax.config.jax_traceback_in_locations_limit  # type: ignore[attr-defined]
