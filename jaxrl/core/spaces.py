@@ -19,7 +19,7 @@ from jaxrl.errors import ConfigError
 ACTION_MASK = "action_mask"
 # How an env's declarations are read. A run keeps the revision that it began with, since its
 # weights mean nothing under another. `envs/revisions.py` lists the differences.
-REVISION = 2
+REVISION = 3
 # Envs write "no bound" as infinity or as their dtype's largest value.
 UNBOUNDED = 1e18
 
