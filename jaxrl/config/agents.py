@@ -83,7 +83,8 @@ class AgentConfig(Section):
     """A function `(outputs, sample, settings) -> (loss, {name: value})`, named like an env. Its
     loss is added to the agent's, and its values are logged."""
     normalize_observations: Flag = False
-    """Standardise observations by their running mean and variance, then clip them to ±10."""
+    """Standardise observations by their running mean and variance, then clip them to ±10. An input
+    that has never varied is 0."""
     reward_scale: Positive = 1.0
     """Rewards are multiplied by this for learning. Logged returns stay raw."""
     sequence_length: Annotated[int, count()] = 32

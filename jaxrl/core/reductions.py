@@ -24,6 +24,11 @@ def tally(values: Array, valid: Array | bool = True) -> Array:
     return jnp.stack([masked_sum(jnp.float32(values), valid), valid.sum(dtype=jnp.float32)])
 
 
+def rounding_variance(mean: Array) -> Array:
+    """The variance that float32's rounding alone can give to numbers with this mean."""
+    return jnp.square(jnp.finfo(jnp.float32).eps * mean)
+
+
 @dataclasses.dataclass(frozen=True)
 class Shards:
     """The devices over which one member's envs are split. With one, nothing is communicated."""
@@ -40,8 +45,14 @@ class Shards:
         return lax.pmax(tree, ENV_AXIS) if self.count > 1 else tree
 
     def moments(self, values: Array, valid: Array) -> tuple[Array, Array, Array]:
-        """The count, mean and variance of the valid values."""
+        """The count, mean and variance of the valid values.
+
+        Values that are equal but for rounding have a variance of exactly 0.
+        """
         count, total = self.sum((valid.sum(dtype=jnp.float32), masked_sum(values, valid)))
         mean = total / jnp.maximum(count, 1)
-        squares = self.sum(masked_sum(jnp.square(values - mean), valid))
-        return count, mean, squares / jnp.maximum(count, 1)
+        sums = self.sum([masked_sum(x, valid) for x in (values - mean, jnp.square(values - mean))])
+        error, variance = (x / jnp.maximum(count, 1) for x in sums)
+        # The rounding error of a long sum would pass for a spread, so it is measured and taken out.
+        equal = variance - 1.001 * jnp.square(error) <= rounding_variance(mean)
+        return count, jnp.where(equal, mean + error, mean), jnp.where(equal, 0.0, variance)

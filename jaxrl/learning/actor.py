@@ -206,7 +206,7 @@ class NetworkActor:
         """Add a rollout to the observation statistics."""
         leaves = jax.tree.leaves(self.encoded(rollout.obs, {}))
         moments = {
-            name: normalization.update_moments(running, leaves[int(name)], rollout.valid, shards)
+            name: normalization.update_inputs(running, leaves[int(name)], rollout.valid, shards)
             for name, running in weights.observations.items()
         }
         return weights._replace(observations=moments)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.reductions import Shards
+from jaxrl.core.reductions import Shards, masked_sum, rounding_variance
 from jaxrl.core.types import Moments
 
 CLIP = 10.0
+# Stands for the variance of an input that has never varied, and so makes that input 0.
+UNVARIED = 2.0**120
+_LEAST_VARIANCE = 1e-15  # an input with less is under a thousandth of unit scale once standardised
+_LARGEST_REWARD = 4.0  # in the mean over a rollout, once normalised
 
 
 def init_moments(shape: tuple[int, ...]) -> Moments:
@@ -32,6 +36,28 @@ def update_moments(old: Moments, values: Array, valid: Array, shards: Shards) ->
         (1 - share) * old.variance + share * variance + share * (1 - share) * jnp.square(shift)
     )
     return Moments(old.samples + count, old.mean + share * shift, variance)
+
+
+def update_inputs(old: Moments, values: Array, valid: Array, shards: Shards) -> Moments:
+    """`update_moments` for a network's inputs, with `UNVARIED` for each that has had one value.
+
+    The network has learnt nothing about such an input. Divided by a deviation of almost 0, its
+    slightest change would decide the action.
+    """
+    known = old._replace(variance=jnp.where(old.variance == UNVARIED, 0.0, old.variance))
+    new = update_moments(known, values, valid, shards)
+    unvaried = new.variance <= rounding_variance(new.mean) + _LEAST_VARIANCE
+    return new._replace(variance=jnp.where(unvaried, UNVARIED, new.variance))
+
+
+def with_room_for(returns: Moments, reward: Array, valid: Array, shards: Shards) -> Moments:
+    """The statistics of the returns, widened if ordinary rewards would be clipped once divided.
+
+    That happens if the returns hardly vary, as when each episode is one step that pays about 100.
+    """
+    size, count = shards.sum((masked_sum(jnp.abs(reward), valid), valid.sum(dtype=jnp.float32)))
+    least = size / jnp.maximum(count, 1) / _LARGEST_REWARD
+    return returns._replace(variance=jnp.maximum(returns.variance, jnp.square(least)))
 
 
 def deviation(moments: Moments) -> Array:

@@ -44,7 +44,8 @@ class Policy:
         They are a named tuple of `samples` (how many observations were seen), `mean` and
         `variance`; the last two have the shape of one observation. The network sees
         `clip((x - mean) / sqrt(variance + 1e-8), -10, 10)`, where `x` is the observation after
-        any division of an image by 255. A Dict or Tuple observation gives a dict or tuple of
+        any division of an image by 255. An input that never varied has the variance `2**120`, so
+        that the network sees 0 for it. A Dict or Tuple observation gives a dict or tuple of
         these, with None for a discrete entry and without the action mask.
         """
         actor, moments = self._actor, self._weights.observations

@@ -75,6 +75,26 @@ def test_moments_match_numpy_far_from_zero():
     np.testing.assert_allclose(moments.variance, data[:, :40].var((0, 1), float), rtol=1e-3)
 
 
+def test_an_input_is_zero_until_it_varies():
+    random, valid = np.random.default_rng(0), np.ones(5000, bool)
+    data = np.float32(
+        [9.81, 12345.678, 0, 5, 0] + [0, 0, 0, 1e-3, 1e-3] * random.normal(size=(5000, 5))
+    )
+    moments = normalization.init_moments((5,))
+    for part in (data[:1], data, data[:700]):
+        moments = normalization.update_inputs(moments, part, valid[: len(part)], Shards())
+    seen = normalization.standardize(moments, moments.mean + 1e-3)
+    np.testing.assert_allclose(seen, [0, 0, 0, 1, 1], atol=0.04)
+    moments = normalization.update_inputs(moments, data + 2, valid, Shards())
+    np.testing.assert_allclose(moments.variance, 1, atol=0.01)
+
+
+def test_equal_values_have_no_spread_whatever_their_sum_rounds_to():
+    values = jnp.float32([0.1, 9.81, 12345.678]) * jnp.ones((30_001, 1))
+    _, mean, variance = Shards().moments(values, jnp.ones(30_001, bool))
+    assert (mean.tolist(), variance.tolist()) == (values[0].tolist(), [0, 0, 0])
+
+
 def test_rows_keep_every_bit_and_images_their_dtype():
     items = {
         "image": np.arange(200, dtype=np.uint8).reshape(2, 10, 10),
