@@ -37,13 +37,17 @@ def init(capacity: int) -> Priorities:
 def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Priorities:
     """Set the priorities of `slots` to `values` where `valid` is true. All three are `[B]`.
 
-    Each sum above them is computed again from its children, so that no rounding error builds up.
+    A slot that comes more than once takes the largest of its values. Each sum above the slots is
+    computed again from its children, so that no rounding error builds up.
     """
     largest = jnp.maximum(tree.largest, jnp.where(valid, values, 0).max())
     levels = []
     for level in tree.levels:
         node = jnp.where(valid, slots // _FAN, len(level))
-        levels.append(level.at[node, slots % _FAN].set(values, mode="drop"))
+        at = node, slots % _FAN
+        new = level.at[at].set(values, mode="drop")
+        # Any one of unequal values may win that write. Those of the levels above are equal.
+        levels.append(new if levels or values.size == 1 else new.at[at].max(values, mode="drop"))
         slots, values = node, levels[-1].at[node].get(mode="clip").sum(-1)
     return Priorities(tuple(levels), largest)
 

@@ -111,6 +111,13 @@ def test_frames_give_back_the_steps_that_were_written(stack, length, episodes, s
     assert held == 20 and (episodes == 20 or ring.most_lost > 0)
 
 
+def test_a_slot_that_was_drawn_twice_takes_its_largest_new_priority():
+    slots, valid = jnp.array([5, 40, 5, 40, 5]), jnp.arange(5) < 4
+    tree = priorities.update(priorities.init(64), slots, jnp.full(1, 50.0), valid)
+    tree = priorities.update(tree, slots, jnp.array([3.0, 1, 2, 4, 9]), valid)
+    assert (tree.levels[0].ravel()[slots[:2]].tolist(), tree.levels[1].sum()) == ([3, 4], 7)
+
+
 @pytest.mark.parametrize("updates", [0, 1_000_000])
 def test_priorities(updates):
     slots, everywhere = jnp.array([5, 40, 1500]), jnp.ones(3, bool)
