@@ -140,8 +140,13 @@ class Regime(Protocol):
         rollout: Rollout,
         settings: Settings,
         record: int = 0,
+        share: Array | float = 1.0,
     ) -> tuple[Learner, Any, Report]:
-        """Learn from the valid steps. `record` is how many epochs' minibatches to report."""
+        """Learn from the valid steps. `record` is how many epochs' minibatches to report.
+
+        `share` is below 1 if a budget cut the rollout short, to that share of its steps. The
+        weights must then move in proportion.
+        """
 
 
 class BlockRegime(Regime, Protocol):

@@ -58,15 +58,17 @@ class RolloutContext(NamedTuple):
     """What the methods that need a whole rollout read."""
 
     rollout: Rollout
-    gamma: Array
     valuation: Valuation
+    obs: Observations  # like the next, as the batch was made: an agent may replace a batch's own
+    next_obs: Observations
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """Experience with time as the first axis: a rollout `[T, N]`, or a draw from replay `[L, B]`.
 
-    `reward + discount * V(next_obs)` is the bootstrapped target, also at a time limit.
+    `reward + discount * V(next_obs)` is the bootstrapped target, also at a time limit. A copy from
+    `dataclasses.replace` works like the original, with its new fields.
 
     Attributes:
         obs: The observations.
@@ -91,17 +93,17 @@ class Batch:
     def lambda_returns(self, next_value: Array, lambda_: Array | float) -> Array:
         """A rollout's TD(lambda) returns `[T, N]`. Less the values, they are GAE's advantages.
 
-        The trace is cut where an episode or the rollout ends. Only a termination stops the
-        bootstrap.
+        They are made of the batch's `reward`, `discount`, `done` and `valid`. The trace is cut
+        where an episode or the rollout ends. Only a discount of 0 stops the bootstrap.
 
         Args:
             next_value: The value of each step's successor, `[T, N]`.
             lambda_: From 0, for one-step targets, to 1, for whole returns.
         """
-        rollout, gamma, valuation = self._whole("Batch.lambda_returns")
-        flags = rollout.terminated, self.done, self.valid
+        recurrence = self._whole("Batch.lambda_returns").valuation.recurrence
+        discount = jnp.broadcast_to(self.discount, self.valid.shape)
         return returns.lambda_returns(
-            self.reward, next_value, *flags, gamma, lambda_, valuation.recurrence
+            self.reward, next_value, discount, self.done, self.valid, lambda_, recurrence
         )
 
     def variance(self, values: Array) -> Array:
@@ -152,13 +154,18 @@ class Networks:
         """The acting network's outputs on a rollout, and its values of each step and successor.
 
         The values are the agent's `value`, `[T, N]`. This takes one pass over the rollout where
-        calls on `batch.obs` and `batch.next_obs` would take two.
+        calls on `batch.obs` and `batch.next_obs` would take two. Unless you have replaced one of
+        those, the value of a successor means nothing after a termination.
 
         Args:
             batch: The rollout that an `EpochAgent`'s `targets` is given.
         """
         context = batch._whole("Networks.values")
-        return context.valuation.values(self._actor, self._weights, context.rollout)
+        if batch.obs is context.obs and batch.next_obs is context.next_obs:
+            return context.valuation.values(self._actor, self._weights, context.rollout)
+        outputs, value = self(batch.obs), self._actor.agent.value
+        next_value = value(self(batch.next_obs), batch.next_obs.mask)
+        return outputs, value(outputs, batch.obs.mask), next_value
 
     def _call(self, name: str, obs: Any, *inputs: Array) -> Outputs:
         actor, apply = self._actor, functools.partial(self._apply, name)

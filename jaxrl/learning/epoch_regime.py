@@ -55,6 +55,7 @@ class EpochRegime:
         rollout: Rollout,
         settings: Settings,
         record: int = 0,
+        share: Array | float = 1.0,
     ) -> tuple[Learner, Array | None, Report]:
         weights, shards = learner.weights, self.step.shards
         if self.agent.observe_first:
@@ -63,7 +64,7 @@ class EpochRegime:
         batch, targets = self.targets(key, weights, rollout._replace(reward=reward), settings)
         samples = self.step.samples(targets, rollout.obs)
         learner, report = self.epochs.run(
-            key, learner._replace(weights=weights), rollout, samples, settings, record
+            key, learner._replace(weights=weights), rollout, samples, settings, record, share
         )
         for name, value in self.agent.diagnostics(batch, Sample(targets)).items():
             report.metrics[name] = tally(value, ~jnp.isnan(value))
@@ -88,6 +89,7 @@ class EpochRegime:
         )
         shards = self.step.shards
         moments = normalization.update_moments(weights.returns, sums, rollout.valid, shards)
+        moments = normalization.with_room_for(moments, rollout.reward, rollout.valid, shards)
         reward = rollout.reward / normalization.deviation(moments)
         reward = reward.clip(-normalization.CLIP, normalization.CLIP) * scale
         return weights._replace(returns=moments), so_far, reward
@@ -97,16 +99,18 @@ class EpochRegime:
     ) -> tuple[Batch, dict[str, Any]]:
         """A rollout with scaled rewards as the agent sees it, and the agent's targets for it."""
         steps = Predecessors(rollout.obs, rollout.first, lambda x: x)
+        obs = Observations._of(self.actor, rollout.obs, rollout.first)
+        next_obs = Observations._after(self.actor, rollout.next_obs, rollout.valid.shape, steps)
         batch = Batch(
-            Observations._of(self.actor, rollout.obs, rollout.first),
+            obs,
             rollout.action,
             rollout.reward,
             jnp.where(rollout.terminated, 0.0, settings["gamma"]),
-            Observations._after(self.actor, rollout.next_obs, rollout.valid.shape, steps),
+            next_obs,
             rollout.done,
             rollout.valid,
             self.step.shards,
-            RolloutContext(rollout, settings["gamma"], self.valuation),
+            RolloutContext(rollout, self.valuation, obs, next_obs),
         )
         networks = Networks(self.actor, weights, rollout.carry[0])
         key = jax.random.fold_in(key, AGENT_KEYS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,6 +55,14 @@ def standardize(samples: Samples, statistics: Statistics) -> Samples:
     return samples | {k: (samples[k] - mean) / scale for k, (mean, scale) in statistics.items()}
 
 
+def partway(share: Array, before: Array, after: Array) -> Array:
+    """What lies that share of the way from `before` to `after`. A counter goes all the way."""
+    if not jnp.issubdtype(after.dtype, jnp.floating):
+        return after
+    between = (before + share * (after - before)).astype(after.dtype)
+    return jnp.where((share < 1) & jnp.isfinite(before), between, after)
+
+
 @dataclasses.dataclass(frozen=True)
 class Epochs:
     step: GradientStep
@@ -76,8 +85,14 @@ class Epochs:
         samples: Samples,
         settings: Settings,
         record: int,
+        share: Array | float = 1.0,
     ) -> tuple[Learner, Report]:
-        """Train on `samples` of `[T, N, ...]`. `record` is how many epochs to report."""
+        """Train on `samples` of `[T, N, ...]`. `record` is how many epochs to report.
+
+        A rollout that has only a `share` of its steps gets all its epochs, which fit those few
+        steps far too well. So the weights and the optimiser keep only a part of the change.
+        """
+        kept = self.kept_share(rollout.valid, share)
         train, stride = self.trainer(key, rollout, samples, settings, record)
         idle = self.step.shards.sum(rollout.valid.sum()) == 0
         end, batches = scan(
@@ -87,11 +102,28 @@ class Epochs:
             -(-(self.fixed or record or 2**30) // stride),
             None if self.fixed else lambda state, i: state.wants(i * stride, settings),
         )
+        end = end._replace(learner=self.settled(kept, learner, end.learner))
         metrics = self.step.tallies(end.sums) | {"epochs_run": tally(end.epochs)}
         if self.step.steering:
             rate = self.step.steered(end.learner, settings)["learning_rate"]
             metrics[steering.METRIC] = tally(rate)
         return end.learner, Report(end.sums.steps, end.sums.samples, jnp.int32(0), metrics, batches)
+
+    def kept_share(self, valid: Array, share: Array | float) -> Array:
+        """How much of its change an iteration keeps, so that it counts for `share` of a full one.
+
+        That is more than `share` if the rollout fills fewer minibatches, and so makes fewer steps.
+        """
+        starts, shards = valid[:: self.split.length], self.step.shards
+        filled = self.split.filled(-(-shards.sum(starts.sum()) // shards.count))
+        kept = share * self.split.shape(starts.size)[0] / jnp.maximum(filled, 1)
+        return jnp.where(share < 1, jnp.minimum(kept, 1), 1.0)
+
+    def settled(self, kept: Array, before: Learner, after: Learner) -> Learner:
+        """The learner that keeps this share of what the epochs have changed."""
+        parts = [(x.weights.flat, x.optimizer, x.extra) for x in (before, after)]
+        flat, optimizer, extra = jax.tree.map(functools.partial(partway, kept), *parts)
+        return Learner(after.weights._replace(flat=flat), optimizer, extra)
 
     def trainer(
         self, key: Array, rollout: Rollout, samples: Samples, settings: Settings, record: int
@@ -128,8 +160,8 @@ class Epochs:
         """The mean and the standard deviation of one entry of a minibatch, over all shards."""
         count, mean, variance = self.step.shards.moments(values, valid)
         deviation = jnp.sqrt(off_zero(variance) * count / jnp.maximum(count - 1, 1))
-        # A lone sample would become 0, and teach nothing.
-        return jnp.where(count > 1, mean, 0.0), jnp.where(count > 1, deviation + 1e-8, 1.0)
+        # A lone sample would become 0, and teach nothing. Equal ones have no spread to divide by.
+        return jnp.where(count > 1, mean, 0.0), jnp.where(variance > 0, deviation + 1e-8, 1.0)
 
     def descend(
         self,

@@ -124,6 +124,7 @@ class ReplayRegime:
         rollout: Rollout,
         settings: Settings,
         record: int = 0,
+        share: Array | float = 1.0,  # not needed: fewer env steps make fewer gradient steps due
     ) -> tuple[Learner, ReplayMemory, Report]:
         steps = rollout.valid.sum()
         planned = self.plan(key[None], learner, memory, rollout, steps[None])

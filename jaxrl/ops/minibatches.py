@@ -46,6 +46,10 @@ class Split:
         assert self.count
         return min(self.count, windows), -(-windows // self.count)
 
+    def filled(self, windows: Array) -> Array:
+        """Return how many minibatches that many valid windows fill, at least in part."""
+        return -(-windows // self.size) if self.size else windows.clip(max=self.count)
+
     def spans(self, windows: Any, minibatch: Any) -> tuple[Any, Any]:
         """Return where a minibatch starts among the `windows` valid ones, and how many it has."""
         if self.size:

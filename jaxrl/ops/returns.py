@@ -95,16 +95,15 @@ def episode_sums(values: Array, ended: Array, valid: Array, start: Array) -> tup
 def lambda_returns(
     reward: Array,
     next_value: Array,
-    terminated: Array,
+    discount: Array,
     done: Array,
     valid: Array,
-    gamma: Array | float,
     lambda_: Array | float,
     recurrence: Recurrence = recurrence,
 ) -> Array:
     """Compute lambda returns.
 
-    `G[t] = r[t] + gamma * ((1 - lambda) * V(s') + lambda * G[t + 1])`
+    `G[t] = r[t] + discount[t] * ((1 - lambda) * V(s') + lambda * G[t + 1])`
 
     Subtracting V(s) gives generalised advantage estimates (Schulman et al. 2016). With the largest
     Q-value in place of V, they are Peng's Q(lambda) targets. All arrays are `[T, N]`.
@@ -112,18 +111,17 @@ def lambda_returns(
     Args:
         reward: The reward of each step.
         next_value: The value of each step's true successor, also at the end of an episode.
-        terminated: Where an episode reached a terminal state. Only this stops the bootstrap.
+        discount: Gamma, or 0 in a terminal state. Only a 0 stops the bootstrap.
         done: Where an episode ended, also by a time limit. This cuts the trace.
         valid: Which steps were taken. The trace is also cut after the last of them.
-        gamma: The discount.
         lambda_: The decay of the trace.
         recurrence: The function that computes the linear recurrence.
     """
-    chex.assert_equal_shape([reward, next_value, terminated, done, valid])
+    chex.assert_equal_shape([reward, next_value, discount, done, valid])
     goes_on = ~done & jnp.concatenate([valid[1:], jnp.zeros_like(valid[:1])])
     trace = jnp.where(goes_on, lambda_, 0.0)
-    own = reward + gamma * (1 - trace) * jnp.where(terminated, 0.0, next_value)
-    return recurrence(gamma * trace, jnp.where(valid, own, 0.0), reverse=True)
+    own = reward + discount * (1 - trace) * jnp.where(discount == 0, 0.0, next_value)
+    return recurrence(discount * trace, jnp.where(valid, own, 0.0), reverse=True)
 
 
 def n_step_returns(

@@ -14,6 +14,7 @@ Each iteration has the same inputs, and is added up in the same order, wherever 
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -186,10 +187,13 @@ def account(
         return rows, iteration.added_counts(setup, valid, record.played.ended, report)
 
     rows, added = map(completed, jax.vmap(measure)(quota, planned.due, records))
+
+    def extend(window: Array, one: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        return jnp.where(one[0], metrics.extended(setup, window, *one[1:]), window), None
+
     # One after the other: a sum in any other order would depend on where the block began.
-    window, _ = lax.scan(
-        lambda x, row: (x + row, None), state.window, rows, unroll=setup.unroll > 1
-    )
+    shares = jax.vmap(functools.partial(iteration.share_of_full, setup))(quota)
+    window, _ = lax.scan(extend, state.window, (ran, rows, shares), unroll=setup.unroll > 1)
     learner, memory = regime.moved_on(
         end.learner, end.memory, setup.rollout_shapes, completed(quota).sum()
     )

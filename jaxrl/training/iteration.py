@@ -100,8 +100,9 @@ def finish(
         ends = sound.terminated | (info[TRAINING_TERMINATED] > 0)
         reward = jnp.where(sound.valid, info[TRAINING_REWARD], 0)
         sound = sound._replace(reward=reward, terminated=ends, truncated=sound.truncated & ~ends)
+    share = share_of_full(setup, inputs.quota if setup.env.skips_steps else sound.valid)
     learner, memory, report = setup.regime.learn(
-        inputs.keys[3], before, state.memory, sound, setup.named(inputs.values), record
+        inputs.keys[3], before, state.memory, sound, setup.named(inputs.values), record, share
     )
     envs, played = metrics.follow(setup, before.weights, envs, rollout, info)
     own_rows = metrics.rows(setup, played, rollout.valid)
@@ -126,7 +127,9 @@ def finish(
         memory=None,
         envs=envs,
         recent=stopping.remember(state.recent, returns),
-        window=state.window + jnp.concatenate([own_rows, agent_rows]),
+        window=metrics.extended(
+            setup, state.window, jnp.concatenate([own_rows, agent_rows]), share
+        ),
         settings=inputs.values,
         fault=fault,
         evolution=evolution.score(state.evolution, returns),
@@ -134,6 +137,17 @@ def finish(
     # An inactive member's envs and memory have not moved, and a diverged one's no longer matter.
     kept = select(good, after, state._replace(memory=None, envs=envs))
     return kept._replace(memory=memory, envs=envs, fault=fault), report.minibatches
+
+
+def share_of_full(setup: TrainingSetup, steps: Array) -> Array:
+    """An iteration's share of a full one's steps, which `steps` add up to on this shard.
+
+    It is exactly 1 unless the budget ends within the iteration.
+    """
+    if setup.episodes_per_env:
+        return jnp.float32(1)
+    made, full = setup.shards.sum(steps.sum()), setup.steps * setup.num_envs * setup.shards.count
+    return jnp.where(made < full, made / full, 1.0)
 
 
 def added_counts(setup: TrainingSetup, valid: Array, ended: Array, report: Report) -> Array:

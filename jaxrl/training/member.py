@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl.core.differentiation import differentiable, with_derivative
 from jaxrl.core.types import Weights
 from jaxrl.training import iteration, stopping
+from jaxrl.training.metrics import written
 from jaxrl.training.program import MemberStats, status_of
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import HParams, KeyPurpose, State, keys_for
@@ -43,7 +44,7 @@ def step(setups: Setups, state: State, hparams: HParams) -> tuple[State, dict[st
 def _step(setup: TrainingSetup, state: State, hparams: HParams) -> tuple[State, dict[str, Array]]:
     if state.envs.carry is None:
         state = state._replace(envs=state.envs._replace(carry=jnp.zeros((setup.num_envs, 0))))
-    state = state._replace(window=jnp.zeros_like(state.window))
+    state = state._replace(window=written(state.window))
     active = iteration.is_active(setup, state, hparams, state.iteration + 1)
     state, _ = iteration.iterate(setup, state, hparams, active)
     code = stopping.stop_code(state, hparams.limits, setup.watch_return)

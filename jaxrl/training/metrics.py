@@ -98,3 +98,24 @@ def rows(setup: TrainingSetup, played: Played, valid: Array) -> Array:
     own = [returns_row(played), jnp.stack([played.lengths.sum(), ended.sum(dtype=jnp.float32)])]
     own += [tally(*column) for column in columns]
     return setup.shards.sum(jnp.stack([*own, tally(played.observation_size)]))
+
+
+def written(window: Any) -> Any:
+    """Windows `[..., metrics, 2]` that the log has had, in NumPy or in JAX.
+
+    They are marked by negative counts and not cleared, since a short iteration may follow.
+    """
+    xp = window.__array_namespace__()
+    return xp.where(xp.arange(2) == 1, -xp.abs(window), window)
+
+
+def extended(setup: TrainingSetup, window: Array, rows: Array, share: Array) -> Array:
+    """A window with the `rows` of one more iteration, which has that share of a full one's steps.
+
+    A window that is `written` starts anew. But the few steps of a short iteration would make a
+    wild last row of the log by themselves, so the written figures stand in for those it lacks.
+    """
+    lacking = jnp.where(share < 1, (1 - share) * jnp.where(jnp.arange(2) == 1, -window, window), 0)
+    # The rows before this one count steps or episodes, and so already weigh less.
+    by_step = jnp.arange(len(rows))[:, None] < metric_names(setup).index("observation_size")
+    return jnp.where(window[:, 1:] < 0, lacking, window) + jnp.where(by_step, rows, share * rows)

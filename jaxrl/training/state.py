@@ -72,7 +72,7 @@ class State(NamedTuple):
     memory: Any
     envs: EnvStates
     recent: Array  # [RECENT_EPISODES, 2] returns as [total, count] per iteration, newest first
-    window: Array  # [metrics, 2] as [total, count], since the last log point
+    window: Array  # [metrics, 2] as [total, count], since the last log point; or `metrics.written`
     settings: Array  # [S] as the last iteration used them
     fault: Array  # a Fault
     evolution: Evolution | None
