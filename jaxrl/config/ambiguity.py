@@ -1,8 +1,7 @@
-"""Values whose spelling suggests that the user meant something else.
+"""Values whose spelling suggests that the user meant something else, which the parsers refuse.
 
-A parser knows the spelling, and only the key that takes the value knows whether it matters: `no`
-is false for a flag of jaxrl's, but an env is given the text. So a parser returns such a value as a
-subclass of its type and of `AmbiguousValue`, which passes through layers and sweeps unchanged.
+The key decides whether a spelling matters: `no` is false for a flag of jaxrl's, but an env would
+be given the text.
 """
 
 from __future__ import annotations
@@ -35,49 +34,58 @@ class _Text(AmbiguousValue, str):
     plain = str
 
 
-class _Whole(AmbiguousValue, int):
-    plain = int
-
-
-class _Real(AmbiguousValue, float):
-    plain = float
-
-
-class DottedNumber(_Real):
-    """A number such as 500.000, which has a decimal point or a mark for thousands."""
-
-    spelling: str
-
-
-def mark_ambiguous(value: str | float, warning: str, *, anywhere: bool = False) -> Any:
-    kind = _Text if isinstance(value, str) else _Whole if isinstance(value, int) else _Real
-    marked = kind(value)
+def mark_ambiguous(value: str, warning: str, *, anywhere: bool = False) -> Any:
+    marked = _Text(value)
     marked.warning, marked.anywhere = warning, anywhere
     return marked
 
 
+def read_word(word: str) -> str:
+    return mark_ambiguous(word, "") if doubt_about(word) else word
+
+
+class DottedNumber(float):
+    """A number such as 500.000, whose point may mark thousands. A key for a count refuses it."""
+
+    spelling: str
+
+
 def unmarked(value: Any) -> Any:
+    """Return `value` with a plain float in place of each `DottedNumber`."""
     if isinstance(value, dict):
         return {unmarked(key): unmarked(item) for key, item in value.items()}
     if isinstance(value, list):
         return [unmarked(item) for item in value]
-    return value.plain(value) if isinstance(value, AmbiguousValue) else value
+    if isinstance(value, AmbiguousValue):
+        return value.plain(value)
+    return float(value) if isinstance(value, DottedNumber) else value
 
 
 def read_float(spelling: str) -> float:
+    """Read a float, and keep its spelling if the point may mark thousands."""
     if not DOTTED_THOUSANDS.fullmatch(spelling):
         return float(spelling)
     number = DottedNumber(spelling)
-    number.spelling, number.anywhere = spelling, False
-    number.warning = (
-        f"{spelling} is read as {number:g}. Write {spelling.replace('.', '_')} if the point marks "
-        f"thousands, or else {number:g}."
-    )
+    number.spelling = spelling
     return number
 
 
-def read_word(word: str) -> str:
-    """Text that YAML gives without quotes."""
+def doubt_about_number(value: Any, path: Sequence[str]) -> str | None:
+    """Say why a number under these keys may be meant as thousands, or return None."""
+    if not isinstance(value, DottedNumber):
+        return None
+    # These keys do take fractions, so only a round number is suspect.
+    round_end = "000" if is_free(path) else "00" if "seconds" in ".".join(path) else None
+    if not (round_end and value.spelling.endswith(round_end)):
+        return None
+    return (
+        f"the point in {value.spelling} can be a decimal point or mark thousands. Write "
+        f"{value.spelling.replace('.', '_')} or {float(value)}."
+    )
+
+
+def doubt_about(word: str) -> str | None:
+    """Say why a word without quotes may not be meant as text, or return None."""
     if word.lower() in _MEANT:
         meant = f"Write {_MEANT[word.lower()]} if you mean that"
     elif re.fullmatch(r"[-+]?\d+(([., ]|, )\d+)+", word) and re.search(r"[, ]|\.000$", word):
@@ -87,11 +95,9 @@ def read_word(word: str) -> str:
     elif re.fullmatch(r"\([-+\d., ]*\)", word):
         meant = f"Write [{word[1:-1]}] for a list"
     else:
-        return word
+        return None
     truth = ", which Python takes for true" if word.isalpha() else ""
-    return mark_ambiguous(
-        word, f'{word} is passed on as text{truth}. {meant}, or "{word}" in quotes for the text.'
-    )
+    return f'{word} would be passed on as text{truth}. {meant}, or "{word}" in quotes for the text.'
 
 
 def is_free(path: Sequence[str]) -> bool:
@@ -107,10 +113,5 @@ def ambiguities_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str,
     elif isinstance(data, list):
         for value in data:
             yield from ambiguities_in(value, path)
-    elif isinstance(data, DottedNumber):
-        # Counts refuse these. Other keys do take fractions, so only a round number is suspect.
-        round_end = "000" if is_free(path) else "00" if path[-1].endswith("seconds") else None
-        if round_end and data.spelling.endswith(round_end):
-            yield ".".join(path), data
     elif isinstance(data, AmbiguousValue) and (data.anywhere or is_free(path)):
         yield ".".join(path), data

@@ -14,7 +14,7 @@ from typing import Any
 import chardet
 import rapidjson
 
-from jaxrl.config.ambiguity import mark_ambiguous, read_float
+from jaxrl.config.ambiguity import doubt_about_number, is_free, read_float
 from jaxrl.config.bounds import MAX_BYTES, MAX_DEPTH, too_deep
 from jaxrl.config.yaml_reader import Document, KeyPath, YamlReader
 from jaxrl.errors import ConfigError
@@ -82,17 +82,31 @@ def _parse_toml(text: str, source: str) -> Document:
         where = f"{source}:{line[1]}" if line else source
         quoted = f" Correct `{text.split(chr(10))[int(line[1]) - 1].strip()[:60]}`." if line else ""
         raise ConfigError(f"{where}: not valid TOML: {error}.{quoted}") from None
-    return Document(_map_scalars(data, _toml_null), _find_lines(data, text))
+    return _unambiguous(Document(data, _find_lines(data, text)), source, has_null=False)
 
 
-def _toml_null(value: Any) -> Any:
-    if value != "null":
-        return value
-    return mark_ambiguous(
-        value,
-        '"null" is passed on as text: only jaxrl\'s own keys take it for null. Leave the key out, '
-        "or set it to null in an override.",
-    )
+def _unambiguous(document: Document, source: str, has_null: bool) -> Document:
+    """Refuse a value of a TOML or JSON file that may be meant otherwise than it is read."""
+
+    def check(value: Any, path: KeyPath) -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                check(item, (*path, *key.split(".", MAX_DEPTH)))
+        elif isinstance(value, list):
+            for item in value:
+                check(item, path)
+        doubt = doubt_about_number(value, path)
+        if value == "null" and not has_null and is_free(path):
+            doubt = (
+                '"null" would be passed on as text: only jaxrl\'s own keys take it for null. Leave '
+                "the key out, or set it in an override."
+            )
+        if doubt:
+            line = document.lines.get(path) or document.lines.get(path[:4], 1)
+            raise ConfigError(f"{source}:{line}: {'.'.join(path)}: {doubt}")
+
+    check(document.data, ())
+    return document
 
 
 def _parse_json(text: str, source: str) -> Document:
@@ -129,7 +143,7 @@ def _parse_json(text: str, source: str) -> Document:
             f"{source}:{line}: not valid JSON: {at[2] if at else error}. Check quotes and commas."
         ) from None
     data = _map_scalars(data, lambda x: read_float(str(x)) if isinstance(x, decimal.Decimal) else x)
-    return Document(data, _find_lines(data, text))
+    return _unambiguous(Document(data, _find_lines(data, text)), source, has_null=True)
 
 
 def _find_lines(data: Any, text: str) -> dict[KeyPath, int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.definitions import built_in_sections
+from jaxrl.config.layers import OTHER_ENVS
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.values import suggestion
@@ -166,8 +167,9 @@ def unknown_key(key: str, section: type[AgentConfig]) -> str:
     """The message for a dotted key that a config with this `agent` section does not have."""
     built_in = built_in_sections()
     agent = next((k for k in built_in if built_in[k] is section), section.definition.__name__)
-    if key.startswith("evaluate.env."):
-        return unknown_key(key.removeprefix("evaluate."), section)
+    path = tuple(key.split("."))
+    if path[:2] in OTHER_ENVS and path[2:]:
+        return unknown_key(".".join(("env", *path[2:])), section)
     parent, _, name = key.rpartition(".")
     keys = list(all_keys(section))
     owners = [other for other, each in built_in.items() if name in each.model_fields]

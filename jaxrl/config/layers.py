@@ -17,6 +17,7 @@ from jaxrl.errors import ConfigError
 
 # Mappings whose own keys are dotted config keys.
 DOTTED = (("sweep",), ("tune", "space"), ("pbt", "space"))
+OTHER_ENVS = (("evaluate", "env"), ("evaluate", "test_env"))  # laid over `env`
 _FREE = (
     ("env", "kwargs"),
     ("env", "params"),
@@ -142,8 +143,8 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
 
 
 def _as_env(path: KeyPath) -> KeyPath:
-    """The keys below `evaluate.env` behave like those below `env`."""
-    return path[1:] if path[:2] == ("evaluate", "env") else path
+    """The keys below `evaluate.env` and `evaluate.test_env` behave like those below `env`."""
+    return ("env", *path[2:]) if path[:2] in OTHER_ENVS else path
 
 
 def _anchored(path: str, folder: Path) -> str:
@@ -195,7 +196,7 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
         return top
     is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)
     own = _as_env(path)
-    is_free = own in _FREE or path == ("evaluate", "env")
+    is_free = own in _FREE or path in OTHER_ENVS
     if is_schedule or (not top and is_free) or own[:-1] in (*DOTTED, ("env", "randomize")):
         return top
     if own == ("env",):

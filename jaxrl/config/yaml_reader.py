@@ -13,10 +13,10 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxrl.config.ambiguity import (
     DOTTED_THOUSANDS,
+    doubt_about,
+    doubt_about_number,
     is_free,
-    mark_ambiguous,
     read_float,
-    read_word,
     unmarked,
 )
 from jaxrl.config.bounds import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, too_deep
@@ -52,6 +52,20 @@ def _fewest_values(text: str) -> int:
     return in_brackets.count(",") + len(re.findall(r"(?m)^ *-\s", bare)) + 2 * bare.count(": ")
 
 
+def _is_bare(node: ScalarNode) -> bool:
+    return not node.style and len(node.value) <= 200
+
+
+def _doubt(node: ScalarNode, value: Any, path: KeyPath) -> str | None:
+    """Say why a value under these keys may be meant otherwise than it is read, or return None."""
+    if _is_bare(node) and is_free(path):
+        if type(value) is str:
+            return doubt_about(value)
+        if re.fullmatch(r"0\d+", node.value):
+            return f'{node.value} would be a number. Write {value}, or "{node.value}" in quotes.'
+    return doubt_about_number(value, path)
+
+
 class Document(NamedTuple):
     data: Any
     lines: dict[KeyPath, int]
@@ -79,6 +93,8 @@ class YamlReader:
                 pairs = root.value if isinstance(root, MappingNode) else []
                 keys = {key.value for key, _ in pairs if isinstance(key, ScalarNode)}
                 self.resolved = keys >= _RESOLVED_KEYS
+                # The first release, which lacks this key, wrote all text without quotes.
+                self.unquoted = self.resolved and "image_layout:" not in text
                 data = None if root is None else self._read(root, path, 0)
         except RecursionError:
             raise too_deep(source) from None
@@ -116,7 +132,7 @@ class YamlReader:
     def _spelling(self, first: Node, last: Node) -> str:
         return self.text[first.start_mark.index : last.end_mark.index]
 
-    def _read(self, node: Node, path: KeyPath, depth: int) -> Any:
+    def _read(self, node: Node, path: KeyPath, depth: int, is_key: bool = False) -> Any:
         self.values += 1
         self.characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if max(depth, len(path)) > MAX_DEPTH:
@@ -134,7 +150,12 @@ class YamlReader:
             items = self._sequence(node, path, depth + 1)
             return Tagged(tag, unmarked(items)) if is_array else items
         assert isinstance(node, ScalarNode)
-        return self._scalar(node, tag)
+        value = self._scalar(node, tag)
+        if not (is_key or self.unquoted) and (doubt := _doubt(node, value, path)):
+            if "in quotes" in doubt and self.source.startswith("command line"):
+                doubt += " A shell needs a second pair of quotes around those."
+            raise self._fail(node, doubt, path)
+        return value
 
     def _scalar(self, node: ScalarNode, tag: str) -> Any:
         text = node.value
@@ -150,23 +171,26 @@ class YamlReader:
             value = self.yaml.constructor.construct_object(node) if tag in _SCALAR_TAGS else text
         except (ValueError, KeyError, IndexError):
             raise self._fail(node, f"cannot read {text[:40]!r}. Correct or quote it.") from None
-        if node.style or len(text) > 200:
+        if not _is_bare(node):
             return value
         if isinstance(value, str):
-            return Unsaved(text) if self.resolved and UNSAVED.fullmatch(text) else read_word(text)
+            return Unsaved(text) if self.resolved and UNSAVED.fullmatch(text) else text
         if isinstance(value, float) and DOTTED_THOUSANDS.fullmatch(text):
             return read_float(text)
-        if re.fullmatch(r"0\d+", text):
-            return mark_ambiguous(
-                value,
-                f'{text} is read as the number {value}. Write {value}, or "{text}" in quotes.',
-            )
         return value
 
     def _sequence(self, node: SequenceNode, path: KeyPath, depth: int) -> list[Any]:
+        if node.flow_style:
+            self._refuse_split_numbers(node, path)
         items = [self._read(item, (*path, str(i)), depth) for i, item in enumerate(node.value)]
-        if not node.flow_style:
-            return items
+        for item, value in zip(node.value, items, strict=True):
+            unquoted = isinstance(value, str) and not item.style and not is_free(path)
+            if node.flow_style and unquoted and (problem := one_or_several(value)):
+                raise self._fail(item, f"{problem}.", path)
+        return items
+
+    def _refuse_split_numbers(self, node: SequenceNode, path: KeyPath) -> None:
+        """In brackets, a comma inside a number makes two items of it."""
         pairs = list(itertools.pairwise(node.value))
         gaps = [self.text[a.end_mark.index : b.start_mark.index][:2] for a, b in pairs]
         spaced = ", " in gaps
@@ -179,15 +203,8 @@ class YamlReader:
                 )
                 if re.fullmatch(r"-?(0,0\d+|[1-9]\d{0,2},0\d\d)", typed):
                     raise self._fail(a, message, path)
-                if spaced and re.fullmatch(r"-?(0,\d+|[1-9],\d{3})", typed):
-                    raise self._fail(a, message, path)
                 if spaced and re.fullmatch(r"-?\d{1,3},\d+", typed):
-                    items[i] = mark_ambiguous(items[i], message, anywhere=True)
-        for item, value in zip(node.value, items, strict=True):
-            unquoted = isinstance(value, str) and not item.style and not is_free(path)
-            if unquoted and (problem := one_or_several(value)):
-                raise self._fail(item, f"{problem}.", path)
-        return items
+                    raise self._fail(a, message, path)
 
     def _mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
         if node.flow_style:
@@ -197,7 +214,7 @@ class YamlReader:
         for key_node, value_node in node.value:
             if not isinstance(key_node, ScalarNode):
                 raise self._fail(key_node, "a key must be a word or a number. Check the brackets.")
-            key = self._read(key_node, path, depth)
+            key = self._read(key_node, path, depth, is_key=True)
             if key == "<<":
                 bases = self._read(value_node, path, depth)
                 for base in bases if isinstance(bases, list) else [bases]:

@@ -44,6 +44,7 @@ class Env(abc.ABC):
     metrics: tuple[str, ...] = ()  # keys of `info` that are logged beside those of `env.log_info`
     notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
+    seed_fault: str | None = None  # if it ignores its seed: why it cannot serve several seeds
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
     peaks: tuple[float, ...] = ()
     # Whether the compiled program calls back into Python, where an exception would end it.

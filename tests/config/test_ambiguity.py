@@ -1,10 +1,11 @@
-"""What can be read two ways gets a message, and what cannot is read without one."""
+"""What can be read two ways is refused, and what cannot is read."""
+
+import re
 
 import pytest
 
 from jaxrl import ConfigError
 from jaxrl.config.loading import load_config, resolved_yaml
-from jaxrl.config.validation import config_warnings
 
 BASE = {
     "yaml": "extends: ppo_cartpole\n{}",
@@ -66,32 +67,30 @@ def test_an_override_is_not_taken_for_a_comment():
 
 
 @pytest.mark.parametrize(
-    ("line", "value", "advice"),
+    ("value", "advice"),
     [
-        ("x: no", "no", "Write false"),
-        ("x: OFF", "OFF", "Write false"),
-        ("x: yes", "yes", "Write true"),
-        ("x: None", "None", "Write null"),
-        ("x: inf", "inf", "Write .inf"),
-        ("x: {deep: [off]}", {"deep": ["off"]}, "Write false"),
-        ("x: 10,000", "10,000", "Write a number like 1000"),
-        ("x: 10k", "10k", "Write a number like 10000"),
-        ("x: \u20130.5", "\u20130.5", "-0.5"),
-        ("x: 1'000", "1'000", "Write a number like 10000"),
-        ("x: [1 2 3]", ["1 2 3"], "a list like [1, 2]"),
-        ("x: (8, 8)", "(8, 8)", "Write [8, 8]"),
-        ("x: 10.000", 10.0, "Write 10_000"),
-        ("x: 000100", 100, '"000100" in quotes'),
-        ("x: [10,500, 20]", [10, 500, 20], "one number or two"),
+        ("no", "Write false"),
+        ("OFF", "Write false"),
+        ("yes", "Write true"),
+        ("None", "Write null"),
+        ("inf", "Write .inf"),
+        ("{deep: [off]}", "Write false"),
+        ("10,000", "Write a number like 1000"),
+        ("10k", "Write a number like 10000"),
+        ("\u20130.5", "-0.5"),
+        ("1'000", "Write a number like 10000"),
+        ("[1 2 3]", "a list like [1, 2]"),
+        ("(8, 8)", "Write [8, 8]"),
+        ("10.000", "Write 10_000"),
+        ("000100", '"000100" in quotes'),
+        ("[10,500, 20]", "one number or two"),
     ],
 )
-def test_an_argument_that_may_be_meant_otherwise_is_warned_of(read, line, value, advice):
-    config = read(f"extends: ppo_cartpole\nenv:\n  kwargs:\n    {line}\n")
-    (warning,) = config_warnings(config)
-    assert "a.yaml:4: env.kwargs.x" in warning and advice in warning
-    assert config.env.kwargs["x"] == value and type(config.env.kwargs["x"]) is type(value)
-    assert not config_warnings(load_config(config, {"env.kwargs.x": 1}))
-    assert not config_warnings(read(resolved_yaml(config)))
+def test_an_argument_that_may_be_meant_otherwise_is_refused(read, value, advice):
+    with pytest.raises(ConfigError, match=rf"a\.yaml:4: env\.kwargs\.x.*{re.escape(advice)}"):
+        read(f"extends: ppo_cartpole\nenv:\n  kwargs:\n    x: {value}\n")
+    stored = resolved_yaml(load_config("ppo_cartpole", {"env.kwargs.x": value}))
+    assert read(stored).env.kwargs["x"] == value
 
 
 @pytest.mark.parametrize(
@@ -99,19 +98,28 @@ def test_an_argument_that_may_be_meant_otherwise_is_warned_of(read, line, value,
     [
         "sweep.env.kwargs.x=[true, no]",
         "env.wrappers=[{id: 'a:B', kwargs: {x: no}}]",
+        "evaluate.env.kwargs.x=off",
         "env.params.max_steps_in_episode=1.000",
         "stop.seconds=3.600",
     ],
 )
-def test_the_warning_holds_for_other_keys(override):
-    (warning,) = config_warnings(load_config("ppo_cartpole", [override]))
-    assert warning.startswith(f"command line: {override.partition('=')[0]}")
+def test_the_refusal_holds_for_other_keys(override):
+    with pytest.raises(ConfigError, match=f"^command line: {override.partition('=')[0]}"):
+        load_config("ppo_cartpole", [override])
 
 
-def test_the_null_of_toml_does_not_reach_an_env_in_silence(read):
-    config = read(BASE["toml"].format('env.kwargs.x = "null"\nagent.target_kl = "null"'), "toml")
-    (warning,) = config_warnings(config)
-    assert "env.kwargs.x" in warning
+@pytest.mark.parametrize("value", ['"null"', "10.000"])
+def test_the_refusal_holds_for_toml(read, value):
+    with pytest.raises(ConfigError, match=r"a\.toml:3: env\.kwargs\.x: "):
+        read(BASE["toml"].format(f'agent.target_kl = "null"\nenv.kwargs.x = {value}'), "toml")
+
+
+def test_only_the_first_release_stored_such_text_without_quotes(read):
+    stored = resolved_yaml(load_config("ppo_cartpole", {"env.kwargs.x": "no"}))
+    edited = stored.replace('"no"', "no")
+    with pytest.raises(ConfigError, match="Write false"):
+        read(edited)
+    assert read(re.sub(r" *image_layout: .*\n", "", edited)).env.kwargs["x"] == "no"
 
 
 @pytest.mark.parametrize(
@@ -134,7 +142,7 @@ def test_the_null_of_toml_does_not_reach_an_env_in_silence(read):
     ],
 )
 def test_one_reading_needs_no_message(read, line, expected):
-    found = config = read(BASE["yaml"].format(line))
+    found = read(BASE["yaml"].format(line))
     for name in line.partition(":")[0].split("."):
         found = dict(found)[name]
-    assert found == expected and not config_warnings(config)
+    assert found == expected
