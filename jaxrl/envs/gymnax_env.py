@@ -17,6 +17,7 @@ from jaxrl.core.spaces import SpaceTree
 from jaxrl.envs import legacy, spaces
 from jaxrl.envs.checks import StaleFinalObservation, check_values
 from jaxrl.envs.construct import blame, call, label, wrap
+from jaxrl.envs.hidden_limits import find_hidden_limit
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.params import build_in
 from jaxrl.envs.simulated import SimulatedEnv
@@ -37,8 +38,6 @@ class Gymnax(Simulator):
         self.env, self.params = env, params
         self.limit_field = legacy.limit_field(params)
         self.obeys_limit_field = not legacy.overrides(env, "is_truncated")
-        if self.limit_field is None and _is_older(env):
-            self.notes = (legacy.NO_LIMIT_NOTE,)
 
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset(key, params))
@@ -133,6 +132,7 @@ def from_object(config: EnvConfig, made: Any) -> SimulatedEnv:
     """Adapt what a class or factory returned: an env, or an env and its params."""
     with blame("env.id", "reading default_params"):
         env, params = made if isinstance(made, tuple) else (made, made.default_params)
+    legacy.restore_discount(legacy.innermost(env))
     try:
         return _adapt(config, env, params, trust_final=True)
     except StaleFinalObservation:
@@ -148,6 +148,10 @@ def _adapt(config: EnvConfig, env: Any, params: Any, trust_final: bool) -> Simul
     simulator.detaches = is_built_in = type(env).__module__.startswith("gymnax.environments.")
     adapted = SimulatedEnv(simulator, config)
     if config.wrappers or not is_built_in:
+        inner = legacy.innermost(env)
+        bare = BareGymnax(inner, params) if legacy.has_parts(inner) else simulator
+        with blame("env.id", "running the env"):
+            find_hidden_limit(adapted, config, bare, legacy.overrides(inner, "is_terminated"))
         check_values(adapted)
     return adapted
 
@@ -196,10 +200,6 @@ def _is_bare(env: Any) -> bool:
         if owner is None or owner.__module__ not in _BASES or method in vars(env):
             return False
     return True
-
-
-def _is_older(env: Any) -> bool:
-    return getattr(env, "tells_limit_apart", False) or legacy.done_includes_limit(env)
 
 
 def _space(declared: Any, params: Any) -> Any:

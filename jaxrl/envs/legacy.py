@@ -15,11 +15,6 @@ from jaxrl.envs.params import field_names, replace
 
 _LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")  # gymnax's name and Craftax's
 
-NO_LIMIT_NOTE = (
-    "The env reports one `done` and has no max_steps_in_episode, so every end counts as a "
-    "termination. Use env.max_episode_steps for a time limit."
-)
-
 
 def limit_field(params: Any) -> str | None:
     """Return the name of the field of `params` that holds the time limit, or None."""
@@ -52,6 +47,27 @@ def overrides(env: Any, method: str) -> bool:
     return getattr(getattr(env, method, None), "__func__", base) is not base
 
 
+def innermost(env: Any) -> Any:
+    """Return the env beneath gymnax wrappers, which keep it in `_env` or `env`."""
+    own = getattr(env, "__dict__", {})
+    inner = own.get("_env", own.get("env"))
+    return innermost(inner) if hasattr(inner, "step") and hasattr(inner, "default_params") else env
+
+
+def restore_discount(env: Any) -> None:
+    """Let `discount` read `is_terminal`, as it did in the older API, if the env has only that."""
+    if (
+        done_includes_limit(env)
+        and overrides(env, "is_terminal")
+        and not overrides(env, "discount")
+    ):
+        vars(env)["discount"] = functools.partial(_discount, env.is_terminal)
+
+
+def _discount(is_terminal: Any, state: Any, params: Any) -> jax.Array:
+    return jnp.where(is_terminal(state, params), 0.0, 1.0)
+
+
 class SixValues(GymnaxWrapper):
     """Gives an env or wrapper for the older API a `step` that returns the current six values.
 
@@ -75,7 +91,7 @@ class SixValues(GymnaxWrapper):
             truncated = done & _any([info["truncated"]]) & ~_any([info.get("terminated", False)])
         else:
             truncated = done & (~_any(later_flags) | _any([reported_cut(info)]))
-        if not self._trust_final or not ("final_observation" in info or _has_parts(env)):
+        if not self._trust_final or not ("final_observation" in info or has_parts(env)):
             final = jax.tree.map(functools.partial(jnp.where, done), final, obs)
         elif "final_observation" in info:
             final = info["final_observation"]
@@ -90,5 +106,6 @@ def _any(flags: list[Any]) -> jax.Array:
     return functools.reduce(jnp.logical_or, flags, jnp.bool_(False))
 
 
-def _has_parts(env: Any) -> bool:
+def has_parts(env: Any) -> bool:
+    """Return whether the env has a `step_env` of its own."""
     return getattr(type(env), "step_env", Environment.step_env) is not Environment.step_env

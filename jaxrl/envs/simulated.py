@@ -17,6 +17,7 @@ from jaxrl.core.differentiation import without_stop_gradient
 from jaxrl.core.spaces import ACTION_MASK, ActionSpace, Box, box_size, conform, mask_parts, parts_of
 from jaxrl.envs import checks, spaces
 from jaxrl.envs.construct import blame
+from jaxrl.envs.hidden_limits import HiddenLimit
 from jaxrl.envs.info import lookup
 from jaxrl.envs.params import ParamBinding, build_in, choose_traced, field_names, replace
 from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
@@ -34,6 +35,7 @@ class SimulatedEnv(JaxEnv):
     """
 
     trial: Any = None  # the compiled start-up check, if this env has one
+    hidden_limit: HiddenLimit | None = None
 
     def __init__(self, simulator: Simulator, config: EnvConfig) -> None:
         self.simulator = simulator
@@ -106,7 +108,10 @@ class SimulatedEnv(JaxEnv):
 
     def advance(self, key: jax.Array, state: Any, action: Any, params: Params) -> SimulatorStep:
         """Step the simulator, and return its results in fixed dtypes."""
-        take = functools.partial(self.simulator.step, key, state[0], action, self.bind(params))
+        method = self.simulator.step
+        if self.hidden_limit:
+            method = functools.partial(self.hidden_limit.step, self.simulator)
+        take = functools.partial(method, key, state[0], action, self.bind(params))
         step = without_stop_gradient(take) if self.simulator.detaches else take()
         return SimulatorStep(
             self._observe(step.obs),

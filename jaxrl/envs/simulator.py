@@ -16,7 +16,7 @@ from jaxrl.errors import ConfigError
 
 Drawn = dict[str, Any]  # the values that one env has drawn for its episode, by field name
 
-_CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
+CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
 
 
 class SimulatorStep(NamedTuple):
@@ -102,7 +102,7 @@ def inner_steps(simulator: Simulator, params: Any) -> int:
         return [
             leaf
             for path, leaf in jax.tree.leaves_with_path(state)
-            if jax.tree_util.keystr(path[-1:]) in _CLOCKS and jnp.ndim(leaf) == 0
+            if jax.tree_util.keystr(path[-1:]) in CLOCKS and jnp.ndim(leaf) == 0
         ]
 
     @jax.jit
