@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import PlannedCounts
 from jaxrl.build.totals import totals
 from jaxrl.config.schema import Config
 from jaxrl.config.values import Schedule
 
 
-def warnings_for(config: Config) -> Iterator[str]:
-    counts, agent = totals(config), config.agent
+def warnings_for(config: Config, counts: PlannedCounts | None = None) -> Iterator[str]:
+    """`counts` are those that the run will end with, if it goes on from a checkpoint."""
+    counts, agent = counts or totals(config), config.agent
     yield from planner_for(config).warnings(counts)
     epsilon = config.settings.get("epsilon")
     if isinstance(epsilon, Schedule) and epsilon.unit != "fraction":
@@ -28,7 +30,7 @@ def warnings_for(config: Config) -> Iterator[str]:
         end, run = round(rate.knots[-1][0] * scale), getattr(counts, unit)
         if run is not None and end < run:
             fix = (
-                f"Set schedule_budget.{unit}={run}"
+                f"Remove schedule_budget, or set schedule_budget.{unit}={run}"
                 if rate.unit == "fraction"
                 else "Move agent.learning_rate's last knot"
             )

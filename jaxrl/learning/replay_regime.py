@@ -285,8 +285,11 @@ class ReplayRegime:
         """What an agent's targets are given. `window` has `n_step - 1` more steps than that."""
         steps, n = window.steps, self.config.n_step
         reward = steps.reward * self.config.reward_scale
+        ends = steps.done
+        if n > 1:  # a resumed run may have started its envs anew in the middle of an episode
+            ends |= jnp.pad((steps.first & steps.valid)[1:], ((0, 1), (0, 0)))
         total, discount, last = returns.n_step_returns(
-            reward, steps.terminated, steps.done, steps.valid, settings["gamma"], n
+            reward, steps.terminated, ends, steps.valid, settings["gamma"], n
         )
 
         def at_last(x: Array) -> Array:

@@ -116,23 +116,24 @@ class EpochPlanner(Planner):
     def trial_settings(self) -> dict[str, float]:
         return {"epochs": 2} | ({self._limit_key: math.inf} if self._limit_key else {})
 
-    def training_counts(self, counts: PlannedCounts) -> PlannedCounts:
-        iterations, steps, each = (
-            counts.iterations,
-            counts.env_steps,
-            self.config.steps_per_iteration,
-        )
-        assert iterations and steps and each
-        if (epochs := self._epochs(iterations)) is None:
+    def training_counts(
+        self, counts: PlannedCounts, done: PlannedCounts | None = None
+    ) -> PlannedCounts:
+        done, each = done or PlannedCounts(), self.config.steps_per_iteration
+        assert counts.iterations and counts.env_steps and each
+        iterations = counts.iterations - (done.iterations or 0)
+        if (epochs := self._epochs(iterations, done)) is None:
             return counts
-        (earlier, final), last = epochs, steps - (iterations - 1) * each
+        earlier, final = epochs
+        last = counts.env_steps - (done.env_steps or 0) - (iterations - 1) * each
+        steps = earlier * self._minibatches(each) + final * self._minibatches(last)
         return counts._replace(
-            gradient_steps=earlier * self._minibatches(each) + final * self._minibatches(last),
-            samples_trained=earlier * each + final * last,
+            gradient_steps=(done.gradient_steps or 0) + steps,
+            samples_trained=(done.samples_trained or 0) + earlier * each + final * last,
         )
 
-    def _epochs(self, iterations: int) -> tuple[int, int] | None:
-        """The epochs of all iterations but the last, and of the last."""
+    def _epochs(self, iterations: int, done: PlannedCounts) -> tuple[int, int] | None:
+        """The epochs of the iterations that follow `done`: of all but the last, and of the last."""
         config, setting = self.config, self.keys.epochs
         if self._epochs_are_searched:
             return None
@@ -142,7 +143,9 @@ class EpochPlanner(Planner):
             return None
         unit, scale = config.fraction_budget() if setting.unit == "fraction" else (setting.unit, 1)
         each = (config.steps_per_iteration or 0) if unit == "env_steps" else 1
-        epochs = rounded(course(setting, scale, np.arange(iterations) * each))
+        epochs = rounded(
+            course(setting, scale, (getattr(done, unit) or 0) + np.arange(iterations) * each)
+        )
         return int(epochs[:-1].sum()), int(epochs[-1])
 
     def _minibatches(self, steps: int) -> int:

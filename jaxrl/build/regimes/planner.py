@@ -71,8 +71,13 @@ class Planner(abc.ABC):
         """Raise `ConfigError` unless the updates log all that the regime reads."""
 
     @abc.abstractmethod
-    def training_counts(self, counts: PlannedCounts) -> PlannedCounts:
-        """`counts`, whose iterations and env steps are known, with those of training."""
+    def training_counts(
+        self, counts: PlannedCounts, done: PlannedCounts | None = None
+    ) -> PlannedCounts:
+        """`counts`, whose iterations and env steps are known, with those of training.
+
+        `done` holds the counts of a checkpoint, from which at least one iteration is left.
+        """
 
     @abc.abstractmethod
     def warnings(self, counts: PlannedCounts) -> Iterator[str]:

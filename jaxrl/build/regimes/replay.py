@@ -132,7 +132,9 @@ class ReplayPlanner(Planner):
                 "the loss, or turn this off."
             )
 
-    def training_counts(self, counts: PlannedCounts) -> PlannedCounts:
+    def training_counts(
+        self, counts: PlannedCounts, done: PlannedCounts | None = None
+    ) -> PlannedCounts:
         keys = self.keys
         learning = max(0, (counts.env_steps or 0) - keys.warmup_env_steps)
         updates = int(learning / keys.update_period)
