@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,20 @@ from jaxrl.training.state import Counts
 # What jaxrl itself logs beside an agent's values and its settings.
 _COLUMNS = {"member", "iteration", "seconds", "stopped", "parent", "epochs_run", *Counts._fields}
 _COLUMNS |= {"train_return", "eval_return", "episode_length", "reward_size", "observation_size"}
+
+_OTHER_WEIGHTS = (
+    "trains at other weights than those it means to be used, and jaxrl acts, evaluates and exports "
+    "with the weights that it trains"
+)
+# Optimisers that would run, but not as they are meant to, by a part of their state.
+_UNSUITED = {
+    optax.contrib.ScheduleFreeState: _OTHER_WEIGHTS,
+    optax.contrib.SAMState: _OTHER_WEIGHTS,
+    optax.LookaheadState: _OTHER_WEIGHTS,
+    optax.contrib.DifferentiallyPrivateAggregateState: "needs each sample's own gradient",
+}
+_NEEDS_LOSS = re.compile(r"required.*'value'|\bobj_fn\b|\bvalue\b.*(pass|provide)", re.I)
+_SUITED = "Use another, such as adamw, with a schedule in agent.learning_rate."
 
 
 def make_gradient_step(config: Config, actor: NetworkActor) -> tuple[GradientStep, Sequence[str]]:
@@ -191,7 +206,7 @@ def _rehearsed(
         with calling(actor.agent, call):
             _, terms = update.loss(params, weights, batch, samples, key, settings)
         if not update.optimizer.elementwise or config.agent.optimizer:
-            _try_optimizer(config, update.optimizer, update.own_weights(weights.flat))
+            _try_optimizer(config, update, weights.flat)
         updates.append(dataclasses.replace(update, terms=tuple(terms)))
     return dataclasses.replace(step, updates=tuple(updates)), diagnostics
 
@@ -211,7 +226,10 @@ def _reads_obs(extra: Any, outputs: Any, entries: dict[str, Any], settings: Sett
     return "obs" in read
 
 
-def _try_optimizer(config: Config, optimizer: Optimizer, flat: jax.Array) -> None:
+def _try_optimizer(config: Config, update: BoundUpdate, flat: jax.Array) -> None:
+    optimizer, flat = update.optimizer, update.own_weights(flat)
+    # A run of an earlier revision goes on with the optimiser that it has.
+    unsuited = _UNSUITED if update.loss.actor.spec.revision >= 3 else {}
     key, rate = "agent.optimizer" if config.agent.optimizer else "agent.name", flat[0]
     with blame(key, f"a step of the optimiser {optimizer.name}, with a traced learning_rate,"):
         if not hasattr(built := optimizer.factory(learning_rate=rate), "update"):
@@ -219,7 +237,20 @@ def _try_optimizer(config: Config, optimizer: Optimizer, flat: jax.Array) -> Non
                 f"{key}: {optimizer.name} returned {type(built).__name__}. Return an optax "
                 "GradientTransformation."
             )
-        optimizer.step(flat, optimizer.init(flat, rate), flat, rate)
+        state = optimizer.init(flat, rate)
+        for kind, reason in unsuited.items():
+            parts = jax.tree.leaves(state, is_leaf=lambda x, kind=kind: isinstance(x, kind))
+            if any(isinstance(part, kind) for part in parts):
+                raise ConfigError(f"{key}: {optimizer.name} {reason}. {_SUITED}")
+        try:
+            optimizer.step(flat, state, flat, rate)
+        except (TypeError, ValueError) as error:
+            if not _NEEDS_LOSS.search(str(error)):
+                raise
+            raise ConfigError(
+                f"{key}: {optimizer.name} needs the loss's value or function at each step, as a "
+                f"line search does, and jaxrl gives an optimiser only the gradient. {_SUITED}"
+            ) from None
 
 
 def _check_names(config: Config, step: GradientStep, diagnostics: Sequence[str]) -> None:

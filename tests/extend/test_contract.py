@@ -88,6 +88,9 @@ def short(outputs):
         ({"optimizer": {"id": "adamw", "kwargs": {"weight_decy": 1}}}, "mean weight_decay"),
         ({"optimizer": {"id": "adamw", "kwargs": {"learning_rate": 1}}}, "agent.learning_rate"),
         ({"optimizer": lambda learning_rate: None}, "Return an optax"),
+        ({"optimizer": "lbfgs"}, "lbfgs needs the loss's value"),
+        ({"optimizer": "optax.contrib:momo"}, "momo needs the loss's value"),
+        ({"optimizer": "optax.contrib:schedule_free_adamw"}, "trains at other weights"),
         ({"optimizer": "sgd", "adam_epsilon": 0.1}, "adam_epsilon"),
     ],
 )
