@@ -25,11 +25,14 @@ class DQN(extend.ReplayAgent):
             "`mse` (the squared error) or `huber` (half of it up to 1, linear beyond). A "
             "`distribution` has a loss of its own.",
             choices=("mse", "huber"),
+            needs=("agent.distribution: null", lambda agent: not agent.config.distribution),
         ),
         "double": Key(
             False, "The online network picks the next action, and the target network values it."
         ),
-        "dueling": Key(False, "Separate heads for the state's value and the actions' advantages."),
+        "dueling": Key(
+            False, "Separate heads for the state's value and the actions' advantages.", carried=True
+        ),
         **DISTRIBUTION_KEYS,
     }
     actions = "discrete"

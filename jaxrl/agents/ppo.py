@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     Arrays = dict[str, Array]
 
 _LEAST_STD = 1e-3  # of a deviation that depends on the state
+_BOX = ("Box actions", lambda agent: agent.continuous)
 
 
 class PPO(extend.EpochAgent):
@@ -39,18 +40,24 @@ class PPO(extend.EpochAgent):
         "initial_log_std": Key(
             0.0,
             "With Box actions: the log of the policy's first standard deviation. For a Box that is "
-            "not centred on zero, the unit is half its width.",
+            "not centred on zero, the unit is half its width. With `init_from`, setting it "
+            "replaces the deviation that was learnt.",
             low=-20,
             high=5,
             static=True,
+            needs=_BOX,
         ),
         "squash": Key(
             False,
             "With Box actions: pass the Gaussian's draw through tanh onto the bounds, in place of "
             "clipping it.",
+            carried=True,
         ),
         "state_dependent_std": Key(
-            False, "With Box actions: the network gives the standard deviation for each state."
+            False,
+            "With Box actions: the network gives the standard deviation for each state.",
+            needs=_BOX,
+            carried=True,
         ),
         "adaptive_kl": Key(
             None,

@@ -31,6 +31,7 @@ class SAC(ClippedDoubleQ):
             "The entropy that a learned `entropy_coef` steers towards, for actions from -1 to 1. "
             "`auto` is minus the number of their elements.",
             choices=("auto", float),
+            needs=("agent.entropy_coef: auto", lambda agent: agent.learns_temperature),
         ),
     }
     defaults = {

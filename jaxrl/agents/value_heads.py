@@ -24,12 +24,27 @@ DISTRIBUTION_KEYS = {
         "Learn the distribution of the return: `categorical` (C51) or `quantile` (QR-DQN). null "
         "learns its mean alone.",
         choices=(None, "categorical", "quantile"),
+        carried=True,
     ),
-    "num_atoms": Key(101, "With `distribution`: its atoms or quantiles.", low=2, high=10_000),
+    "num_atoms": Key(
+        101,
+        "With `distribution`: its atoms or quantiles.",
+        low=2,
+        high=10_000,
+        needs=("agent.distribution", lambda agent: agent.config.distribution),
+        carried=True,
+    ),
     "value_range": Key(
         (-100.0, 100.0),
-        "With a `categorical` distribution: the lowest and the highest discounted return, after "
-        "`reward_scale`.",
+        "A `categorical` distribution requires it: the lowest and the highest discounted return, "
+        "after `reward_scale`. For rewards from 0 to 1 and a `gamma` of 0.99, that is [0, 100]. "
+        "`quantile` needs no range.",
+        needs=(
+            "agent.distribution: categorical",
+            lambda agent: agent.config.distribution == "categorical",
+        ),
+        required_with="distribution",
+        carried=True,
     ),
 }
 RANGE_WARNING = {

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxrl.api.settings import OpenSettings
 from jaxrl.build.groups import CompileGroup, EnvCache, make_groups, with_every_param
+from jaxrl.build.idle_keys import idle_key_warnings
 from jaxrl.build.programs import Builder, MemberBatch
 from jaxrl.build.totals import totals
 from jaxrl.config.loading import Overrides, Source, load_config
@@ -72,6 +73,8 @@ class MemberProgram:
         self._hparams = jax.tree.map(lambda x: jnp.asarray(x[0]), self._group.hparams())
         self._warn = functools.cache(Display().warn)  # each text once
         self._built = functools.cache(self._build)
+        for text in idle_key_warnings([self._built(_Variant())[0]]):
+            self._warn(text)
         self._weights = first_weights(self._built(_Variant())[0], self._warn)
         self._init, self._step = jax.jit(self._first), jax.jit(self._next)
         self._train = jax.jit(self._whole)

@@ -16,6 +16,7 @@ from jaxrl.build.modules import with_custom_modules
 from jaxrl.build.regimes import planner_for
 from jaxrl.build.regimes.planner import Backend
 from jaxrl.build.updates import make_gradient_step
+from jaxrl.config.origins import set_by_user
 from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
@@ -33,6 +34,8 @@ from jaxrl.networks.network import Model
 def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> NetworkActor:
     """The agent with its networks. This needs no env, only its spaces."""
     agent = _agent(config, spec)
+    if spec.revision >= 3:  # an earlier run goes on with the defaults that it has
+        _check_required(config, agent)
     models = {
         name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
         for name, network in checked_networks(agent).items()
@@ -93,6 +96,20 @@ def _agent(config: Config, spec: EnvSpec) -> Agent:
         )
     with blame("agent.name", f"the call {name}(config, observation_space, action_space)"):
         return definition(StaticKeys(config.agent), spec.observation, spec.action)
+
+
+def _check_required(config: Config, agent: Agent) -> None:
+    """Refuse the default of a key that has none for every env, if the agent reads that key."""
+    keys = config.agent
+    for name, switch in keys.required_with.items():
+        field, needs = type(keys).model_fields[name], keys.needs.get(name)
+        # A stored config has the default filled in, which counts only if that run read it.
+        inherited = name in keys.model_fields_set and not set_by_user(config, f"agent.{switch}")
+        chosen = getattr(keys, name) != field.default or set_by_user(config, f"agent.{name}")
+        if (needs is None or needs[1](agent)) and not (chosen or inherited):
+            raise ConfigError(
+                f"agent.{name}: set this key, since no default suits every env. {field.description}"
+            )
 
 
 def _check_roles(config: Config, models: Collection[Model], features: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field, model_validator
 
 from jaxrl.config.fields import Flag, Name, to_name
+from jaxrl.config.keys import Needs
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
@@ -58,6 +59,10 @@ class AgentConfig(Section):
     regime: ClassVar[str] = ""
     definition: ClassVar[Any] = None  # the agent's class
     own_keys: ClassVar[tuple[str, ...]] = ()  # those that the agent declares
+    # What `Key` calls `needs`, `required_with` and `carried`, for the keys that have them.
+    needs: ClassVar[dict[str, Needs]] = {}
+    required_with: ClassVar[dict[str, str]] = {}
+    carried: ClassVar[tuple[str, ...]] = ()
     # The defaults of other sections, and those of this one in a run that has no budget.
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "collect": {"num_envs": 4, "steps_per_env": 128},

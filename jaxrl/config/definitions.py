@@ -115,6 +115,13 @@ def section_of(definition: Any) -> type[AgentConfig]:
             unbudgeted[name] = first if key.without_budget is None else key.without_budget
     section: Any = create_model(f"{definition.__name__}Config", __base__=base, **fields)
     section.definition, section.own_keys = definition, tuple(keys)
+    section.needs = base.needs | {name: key.needs for name, key in keys.items() if key.needs}
+    section.required_with = {
+        name: key.required_with
+        for name, key in keys.items()
+        if key.required_with and name not in defaults["agent"]
+    }
+    section.carried = tuple(name for name, key in keys.items() if key.carried)
     section.unbudgeted_defaults = unbudgeted
     section.section_defaults = {
         name: given | defaults[name] for name, given in base.section_defaults.items()

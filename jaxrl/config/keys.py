@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxrl.config.fields import Flag, to_text
 from jaxrl.config.values import NumberLimits, Traced, listed, reads, shown, to_choice
 
 _LARGEST_WHOLE = 2**30
+Needs = tuple[str, Callable[[Any], Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Key:
         static: Makes a float static.
         without_budget: What replaces a default schedule in `fraction` when a run has no step or
             iteration budget. If it is None, the schedule's first value does.
+        needs: For a key that is not always read: what it needs, in words, and a function of the
+            agent that says whether that is so. A user who sets the key in vain is warned.
+        required_with: The key that turns this one on, if no default suits every env. Where `needs`
+            is met, the config must then set this key.
+        carried: Whether trained weights mean something else under another value, so that
+            `init_from` refuses one.
     """
 
     default: Any
@@ -47,6 +54,9 @@ class Key:
     choices: Sequence[Any] = ()
     static: bool = False
     without_budget: Any = None
+    needs: Needs | None = None
+    required_with: str | None = None
+    carried: bool = False
 
 
 def annotation_of(key: Key) -> Any:

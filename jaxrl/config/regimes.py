@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from jaxrl.config.agents import AgentConfig, Ceiling, Coefficient, Proportion
 from jaxrl.config.fields import Flag
+from jaxrl.config.keys import Needs
 from jaxrl.config.section import Conflict
 from jaxrl.config.values import NumberLimits, Schedule, Traced, count, reads
 
@@ -61,6 +62,15 @@ class ReplayConfig(AgentConfig):
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         **AgentConfig.section_defaults,
         "collect": {"num_envs": 1, "steps_per_env": 1},
+    }
+
+    needs: ClassVar[dict[str, Needs]] = {
+        "priority_alpha": ("agent.prioritized", lambda agent: agent.config.prioritized),
+        "priority_beta": ("agent.prioritized", lambda agent: agent.config.prioritized),
+        "random_warmup": (
+            "agent.warmup_env_steps above 0",
+            lambda agent: agent.config.warmup_env_steps,
+        ),
     }
 
     max_grad_norm: Ceiling = None

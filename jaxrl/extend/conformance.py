@@ -29,7 +29,7 @@ from jaxrl.running.policy import exported
 
 CHECKS = ("padding", "termination", "time_limit", "learning", "resume", "export", "python_env")
 _SMALL: dict[str, dict[str, Any]] = {
-    "network": {"hidden": [16], "core_size": 4},
+    "network": {"hidden": [16]},
     "collect": {"num_envs": 8, "steps_per_env": 4},
     "stop": {"env_steps": 4001},  # which ends within an iteration
     "evaluate": {"episodes": 32},
@@ -185,7 +185,8 @@ class _Suite:
         return None
 
     def python_env(self) -> str | None:
-        changes = {"env.id": Fussy, "network.core": "gru", "agent.sequence_length": 2}
+        core = {"network.core": "gru", "network.core_size": 4, "agent.sequence_length": 2}
+        changes = {"env.id": Fussy, **core}
         changes |= {"env.kwargs.single": self.config.agent.actions == "choice"}
         try:
             run = _train(self.config, {**changes, "stop.env_steps": 101})

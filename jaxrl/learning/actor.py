@@ -18,7 +18,6 @@ from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space, SpaceTree
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
-from jaxrl.errors import ConfigError
 from jaxrl.learning.agent import Agent
 from jaxrl.networks.network import Model
 from jaxrl.ops import normalization
@@ -30,6 +29,13 @@ def is_scaled(config: NetworkConfig, space: Space) -> bool:
     if not isinstance(space, Box) or space.dtype != "uint8":
         return False
     return space.pixels if config.scale_images == "auto" else bool(config.scale_images)
+
+
+def visible(spec: EnvSpec, obs: Any) -> Any:
+    """What a network sees of an observation: not the mask, unless that is all."""
+    if not spec.masked or len(obs) == 1:
+        return obs
+    return {name: part for name, part in obs.items() if name != ACTION_MASK}
 
 
 def _encode(config: NetworkConfig, space: Space, x: Array) -> Array:
@@ -135,7 +141,7 @@ class NetworkActor:
         return self.untrained(flatten_params(self.init_params(key)))
 
     def untrained(self, flat: Array) -> Weights:
-        spaces = enumerate(jax.tree.leaves(self._visible(self.spec.observation)))
+        spaces = enumerate(jax.tree.leaves(visible(self.spec, self.spec.observation)))
         boxes = {str(i): space for i, space in spaces if isinstance(space, Box)}
         normalized = boxes if self.config.normalize_observations else {}
         return Weights(
@@ -149,21 +155,6 @@ class NetworkActor:
     def params(self, flat: Any) -> Any:
         """The Flax parameters that a flat vector holds."""
         return unflatten_params(self.shapes, flat)
-
-    def remapped(self, weights: Weights, shift: Any, scale: Any) -> Weights:
-        """Weights whose Gaussian action is `shift + scale * action`, with both `[A]`."""
-        if self.is_plural or "log_std" not in self.network.vectors:
-            raise ConfigError(
-                "its actions are mapped onto the env's bounds in another way than this run's. "
-                "Use an env with the same bounds."
-            )
-        params = self.params(weights.flat)
-        head = params[next(iter(self.network.towers))]["policy"]
-        logits = (len(head["bias"]) - len(scale), 0)  # those of any choices come first
-        factor, offset = jnp.pad(scale, logits, constant_values=1), jnp.pad(shift, logits)
-        head.update(kernel=head["kernel"] * factor, bias=offset + head["bias"] * factor)
-        params["log_std"] = params["log_std"] + jnp.log(jnp.where(scale > 0, scale, 1))
-        return weights._replace(flat=jax.device_get(flatten_params(params)))
 
     @functools.cached_property
     def acting_space(self) -> SpaceTree:
@@ -185,15 +176,11 @@ class NetworkActor:
     def mask(self, obs: Any) -> Array | None:
         return obs[ACTION_MASK] if self.spec.masked else None
 
-    def _visible(self, obs: Any) -> Any:
-        """What the network sees of an observation: not the mask, unless that is all."""
-        if not self.spec.masked or len(obs) == 1:
-            return obs
-        return {name: part for name, part in obs.items() if name != ACTION_MASK}
-
     def encoded(self, obs: Any, moments: dict[str, Moments]) -> Any:
         encode = functools.partial(_encode, self.network.config)
-        encoded = jax.tree.map(encode, self._visible(self.spec.observation), self._visible(obs))
+        encoded = jax.tree.map(
+            encode, visible(self.spec, self.spec.observation), visible(self.spec, obs)
+        )
         leaves, tree = jax.tree.flatten(encoded)
         for name, running in moments.items():
             leaves[int(name)] = normalization.standardize(running, leaves[int(name)])

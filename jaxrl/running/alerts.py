@@ -7,14 +7,17 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxrl.build.groups import first_bounds
 from jaxrl.build.interface import entries, size_advice
 from jaxrl.build.programs import MemberBatch
 from jaxrl.build.regimes import planner_for
+from jaxrl.core.actions import action_frame
 from jaxrl.training.population import fetch
 from jaxrl.training.program import MemberStats
 from jaxrl.training.state import Fault, State
 
 _FAR = 100.0  # times unit scale
+_WIDE = 10.0  # an action this large makes a squared cost `_FAR`
 _DIM = 0.05  # of white; cell codes that are divided by 255 stay below it
 _FIXES = {
     Fault.OBSERVATION: "Check the env's observations",
@@ -50,14 +53,25 @@ def scale_alerts(
         other = (
             ", or agent.normalize_rewards to true" if hasattr(agent, "normalize_rewards") else ""
         )
-        yield (
-            f"Rewards are about {rewards:.3g} in size, far from unit scale. Set "
-            f"agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}.",
-            "rewards",
-        )
+        fix = f"Set agent.reward_scale to {agent.reward_scale / rewards:.0e}{other}."
+        if rewards > _FAR and (reach := _action_reach(batch)) >= _WIDE:
+            fix = (
+                f"The likely cause is the env's action bounds: the agent explores all of them, up "
+                f"to {reach:.3g} from their middle. Narrow the bounds to the actions that are of "
+                "use. Scale the rewards down only if good actions earn this much too."
+            )
+        yield f"Rewards are about {rewards:.3g} in size, far from unit scale. {fix}", "rewards"
     for name, (limit, text) in agent.definition.warn_above.items():
         if name in stats.metrics and np.fmax.reduce(stats.metrics[name]) > limit:
             yield text, name
+
+
+def _action_reach(batch: MemberBatch) -> float:
+    """The largest half width of the bounds onto which the agent's actions are mapped, or else 0."""
+    group, space = batch.group, batch.group.env.spec.action
+    if not getattr(space, "rescaled", False):
+        return 0.0
+    return float(action_frame(space, first_bounds(group.config.env, group.env))[1].max())
 
 
 def _small_observations(batch: MemberBatch, size: float) -> Iterator[tuple[str, str]]:

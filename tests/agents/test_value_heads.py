@@ -10,8 +10,14 @@ import pytest
 import jaxrl
 from jaxrl.agents import value_heads
 from jaxrl.agents.value_heads import CategoricalHead, QuantileHead
+from jaxrl.build.agents import make_actor
+from jaxrl.config.loading import load_config
+from jaxrl.config.sweeps import resolved_data
+from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from tests.agents.test_learning import DECAY
 from tests.probes import agent_for, config_for
+
+CHOICE = Discrete((2,), (0,))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +57,19 @@ def test_the_forms_for_a_cpu_and_an_accelerator_agree():
         for loss in (value_heads._quantile_loss_in_turn, value_heads._quantile_loss)
     )
     assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
+
+
+def test_a_categorical_distribution_has_no_default_range():
+    categorical = {"agent.distribution": "categorical"}
+    stored = resolved_data(config_for("dqn"))
+    for config in config_for("sac", categorical), load_config(stored, categorical):
+        with pytest.raises(jaxrl.ConfigError, match=r"agent\.value_range: set this key"):
+            make_actor(
+                config, EnvSpec(Box((1,)), Box((1,)) if config.agent.name == "sac" else CHOICE)
+            )
+    chosen = config_for("dqn", categorical | {"agent.value_range": [-100, 100]})
+    for config in chosen, load_config(resolved_data(chosen)):
+        assert make_actor(config, EnvSpec(Box((1,)), CHOICE)).agent.head.high == 100
 
 
 def test_dueling_centres_each_atom_over_the_actions():

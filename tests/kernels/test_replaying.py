@@ -36,6 +36,7 @@ def random_case(seed):
         "name": "dqn",
         **{name: coin() for name in ("double", "dueling")},
         "distribution": (None, "categorical", "quantile")[seed % 3],
+        "value_range": [-100, 100],
         "n_step": between(1, 3),
         "batch_size": between(3, 150),
         "replay_capacity": between(6 * each, 9 * each),
@@ -144,6 +145,7 @@ def test_a_target_that_needs_more_than_its_own_sample_is_declined(shift, reason)
 
 
 def test_the_51_atoms_of_c51_fit():
-    config = config_for("dqn", {"agent": {"distribution": "categorical", "num_atoms": 51}})
+    keys = {"distribution": "categorical", "num_atoms": 51, "value_range": [0, 100]}
+    config = config_for("dqn", {"agent": keys})
     program = trial_of(config, ["update"], kernels.TargetGPU()).traced
     assert [launch.name for launch in launches(program)] == ["wide_replay"]
