@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from jaxrl.config.names import name_of, resolve
+from jaxrl.config.secrets import from_environment
 from jaxrl.errors import ConfigError
 
 TIMESTAMP, TIME, IMPORT = "tag:yaml.org,2002:timestamp", "!time", "!import"
@@ -81,4 +82,4 @@ def usable(value: Any, key: str) -> Any:
         return {name: usable(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
         return [usable(item, f"{key}.{i}") for i, item in enumerate(value)]
-    return value
+    return from_environment(value, key)

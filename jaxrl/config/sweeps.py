@@ -15,6 +15,7 @@ from jaxrl.config.bounds import MAX_SWEEP_SIZE, size_of
 from jaxrl.config.layers import ConfigLayer, flatten, has, make_layer, merge, place_of
 from jaxrl.config.objects import Tagged, Unsaved, is_small_array, saved
 from jaxrl.config.schema import MAX_MEMBERS, Config
+from jaxrl.config.secrets import masked
 from jaxrl.config.section import Section
 from jaxrl.config.validation import validate
 from jaxrl.config.values import Range, Schedule, shown
@@ -44,7 +45,7 @@ class SweepPoint(NamedTuple):
 class Member(NamedTuple):
     number: int
     seed: int
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # its swept values, for labels, with credentials masked
     config: Config
 
 
@@ -86,11 +87,14 @@ def _points(layer: ConfigLayer) -> list[SweepPoint]:
             raise ConfigError(f"{where}: sweep.{key}: {drawn} draws this. Remove one of them.")
         if not isinstance(values, list) or not values:
             raise ConfigError(
-                f"{where}: sweep.{key}: expected a list of values like [1, 2], got {shown(values)}."
+                f"{where}: sweep.{key}: expected a list of values like [1, 2], got "
+                f"{shown(masked({key: values})[key])}."
             )
     _check_size(layer.data, sweep, place_of(places, "sweep"))
     grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     points = [point_at(layer._replace(places=places), settings) for settings in grid]
+    labels = masked([point.settings for point in points])
+    points = [SweepPoint(label, point.config) for label, point in zip(labels, points, strict=True)]
     _refuse_repeats(points, places)
     return points
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import from_environment, masked, masked_message
 from jaxrl.config.sweeps import resolved_data
 from jaxrl.storage.table import Rows
 
@@ -44,7 +46,11 @@ class WeightsAndBiases:
     def __init__(self, config: Config, folder: Path) -> None:
         import wandb
 
-        chosen = {key: value for key, value in config.log.wandb or () if value is not None}
+        chosen = {
+            key: from_environment(value, f"log.wandb.{key}")
+            for key, value in config.log.wandb or ()
+            if value is not None
+        }
         callers: Any = wandb.run
         self.borrowed = callers is not None and all(
             getattr(callers.settings, key) == value for key, value in chosen.items()
@@ -56,9 +62,11 @@ class WeightsAndBiases:
             if callers is not None:  # beside the caller's, which a plain init would finish
                 options |= {"reinit": "create_new", "id": _wandb_id(folder)}
             quiet = _unless_set({"console": "off", "silent": True})
-            self.run = wandb.init(
-                **options, config=resolved_data(config), settings=wandb.Settings(**quiet)
-            )
+            data = resolved_data(config)
+            with _masked_command_line(data):
+                self.run = wandb.init(
+                    **options, config=masked(data), settings=wandb.Settings(**quiet)
+                )
         self.known: set[str] = set()
 
     def write(self, series: str, env_steps: int, values: dict[str, float]) -> None:
@@ -70,6 +78,17 @@ class WeightsAndBiases:
     def close(self) -> None:
         if not self.borrowed:
             self.run.finish()
+
+
+@contextlib.contextmanager
+def _masked_command_line(data: dict[str, Any]) -> Iterator[None]:
+    """W&B records `sys.argv`, where an override can hold a credential of the config's `data`."""
+    words = sys.argv
+    sys.argv = masked([masked_message(word, data) for word in words])
+    try:
+        yield
+    finally:
+        sys.argv = words
 
 
 def _wandb_id(folder: Path) -> str:
