@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.build.regimes import planner_for
 from jaxrl.config.objects import Tagged, Unsaved, saved
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import EVALUATION_ENVS, Config
 from jaxrl.config.section import Section
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
@@ -109,22 +109,22 @@ class EnvCache:
         kind = whole.agent.actions
         return self._get(whole.env, kind in _ONTO_BOUNDS or self._rescaled, kind == "squashed")
 
-    def for_evaluation(self, whole: Config) -> Env:
-        """The env on which a config's policies are evaluated. It takes actions as theirs does."""
+    def for_evaluation(self, whole: Config, key: str = "env") -> Env:
+        """The env of `evaluate.env` or `evaluate.test_env`. It takes actions as training's does."""
         trained = self.get(whole)
-        if not (whole.evaluate.env and whole.evaluate.episodes):
+        if not (getattr(whole.evaluate, key) and whole.evaluate.episodes):
             return trained
         mapping = [getattr(trained.spec.action, name, False) for name in ("rescaled", "squashed")]
         try:
-            env = self._get(whole._evaluation_env, *mapping)
+            env = self._get(whole._env_for(key), *mapping)
             check_spaces(env.spec, trained.spec)
         except ConfigError as error:
-            prefix = "evaluate." if str(error).startswith("env") else "evaluate.env: "
-            raise ConfigError(f"{prefix}{error}") from error.__cause__
+            text = str(error)[len("env") :] if str(error).startswith("env") else f": {error}"
+            raise ConfigError(f"evaluate.{key}{text}") from error.__cause__
         if isinstance(env, HostEnv) != isinstance(trained, HostEnv):
             raise ConfigError(
-                "evaluate.env.id: a run cannot mix JAX envs and Python envs. Remove this key, and "
-                "after training run: jaxrl eval DIR env.id=..."
+                f"evaluate.{key}.id: a run cannot mix JAX envs and Python envs. Remove this key, "
+                "and after training run: jaxrl eval DIR env.id=..."
             )
         return env
 
@@ -211,6 +211,7 @@ def _without(section: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
 def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]:
     """In the order of their first members."""
     static, env_of = {}, {}
+    several_seeds = len({member.seed for member in members}) > 1
     for config in configs_of(members):
         env = envs.get(config)
         _check_bounds(config, env)
@@ -220,8 +221,10 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
             )
         _check_vector(config, env)
+        if env.seed_fault and several_seeds:
+            raise ConfigError(env.seed_fault)
         agent = _without(config.agent, config.settings)
-        evaluated = id(envs.for_evaluation(config))
+        evaluated = [id(envs.for_evaluation(config, key)) for key in EVALUATION_ENVS]
         static[id(config)] = _key([id(env), evaluated, agent, _without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}

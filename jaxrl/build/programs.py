@@ -58,6 +58,7 @@ class MemberBatch:
     kernels: KernelChoice
     estimate: MemoryEstimate
     compile_seconds: float = 0.0  # spent already, to check kernels and to measure the memory
+    test_env: EvaluationEnv | None = None
 
     @property
     def actor(self) -> NetworkActor:
@@ -112,12 +113,14 @@ class Builder:
             group = self._placed(group)
             estimate = self._weighed(group, self._estimate(group, _population(group, capacity)))
         else:  # `Trainer`, which runs another program than a chunk
+            _check_selection(group)
             estimate = self._estimate(group, population)
         if estimate.share > 1:
             raise estimate.refusal(group.config)
         program, choice = self._program(group, estimate.population)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
-        return MemberBatch(group, program, choice, estimate, seconds)
+        test = self.evaluation_env(group, "test_env") if group.config.evaluate.test_env else None
+        return MemberBatch(group, program, choice, estimate, seconds, test)
 
     def evaluator(self, group: CompileGroup) -> tuple[Program, NetworkActor]:
         """A program that will not train, and so need not have room for that."""
@@ -165,7 +168,8 @@ class Builder:
             choice = choose(group, jax.local_devices()[0], members, before, xla=xla and xla.setup)
             self._compile_seconds += time.perf_counter() - began
             kind = HostProgram if isinstance(group.env, HostEnv) else Program
-            self._programs[key] = kind(choice.setup, population, self.evaluation_env(group)), choice
+            evaluated, seeds = self.evaluation_env(group), group.config.num_seeds
+            self._programs[key] = kind(choice.setup, population, evaluated, seeds), choice
         return self._programs[key]
 
     def parts(self, group: CompileGroup) -> XlaSetup:
@@ -177,10 +181,11 @@ class Builder:
             )
         return self._parts[group.structure]
 
-    def evaluation_env(self, group: CompileGroup) -> EvaluationEnv:
-        config, env = group.config, self.envs.for_evaluation(group.config)
-        params = config.env.params | config._evaluation_env.params
-        changed = config.evaluate.env.get("params") or ()
+    def evaluation_env(self, group: CompileGroup, key: str = "env") -> EvaluationEnv:
+        """The env of `evaluate.env` or `evaluate.test_env`, as `key` says."""
+        config, env = group.config, self.envs.for_evaluation(group.config, key)
+        params = config.env.params | config._env_for(key).params
+        changed = getattr(config.evaluate, key).get("params") or ()
         fixed = {
             ENV_PARAM + name: np.float32(values_of(params[name])[0])
             for name in env.traced_params
@@ -201,6 +206,7 @@ class Builder:
             most = max(1, bisect.bisect(range(1, limit + 1), False, key=too_many))
             return -(-count // -(-count // most))  # equal sizes, so that one compile serves all
 
+        _check_selection(group)
         group = self._placed(group)
         limit = min(count, group.config.runtime.members_per_batch or count)
         most = most_like(self._estimate(group, _population(group, 1)), limit)
@@ -209,13 +215,21 @@ class Builder:
             if most == 1 or estimate.share <= _FILLED:
                 break
             most = most_like(estimate, most - 1)
-        if group.config.pbt is not None and not 2 <= count <= most:
+        if group.config.pbt is not None and count > most:
             raise ConfigError(
-                f"pbt: selection needs 2 or more members in one batch. There are {count} with this "
+                f"pbt: selection needs all members in one batch. There are {count} with this "
                 f"structure, and at most {most} in a batch. Change num_seeds or "
                 "runtime.members_per_batch."
             )
         return most
+
+
+def _check_selection(group: CompileGroup) -> None:
+    if group.config.pbt is not None and group.config.num_seeds < 2:
+        raise ConfigError(
+            "pbt: selection needs 2 or more members that differ only in their seed, since it stays "
+            "within a point of a sweep. Raise num_seeds."
+        )
 
 
 def devices_for(group: CompileGroup) -> list[Any]:

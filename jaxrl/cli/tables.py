@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl.config.values import by_setting
-from jaxrl.report.statistics import METHOD, summarize
+from jaxrl.report.statistics import METHOD, return_names, summarize
 
 SummaryEntry = Mapping[str, Any]
 
@@ -25,16 +25,13 @@ def _extent(values: Sequence[int]) -> str:
 
 def closing_table(summary: SummaryEntry) -> str:
     """Format the results that `jaxrl train` prints at its end, from the run's `summary.json`."""
-    rows = []
+    rows, names = [], return_names(summary["members"])
     for name, members in by_setting(summary["members"]).items():
         reasons = collections.Counter(member["stopped_by"] for member in members)
         stopped = ", ".join(
             f"{reason} ({n})" if len(reasons) > 1 else reason for reason, n in reasons.items()
         )
-        returns = [
-            summarize([member[key] for member in members])
-            for key in ("eval_return", "train_return")
-        ]
+        returns = [summarize([member.get(key) for member in members]) for key in names]
         rows.append(
             [
                 name or "all",
@@ -44,9 +41,7 @@ def closing_table(summary: SummaryEntry) -> str:
                 stopped,
             ]
         )
-    lines = [
-        table(["setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by"], rows)
-    ]
+    lines = [table(["setting", "seeds", *names, "env_steps", "stopped_by"], rows)]
     if any(row[1] != 1 for row in rows):
         lines.append(METHOD)
     if overshoot := max(member.get("overshoot_env_steps", 0) for member in summary["members"]):

@@ -42,6 +42,7 @@ from jaxrl.config.values import (
 )
 
 MAX_MEMBERS = 100_000
+EVALUATION_ENVS = ("env", "test_env")  # the keys of `evaluate` that are laid over `env`
 
 
 def _may_import(info: ValidationInfo) -> bool:
@@ -101,14 +102,11 @@ class Config(Section):
         """The agent's traced settings, by field name."""
         return self.agent.settings
 
-    @property
-    def _evaluation_env(self) -> EnvConfig:
-        """`env` with `evaluate.env` laid over it."""
-        if not self.evaluate.env:
+    def _env_for(self, key: str) -> EnvConfig:
+        """`env` with `evaluate.env` or `evaluate.test_env`, as `key` says, laid over it."""
+        if not (changes := getattr(self.evaluate, key)):
             return self.env
-        return EnvConfig.model_validate(
-            merge(dict(self._given["env"]), self.evaluate.env, ("env",))
-        )
+        return EnvConfig.model_validate(merge(dict(self._given["env"]), changes, ("env",)))
 
     @property
     def steps_per_iteration(self) -> int | None:
@@ -207,19 +205,20 @@ def _check_agent(config: Config) -> None:
 
 
 def _check_evaluation(config: Config) -> None:
-    try:
-        params = config._evaluation_env.params
-    except ValidationError as error:
-        problems: Any = [
-            {**problem, "loc": ("evaluate", "env", *problem["loc"])} for problem in error.errors()
-        ]
-        raise ValidationError.from_exception_data(error.title, problems) from None
-    for name in config.evaluate.env.get("params") or ():
-        if isinstance(params.get(name), Schedule):
-            raise Conflict(
-                f"evaluate.env.params.{name}",
-                "evaluations under a schedule could not be compared. Give one value",
-            )
+    for key in EVALUATION_ENVS:
+        try:
+            params = config._env_for(key).params
+        except ValidationError as error:
+            problems: Any = [
+                {**problem, "loc": ("evaluate", key, *problem["loc"])} for problem in error.errors()
+            ]
+            raise ValidationError.from_exception_data(error.title, problems) from None
+        for name in getattr(config.evaluate, key).get("params") or ():
+            if isinstance(params.get(name), Schedule):
+                raise Conflict(
+                    f"evaluate.{key}.params.{name}",
+                    "evaluations under a schedule could not be compared. Give one value",
+                )
 
 
 def _check_shards(config: Config) -> None:

@@ -32,6 +32,7 @@ from jaxrl.config.values import (
     MAX_COUNT,
     NONE_IF_NULL,
     NumberLimits,
+    Range,
     choice,
     count,
     listed,
@@ -225,10 +226,19 @@ class EvaluateConfig(Section):
     every_iterations: OptionalCount = None
     """Also evaluate this often."""
     env: Kwargs = Field(default_factory=dict)
-    """Keys of `env` that differ in every evaluation and in `jaxrl render`, such as a test split or
-    harder physics. Lists are replaced."""
+    """Keys of `env` that differ in every evaluation and in `jaxrl render`, such as a validation
+    split or harder physics. Lists are replaced. The best policy and a search are chosen on it."""
+    test_env: Kwargs = Field(default_factory=dict)
+    """Keys of `env` that differ in a test, which the final policy plays once, at the end, into
+    `test_return`. Nothing is chosen on it."""
     greedy: Flag = True
     """Take the best action. If false, actions are drawn as in training."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> EvaluateConfig:
+        if self.test_env and not self.episodes:
+            raise Conflict("test_env", "evaluate.episodes is 0. Raise that, or set this to null")
+        return self
 
 
 class WandbConfig(Section):
@@ -303,8 +313,18 @@ class RuntimeConfig(Section):
     """Train across several processes or hosts."""
 
 
+def _to_searched(value: Any) -> Range | tuple[Any, ...]:
+    """A range keeps ends that are written as whole numbers, since that says what a kwarg takes."""
+    domain = to_domain(value)
+    if isinstance(domain, Range) and isinstance(value, dict):
+        ends = value["low"], value["high"]
+        if all(isinstance(end, int) for end in ends):
+            return Range(int(ends[0]), int(ends[1]), domain.log)
+    return domain
+
+
 class TuneConfig(Section):
-    space: dict[str, Annotated[Any, reads(to_domain)]] = Field(min_length=1)
+    space: dict[str, Annotated[Any, reads(_to_searched)]] = Field(min_length=1)
     """Dotted key to a range `{low, high, log}` or a list of choices."""
     trials: Annotated[int, count(1, 100_000)] = 48
     """Trials in the whole study."""
@@ -319,7 +339,8 @@ class TuneConfig(Section):
     final_seeds: Annotated[int, count(1, 10_000)] = 8
     """Fresh seeds on which the winner is measured again."""
     storage: OptionalText = None
-    """An Optuna storage URL that several workers share. null: a file in the run folder."""
+    """An Optuna storage URL that several workers share, or `${NAME}` to read it from the
+    environment. null: a file in the run folder."""
     study: Annotated[str, reads(to_text)] = "jaxrl"
     """The study's name in the storage."""
 
@@ -330,7 +351,8 @@ class PBTConfig(Section):
     every_iterations: Annotated[int, count()]
     """Iterations between rounds of selection."""
     fraction: Annotated[float, reads(NumberLimits(0, 0.5, above=True))] = 0.25
-    """The share of members, the weakest, that copy one of the same share of the strongest."""
+    """The share of a sweep point's members, the weakest, that copy one of the same share of its
+    strongest."""
     perturb: Annotated[float, reads(NumberLimits(0, 1))] = 0.1
     """A copied setting moves up or down by this share of its range."""
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,12 @@ def interquartile_mean(values: np.ndarray) -> Estimate:
                 resamples = {size: draws.astype(np.int32)}
             result[1:, point] = np.percentile(_weighted(ordered, resamples[size]), [2.5, 97.5])
     return Estimate(*result)
+
+
+def return_names(members: Iterable[Mapping[str, Any]]) -> list[str]:
+    """List the returns that a table shows for these entries of a summary."""
+    tested = any("test_return" in member for member in members)
+    return ["test_return"] * tested + ["eval_return", "train_return"]
 
 
 def summarize(values: list[float | None]) -> str:

@@ -17,9 +17,12 @@ import numpy as np
 
 from jaxrl.build.groups import configs_of
 from jaxrl.build.programs import EVALUATION_LIMIT, MemberBatch
+from jaxrl.config.secrets import masked, variables_in
 from jaxrl.config.sweeps import to_data
+from jaxrl.config.values import Schedule
 from jaxrl.core import counters
 from jaxrl.core.types import Weights
+from jaxrl.envs.host.variables import without_variables
 from jaxrl.errors import JaxrlError
 from jaxrl.ops import tables
 from jaxrl.running import alerts, chunks, resuming, rows, saved
@@ -32,7 +35,8 @@ from jaxrl.storage.table import Rows
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.host import ChunkInterrupted
 from jaxrl.training.population import fetch
-from jaxrl.training.program import MemberStats, Status, StatusPoint
+from jaxrl.training.program import MemberStats, Program, Status, StatusPoint
+from jaxrl.training.setup import ENV_PARAM
 from jaxrl.training.state import State
 from jaxrl.training.stopping import REASONS
 
@@ -44,6 +48,7 @@ def stop_rules(batch: MemberBatch) -> list[Any]:
     """
     return [
         [to_data(config.stop), config.evaluate.episodes]
+        + ([masked(to_data(config.evaluate.test_env))] if config.evaluate.test_env else [])
         for config in configs_of(batch.group.members)
     ]
 
@@ -79,6 +84,7 @@ class Driver:
         self._largest: dict[str, float] = {}  # see `alerts.scale_alerts`
         # Evaluations from before a resume, which may have had other settings.
         self._inherited = self.history.evaluated.copy()
+        self._test_returns = np.full(len(members), np.nan)
 
     def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
         """Restore the state from a checkpoint or make a new one, and compile the program.
@@ -94,7 +100,7 @@ class Driver:
             self._inherited = self.history.evaluated.copy()
         self._take(*self.program.warm_up(self.state, self.hparams), 1)
         if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
-            self._evaluation()  # compiled now, so that the clock does not count it
+            self._play(self.program, self.state.iteration)  # so the clock leaves out its compiling
         self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
     def _take(self, state: State, status: Status, points: int) -> Status:
@@ -230,29 +236,55 @@ class Driver:
             self.numbers, self.columns, stats, seconds[:, point], evaluations, which
         )
 
-    def _evaluation(self) -> Evaluation:
-        state, settings = self.state, self.program.settings(self.state, self.hparams)
-        return self.program.evaluate(
+    def _play(self, program: Program, stream: Any) -> Evaluation:
+        """Play the policies on a program's evaluation env. `stream`, `[P]`, picks the episodes."""
+        state, evaluate = self.state, self.config.evaluate
+        result = program.evaluate(
             state.learner.weights,
             self.hparams.seed,
-            state.iteration,
-            settings,
-            self.config.evaluate.episodes,
-            self.config.evaluate.greedy,
+            stream,
+            self.program.settings(state, self.hparams),
+            evaluate.episodes,
+            evaluate.greedy,
         )
-
-    def _evaluate(self, which: np.ndarray) -> None:
-        if not (which.any() and self.config.evaluate.episodes):
-            return
-        result = self._evaluation()
-        self.history.note(
-            result, self.stats.iteration, fetch(self.state.learner.weights, len(which)), which
-        )
-        if self.program.evaluation_env.capped and result.longest.max() >= EVALUATION_LIMIT:
+        if program.evaluation_env.capped and result.longest.max() >= EVALUATION_LIMIT:
             self.context.display.warn(
                 f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
                 "limit. Set env.max_episode_steps."
             )
+        return result
+
+    def _evaluate(self, which: np.ndarray) -> None:
+        if which.any() and self.config.evaluate.episodes:
+            result = self._play(self.program, self.state.iteration)
+            weights = fetch(self.state.learner.weights, len(which))
+            self.history.note(result, self.stats.iteration, weights, which, self._contenders())
+
+    def _contenders(self) -> np.ndarray:
+        """Return which members' policies may be chosen as their best, `[P]`.
+
+        One must have learnt, and be evaluated on the env that any schedule of `env.params` ends on.
+        """
+        learnt = counters.to_int(self.stats.counts["gradient_steps"]) > 0
+        contends, fixed = learnt | bool(self.config.init_from), self.program.evaluation_env.settings
+        values = fetch(self.program.settings(self.state, self.hparams), len(learnt))
+        now = self.program.setup.named(values.T)
+        for i, member in enumerate(self.batch.group.members):
+            for name, value in member.config.env.params.items():
+                if isinstance(value, Schedule) and ENV_PARAM + name not in fixed:
+                    contends[i] &= np.isclose(now[ENV_PARAM + name][i], value.knots[-1][1])
+        return contends
+
+    def _test(self) -> None:
+        """Play the final policies on `evaluate.test_env`, if there is one."""
+        if self.batch.test_env is None:
+            return
+        self.program.close()
+        setup, population = self.program.setup, self.program.population
+        # No iteration has such a number, so no policy was chosen on these episodes.
+        stream = population.place(np.full(len(self.numbers), 2**31, np.uint32))
+        with contextlib.closing(type(self.program)(setup, population, self.batch.test_env)) as own:
+            self._test_returns = self._play(own, stream).mean[: len(self.numbers)]
 
     def _work(self) -> tuple[int, float]:
         """Return all members' env steps, and the share of its budget that the slowest has used."""
@@ -269,7 +301,7 @@ class Driver:
         self.context.display.update(done or None, (steps - steps_before) / seconds, mean, left)
 
     def finish(self) -> None:
-        """Save a last checkpoint, then run the final evaluation.
+        """Save a last checkpoint, then run the final evaluation and the test.
 
         Evaluation runs the user's code and may fail, so it waits until the checkpoint is on disk.
         """
@@ -278,7 +310,8 @@ class Driver:
         due = (self.history.evaluated != self.stats.iteration) | (
             self.history.evaluated == self._inherited
         )
-        evaluates = bool(due.any() and self.config.evaluate.episodes and not signal)
+        tests = self.batch.test_env is not None
+        evaluates = bool((due.any() or tests) and self.config.evaluate.episodes and not signal)
         context.display.closing()
         self._save(self._record("interrupted", finished and not evaluates))
         context.recorder.check(0)
@@ -286,6 +319,7 @@ class Driver:
             began = time.perf_counter()
             self.program.close()  # some envs, such as a robot, can be open only once
             self._evaluate(due)
+            self._test()
             self.record["closing_seconds"] += time.perf_counter() - began
             record = self._record("interrupted", finished)
             context.recorder.amend(self.index, self.history.to_named(), record)
@@ -328,7 +362,9 @@ class Driver:
         ]
         return {
             **{key: self.record[key] for key in CLOCKS},
-            "members": rows.entries(self.batch, self.stats, self.history, reasons),
+            "members": rows.entries(
+                self.batch, self.stats, self.history, reasons, self._test_returns
+            ),
             "logged": list(zip(self.numbers.tolist(), self.history.logged.tolist(), strict=True)),
             "finished": stop_rules(self.batch) if finished else None,
         }
@@ -341,7 +377,8 @@ class Driver:
         self.state = self.program.clear_windows(self.state, written)
 
         def arrays() -> dict[str, Any]:
-            envs = saved.pack_envs(self.program.save_envs())
+            written = [value for _, value in variables_in(to_data(self.config.env))]
+            envs = saved.pack_envs(without_variables(self.program.save_envs(), written))
             return trees.to_named("state", tables.contents(self.state)) | self._host_arrays() | envs
 
         self.context.recorder.save(self.index, arrays, record)

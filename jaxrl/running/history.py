@@ -40,18 +40,26 @@ class MemberHistory:
         return cls(full(0.0), full(0), full(-1), full(np.nan), full(np.nan), full(-1), best)
 
     def note(
-        self, result: Evaluation, iterations: np.ndarray, weights: Weights, which: np.ndarray
+        self,
+        result: Evaluation,
+        iterations: np.ndarray,
+        weights: Weights,
+        which: np.ndarray,
+        contends: np.ndarray,
     ) -> None:
         """Record an evaluation of the members in the mask `which`, and keep any new best policy.
 
         Of two equally good policies the later is kept. If the best policy is evaluated again, its
-        new return replaces the old one.
+        new return replaces the old one. A policy outside the mask `contends` is the best only until
+        the next evaluation, and only if none has contended yet; its `best_return` is NaN.
         """
         mean = result.mean[: len(which)]
         again = self.best_iteration == iterations
-        better = which & np.isfinite(mean) & (again | ~(mean < self.best_return))
+        wins = np.isnan(self.best_return) | (contends & (mean >= self.best_return))
+        better = which & np.isfinite(mean) & (again | wins)
         self.evaluated[which], self.eval_return[which] = iterations[which], mean[which]
-        self.best_return[better], self.best_iteration[better] = mean[better], iterations[better]
+        self.best_return[better] = np.where(contends, mean, np.nan)[better]
+        self.best_iteration[better] = iterations[better]
         for best, new in zip(jax.tree.leaves(self.best), jax.tree.leaves(weights), strict=True):
             np.copyto(best.T, new.T, where=better)
 

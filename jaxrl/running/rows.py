@@ -112,17 +112,23 @@ def blank_entry(member: Member) -> dict[str, Any]:
         **dict.fromkeys(
             ("stopped_by", "train_return", "eval_return", "best_eval_return", "best_iteration")
         ),
+        **({"test_return": None} if member.config.evaluate.test_env else {}),
     }
 
 
 def entries(
-    batch: MemberBatch, stats: MemberStats, history: MemberHistory, reasons: Sequence[str | None]
+    batch: MemberBatch,
+    stats: MemberStats,
+    history: MemberHistory,
+    reasons: Sequence[str | None],
+    test_returns: np.ndarray,
 ) -> list[dict[str, Any]]:
     """Return each member's entry in `summary.json`. `reasons` holds its `stopped_by`."""
     counts = {
         name: counters.to_int(stats.counts[name]) for name in _count_names(batch.group.config)
     }
     result = []
+    best = np.where(np.isnan(history.best_return), history.eval_return, history.best_return)
     for i, member in enumerate(batch.group.members):
         iterations, config = int(stats.iteration[i]), member.config
         entry = blank_entry(member) | {name: int(values[i]) for name, values in counts.items()}
@@ -134,11 +140,13 @@ def entries(
             "eval_return": _number(history.eval_return[i])
             if history.evaluated[i] == iterations
             else None,
-            "best_eval_return": _number(history.best_return[i]),
+            "best_eval_return": _number(best[i]),
             "best_iteration": int(history.best_iteration[i])
             if history.best_iteration[i] >= 0
             else None,
         }
+        if config.evaluate.test_env:
+            entry["test_return"] = _number(test_returns[i])
         if config.collect.episodes_per_env and config.stop.env_steps:
             entry["overshoot_env_steps"] = max(0, entry["env_steps"] - config.stop.env_steps)
         if stats.fault[i]:

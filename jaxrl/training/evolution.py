@@ -41,27 +41,33 @@ def score(evolution: Evolution | None, returns: Array) -> Evolution | None:
     return evolution._replace(fitness=evolution.fitness + returns, parent=jnp.int32(-1))
 
 
-def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) -> State:
-    """The weakest running members copy the strongest. This sees the whole population, `[P]`.
+def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array, size: int) -> State:
+    """Let the weakest running members of each sweep point copy its strongest.
 
-    A member in which no episode has ended since the last selection sits this one out.
+    This sees the whole population, `[P]`, in which each `size` members in a row are one point. A
+    member sits the round out if no episode has ended since the last one, or if it has only played
+    with its first weights. No member copies one that is only as good as itself.
     """
     assert setup.pbt is not None and state.evolution is not None
     position, fitness, _ = state.evolution
-    ranked = running & (fitness[:, 1] > 0)
-    order = jnp.argsort(jnp.where(ranked, -fitness[:, 0] / fitness[:, 1], jnp.inf))
-    rank, count = jnp.argsort(order), ranked.sum()
+    member = jnp.arange(len(running))
+    first = member // size * size  # the first member of each one's point
+    ranked = running & (fitness[:, 1] > 0) & (state.iteration > 1)
+    mean = jnp.where(ranked, fitness[:, 0] / fitness[:, 1], -jnp.inf)
+    order = jnp.lexsort((-mean, first))
+    rank, count = jnp.argsort(order) - first, jnp.zeros_like(member).at[first].add(ranked)[first]
     cut = jnp.clip(jnp.int32(setup.pbt.fraction * count + 1e-3), 1, count // 2)
-    weak = ranked & (rank >= count - cut)
 
-    def draw(seed: Array, iteration: Array) -> tuple[Array, Array]:
+    def draw(seed: Array, iteration: Array, cut: Array) -> tuple[Array, Array]:
         pick, nudge = jax.random.split(keys_for(seed, iteration, KeyPurpose.SELECTION)[0])
         return jax.random.randint(pick, (), 0, cut), jax.random.rademacher(
             nudge, position.shape[1:]
         )
 
-    strong, direction = jax.vmap(draw)(seeds, state.iteration)
-    source = jnp.where(weak, order[strong], jnp.arange(len(order)))
+    place, direction = jax.vmap(draw)(seeds, state.iteration, cut)
+    strong = order[first + place]
+    weak = ranked & (rank >= count - cut) & (mean < mean[strong])
+    source = jnp.where(weak, strong, member)
     moved = (position[source] + setup.pbt.perturb * direction).clip(0, 1)
     evolution = Evolution(select(weak, moved, position), 0 * fitness, jnp.where(weak, source, -1))
     return state._replace(

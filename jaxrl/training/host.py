@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxrl import speedups
 from jaxrl.core.types import Minibatch, Weights
+from jaxrl.envs.host.variables import with_variables
 from jaxrl.envs.protocol import EnvPool
 from jaxrl.errors import ConfigError
 from jaxrl.training import host_collect, host_iteration
@@ -46,9 +47,13 @@ class HostProgram(Program):
     """The `Program` for Python envs. All members are on one device, and their envs in one pool."""
 
     def __init__(
-        self, setup: TrainingSetup, population: Population, evaluation_env: EvaluationEnv
+        self,
+        setup: TrainingSetup,
+        population: Population,
+        evaluation_env: EvaluationEnv,
+        num_seeds: int = 1,
     ) -> None:
-        super().__init__(setup, population, evaluation_env)
+        super().__init__(setup, population, evaluation_env, num_seeds)
         self._pools = Pools(setup.env, evaluation_env.env, population.padded, setup.num_envs)
         self._format = RolloutFormat(setup, population.padded)
         self._act = functools.partial(host_iteration.act, setup)
@@ -232,7 +237,7 @@ class HostProgram(Program):
         self, state: State, hparams: HParams, saved: list[bytes] | None, warn: Callable[[str], None]
     ) -> State:
         """Put the saved envs back. If they cannot be read, every episode starts again."""
-        if saved is not None and self.pool.restore(saved):
+        if saved is not None and self.pool.restore(with_variables(saved)):
             return state
         warn(
             "These Python envs had failed, or could not be saved and read back, so their episodes "

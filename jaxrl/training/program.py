@@ -20,7 +20,7 @@ from jaxrl.envs.protocol import JaxEnv
 from jaxrl.ops import tables
 from jaxrl.training import blocks, evaluation, evolution, iteration, stopping
 from jaxrl.training.evaluation import Evaluation, EvaluationEnv
-from jaxrl.training.metrics import metric_names
+from jaxrl.training.metrics import metric_names, written
 from jaxrl.training.population import BY_ENV, BY_MEMBER, STATE_SPECS, Population, fetch
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import Counts, HParams, KeyPurpose, State, keys_for
@@ -116,12 +116,20 @@ def beyond_arguments(traced: jax.stages.Traced) -> int:
 
 
 class Program:
-    """`advance` is the one function that trains. It takes the state's buffers for its result."""
+    """`advance` is the one function that trains. It takes the state's buffers for its result.
+
+    Members are in sweep order, and each `num_seeds` in a row are one point of the sweep.
+    """
 
     def __init__(
-        self, setup: TrainingSetup, population: Population, evaluation_env: EvaluationEnv
+        self,
+        setup: TrainingSetup,
+        population: Population,
+        evaluation_env: EvaluationEnv,
+        num_seeds: int = 1,
     ) -> None:
         self.setup, self.population, self.evaluation_env = setup, population, evaluation_env
+        self.num_seeds = num_seeds
         self.shardings = population.shardings(STATE_SPECS)
         self._compiled: dict[Any, Any] = {}
         self._host_memories: set[tables.HostMemory] = set()
@@ -180,14 +188,15 @@ class Program:
             light = state._replace(envs=None)  # type: ignore[arg-type]
             chosen = lax.cond(
                 point.select,
-                lambda: evolution.selection(setup, light, hparams.seed, running),
+                lambda: evolution.selection(setup, light, hparams.seed, running, self.num_seeds),
                 lambda: light,
             )
             state = state._replace(learner=chosen.learner, evolution=chosen.evolution)
         status = status_of(state, code)
         # A member that has stopped keeps its window until its row is written.
         flush = point.flush & ((code == 0) | (point.until == 0))
-        return state._replace(window=jnp.where(flush[:, None, None], 0, state.window)), status
+        window = jnp.where(flush[:, None, None], written(state.window), state.window)
+        return state._replace(window=window), status
 
     def advance_function(
         self, state: State, hparams: HParams, point: StatusPoint
@@ -254,7 +263,8 @@ class Program:
 
     def clear_windows(self, state: State, which: np.ndarray) -> State:
         """Start a new log window for the members `which`."""
-        window = np.where(which[:, None, None], 0, fetch(state.window, len(which)))
+        window = fetch(state.window, len(which))
+        window = np.where(which[:, None, None], written(window), window)
         return state._replace(window=self.population.place(window))
 
     def settings(self, state: State, hparams: HParams) -> Array:
