@@ -44,4 +44,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
         f"Return in the search: {summary['search_return']:.5g}; interquartile mean on "
         f"{len(members)} fresh seeds: {returns}"
     )
+    if loaded.evaluate.test_env:
+        tested = summarize([member["test_return"] for member in members])
+        print(f"Their test_return, on which nothing was chosen: {tested}")
     print(f"Train it with: jaxrl train {shlex.quote(str(folder.path / 'best.yaml'))}")

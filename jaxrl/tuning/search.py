@@ -11,18 +11,21 @@ import math
 import os
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from jaxrl.build import runtime
 from jaxrl.build.explanation import describe_search
-from jaxrl.build.groups import make_groups
+from jaxrl.build.groups import CompileGroup, make_groups
 from jaxrl.build.programs import Builder, MemberBatch
 from jaxrl.config.loading import load_config, resolved_yaml
+from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import Member, layer_of, point_at
 from jaxrl.config.validation import config_warnings, located
-from jaxrl.config.values import values_of
-from jaxrl.errors import ConfigError, EnvError, JaxrlError
+from jaxrl.config.values import in_words, values_of
+from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.running import training
 from jaxrl.running.callbacks import callbacks_of
 from jaxrl.running.display import Display
@@ -45,8 +48,10 @@ class Result:
 class Search:
     """One worker's loop over the rounds of a study."""
 
-    def __init__(self, space: SearchSpace, study: Study, interruption: Interruption) -> None:
-        self.space, self.study, self.builder = space, study, Builder()
+    def __init__(
+        self, space: SearchSpace, study: Study, builder: Builder, interruption: Interruption
+    ) -> None:
+        self.space, self.study, self.builder = space, study, builder
         self.interruption = interruption
         self.display = Display(warnings=False)
         self.programs: set[Any] = set()
@@ -54,6 +59,8 @@ class Search:
     def run(self) -> None:
         """Train rounds until the study has all its trials, or a signal arrives."""
         self.display.say(describe_search(self.space.tune))
+        if whole := self.space.whole_keys:
+            self.display.say(f"It draws whole numbers for {in_words(whole)}.")
         trials, size = self.study.unfinished(), self.space.tune.trials_per_round
         while not self.interruption.received and (
             trials := trials + self.study.ask(size - len(trials))
@@ -63,8 +70,9 @@ class Search:
             if not trials:
                 continue
             results: dict[int, dict[str, Any]] = {}
-            for batch in self._batches([member for own in members.values() for member in own]):
-                results |= {entry["member"]: entry for entry in self._train(batch)}
+            everyone = [member for own in members.values() for member in own]
+            for group in make_groups(everyone, self.builder.envs):
+                results |= {entry["member"]: entry for entry in self._train(group)}
                 if self.interruption.signal:
                     return
             scored = [
@@ -75,17 +83,34 @@ class Search:
             trials = [trial for trial in scored if self.study.judge(trial)]
             self.display.say(self.study.progress(len(trials)))
 
-    def _train(self, batch: MemberBatch) -> list[dict[str, Any]]:
-        """Train a batch, and return each member's summary, or a `failure` if the env raised."""
-        weights = [first_weights(batch, self.display.warn)]
+    def _train(self, group: CompileGroup) -> Iterator[dict[str, Any]]:
+        """Train the trials of a group, and yield each member's summary or its `failure`.
+
+        An exception ends a whole batch. Its trials are then trained again in halves, until those
+        that raise are found; a member's result does not depend on the others in its batch.
+        """
         try:
-            outcome = training.train_batches(
-                self.space.config, [batch], None, self.display, self.interruption, weights=weights
-            )
-            if outcome.error:
-                raise outcome.error
-        except EnvError as error:
-            return [{"member": m.number, "failure": str(error)} for m in batch.group.members]
+            entries = [entry for batch in self._batches(group) for entry in self._summary(batch)]
+        except Exception as error:  # a trial's values can break any of the user's code
+            cause = str(error) if isinstance(error, JaxrlError) else user_traceback(error)
+            entries = [{"member": member.number, "failure": cause} for member in group.members]
+        seeds = self.space.tune.seeds
+        half = len(group.members) // seeds // 2 * seeds
+        if half and entries and "failure" in entries[0]:
+            for some in (group.members[:half], group.members[half:]):
+                yield from self._train(dataclasses.replace(group, members=some))
+        else:
+            yield from entries
+
+    def _summary(self, batch: MemberBatch) -> list[dict[str, Any]]:
+        if self.interruption.signal:
+            return []
+        weights = [first_weights(batch, self.display.warn)]
+        outcome = training.train_batches(
+            self.space.config, [batch], None, self.display, self.interruption, weights=weights
+        )
+        if outcome.error:
+            raise outcome.error
         return outcome.summary["members"]
 
     def _members(self, trials: list[Trial]) -> dict[int, list[Member]]:
@@ -93,43 +118,41 @@ class Search:
 
         A trial is marked as failed here if its values make an invalid config or break the env.
         """
-        result, seeds = {}, self.space.tune.seeds
+        result, seeds, envs = {}, self.space.tune.seeds, self.builder.envs
         for slot, trial in enumerate(trials):
-            # Only the final return is needed, so nothing is logged along the way.
-            changes = {
-                **self.space.settings(trial.handle.params),
-                **self.space.budget(trial.rung),
-                "log.every_iterations": 2**30,
-            }
             try:
-                config = point_at(layer_of(self.space.config), changes).config
-                env = self.builder.envs.get(config)
+                settings = self.space.settings(trial.handle.params)
+                whole = point_at(layer_of(self.space.config), settings).config
+                # Only the final return is needed, and only the winner's run plays the test.
+                changes = {"log.every_iterations": 2**30, "evaluate.test_env": None}
+                changes |= self.space.budget(whole, trial.rung)
+                config = point_at(layer_of(whole), changes).config
+                own = [Member(slot * seeds + i, config.seed + i, {}, config) for i in range(seeds)]
+                env = make_groups(own, envs)[0].env
                 env.check({k: values_of(config.env.params[k])[0] for k in env.traced_params})
+                envs.for_evaluation(whole, "test_env")
+                if env.seed_fault and self.space.tune.final_seeds > 1:
+                    raise ConfigError(env.seed_fault)
             except JaxrlError as error:
                 self.study.fail(trial, str(error))
                 continue
-            result[trial.handle.number] = [
-                Member(slot * seeds + i, config.seed + i, {}, config) for i in range(seeds)
-            ]
+            result[trial.handle.number] = own
         return result
 
-    def _batches(self, members: list[Member]) -> list[MemberBatch]:
-        """Divide a round's members into batches.
+    def _batches(self, group: CompileGroup) -> list[MemberBatch]:
+        """Divide a group's members into batches.
 
         Batches are padded to the same size in every round, so a search over traced keys compiles
         only once.
         """
-        tune, batches = self.space.tune, []
-        for group in make_groups(members, self.builder.envs):
-            if {"agent.epochs", "agent.target_kl"} & set(tune.space):
-                group = dataclasses.replace(
-                    group, structure=dataclasses.replace(group.structure, fixed_epochs=None)
-                )
-            room = self.builder.batch_size(group, tune.trials_per_round * tune.seeds)
-            parts = (group.members[i : i + room] for i in range(0, len(group.members), room))
-            batches += [
-                self.builder.batch(dataclasses.replace(group, members=part), room) for part in parts
-            ]
+        tune = self.space.tune
+        if {"agent.epochs", "agent.target_kl"} & set(tune.space):
+            group = dataclasses.replace(
+                group, structure=dataclasses.replace(group.structure, fixed_epochs=None)
+            )
+        room = self.builder.batch_size(group, tune.trials_per_round * tune.seeds)
+        parts = (group.members[i : i + room] for i in range(0, len(group.members), room))
+        batches = [self.builder.batch(dataclasses.replace(group, members=x), room) for x in parts]
         self.programs |= {batch.program for batch in batches}
         return batches
 
@@ -142,6 +165,9 @@ class Search:
         returns = [entry[key] for entry in entries]
         if any(entry["stopped_by"] == "diverged" for entry in entries):
             self.study.fail(trial, "diverged")
+        elif None in returns and trial.rung + 1 < self.space.tune.rungs:
+            self.study.report(trial, math.nan)  # an episode may end on a longer rung
+            return True
         elif None in returns or not math.isfinite(sum(returns)):
             self.study.fail(trial, "no episode ended")
         else:
@@ -154,10 +180,11 @@ def tune(config: Config, folder: RunFolder) -> Result:
     """Run or continue the search in `folder`, then train the best trial on new seeds."""
     interruption = Interruption()
     with located(config), interruption.listening():
-        space = SearchSpace(config)
         for text in config_warnings(config):
             Display().warn(text)
-        runtime.start(config.runtime)
+        runtime.start(config.runtime.model_copy(update={"distributed": None}))  # refused below
+        builder = Builder()
+        space = SearchSpace(config, builder.envs)
         callbacks_of(config)  # the winner's run is too late to find a mistake
         if (
             not os.path.exists(folder.path / "tune.json")
@@ -169,7 +196,7 @@ def tune(config: Config, folder: RunFolder) -> Result:
             )
         with folder.locked():
             study, began = Study(space, folder), time.perf_counter()
-            search = Search(space, study, interruption)
+            search = Search(space, study, builder, interruption)
             search.run()
             if interruption.received:
                 return Result({}, interruption.received)
@@ -218,7 +245,7 @@ def _confirm(
         "trials": study.counts(),
         **spent,
         "best_trial": best.number,
-        "settings": settings,
+        "settings": masked(settings),
         "search_return": best.value,
         "run": final.path.name,
         "members": outcome.summary["members"],

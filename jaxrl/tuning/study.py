@@ -12,8 +12,9 @@ import optuna
 from optuna.trial import TrialState
 
 from jaxrl.config.layers import flatten
+from jaxrl.config.secrets import from_environment, masked, masked_message
 from jaxrl.config.stored import changed_keys
-from jaxrl.config.sweeps import layer_of
+from jaxrl.config.sweeps import layer_of, to_data
 from jaxrl.errors import ConfigError
 from jaxrl.storage import documents, files
 from jaxrl.storage.folder import RunFolder
@@ -41,21 +42,26 @@ class Study:
             files.write_json(marker, {"worker": uuid.uuid4().hex})
         self.worker = documents.read(marker, documents.StudyMarker)["worker"]
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = self.tune.storage or f"sqlite:///{plain_name(folder.path) / 'study.db'}"
+        url = from_environment(self.tune.storage, "tune.storage")
+        url = url or f"sqlite:///{plain_name(folder.path) / 'study.db'}"
+        name = from_environment(self.tune.study, "tune.study")
         try:
             self.study = optuna.create_study(
-                storage=url, study_name=self.tune.study, direction="maximize", load_if_exists=True
+                storage=url, study_name=name, direction="maximize", load_if_exists=True
             )
         except Exception as error:
+            cause = self._masked(str(error)).partition("\n")[0]
             raise ConfigError(
-                f"tune.storage: could not open the study: {str(error).splitlines()[0]}. Check the "
-                "URL and its driver."
+                f"tune.storage: could not open the study: {cause}. Check the URL and its driver."
             ) from None
         self._check_identity()
 
+    def _masked(self, message: str) -> str:
+        return masked_message(message, to_data(self.space.config))
+
     def _check_identity(self) -> None:
         ours = self.space.identity()
-        theirs = self.study.user_attrs.get("config", ours)
+        theirs = masked(self.study.user_attrs.get("config", ours))
         # A key that a later jaxrl has added is no change while it keeps its default.
         known = {*theirs, *flatten(layer_of(self.space.config).data)}
         if changed := [key for key in changed_keys(theirs, ours) if key in known]:
@@ -100,11 +106,11 @@ class Study:
 
     def fail(self, trial: Trial, reason: str) -> None:
         """End a trial as failed, and store the reason."""
-        trial.handle.set_user_attr("failure", reason)
+        trial.handle.set_user_attr("failure", self._masked(reason))
         self.study.tell(trial.handle, state=TrialState.FAIL)
 
     def report(self, trial: Trial, score: float) -> None:
-        """Store a trial's score on the rung that it has just trained."""
+        """Store a trial's score on the rung that it has just trained, or NaN if it has none."""
         trial.handle.report(score, trial.rung)
         trial.rung += 1
 
@@ -112,7 +118,8 @@ class Study:
         """Return whether a trial moves up a rung, and otherwise end it as complete or pruned.
 
         To move up, it must be in the best `1 / tune.reduction` of all trials with a score on the
-        rung that it has just trained.
+        rung that it has just trained. Trials with equal scores fare alike, and one without a score
+        moves up.
         """
         rung = trial.rung - 1
         scores = {
@@ -123,8 +130,9 @@ class Study:
         if trial.rung == self.tune.rungs:
             self.study.tell(trial.handle, scores[trial.handle.number])
             return False
-        ranking = sorted(scores, key=lambda number: (-scores[number], number))
-        if trial.handle.number in ranking[: -(-len(ranking) // self.tune.reduction)]:
+        known = [score for score in scores.values() if not math.isnan(score)]
+        better = sum(score > scores[trial.handle.number] for score in known)
+        if better * self.tune.reduction < max(len(known), 1):
             return True
         self.study.tell(trial.handle, state=TrialState.PRUNED)
         return False
@@ -132,10 +140,8 @@ class Study:
     def progress(self, going: int) -> str:
         """Describe the search so far in one line. `going` trials move up a rung."""
         counts = ", ".join(f"{count} {name}" for name, count in self.counts().items())
-        rung, best = max(
-            (item for t in self.trials() for item in t.intermediate_values.items()),
-            default=(0, math.nan),
-        )
+        scores = (item for t in self.trials() for item in t.intermediate_values.items())
+        rung, best = max((x for x in scores if not math.isnan(x[1])), default=(0, math.nan))
         return (
             f"Of {self.tune.trials} trials: {counts}, {going} going on. Best return on rung "
             f"{rung + 1} of {self.tune.rungs}: {best:.5g}"

@@ -1,20 +1,27 @@
 import json
+import math
 import shutil
 import signal
 import uuid
 from types import SimpleNamespace
 
+import gymnasium
 import optuna
 import pytest
 
 import jaxrl
+from jaxrl.build.groups import EnvCache
 from jaxrl.config.loading import load_config
 from jaxrl.running import training
+from jaxrl.storage.folder import RunFolder
 from jaxrl.training import iteration
 from jaxrl.tuning.search import Search
-from tests.probes import config_for
+from jaxrl.tuning.space import SearchSpace
+from jaxrl.tuning.study import Study
+from tests.probes import Numbered, config_for
 from tests.running.helpers import write_config
 
+SECRET = "hunter22"
 # The return is 3 times the reward, so the best trial is known. A bad observation fails it.
 SPACE = {
     "env.params.reward": {"low": 0, "high": 1},
@@ -78,16 +85,79 @@ def test_sigterm_between_rounds_says_how_to_go_on(cli, path, tmp_path, monkeypat
     assert result.status == 143 and "Continue with the same command" in result.out
 
 
-def test_an_env_that_raises_fails_its_trial_and_the_search_goes_on(cli, tmp_path):
-    code = "from tests.probes import Numbered\nmake = lambda label, **kwargs: Numbered(**kwargs)"
-    (tmp_path / "mine.py").write_text(code)
-    tune = {"space": {"env.kwargs.crash_at": [6, 7]}, "trials": 2, "seeds": 1, "rungs": 1}
-    config = config_for("ppo", {"env.id": f"{tmp_path}/mine.py:make", "tune": tune})
-    path = write_config(tmp_path / "a.yaml", config)
-    status, _, err = cli("tune", path, "env.kwargs.label=no", "--out", tmp_path / "s")
-    assert "Warning" in err.partition("env.kwargs.label")[0]
-    assert status == 2 and "no trial was completed" in err and "the simulator broke" in err
-    assert [t.state.name for t in trials_of(f"sqlite:///{tmp_path}/s/study.db")] == ["FAIL"] * 2
+class Fragile(Numbered):
+    """Pays `pay` for an episode of one step, and raises when it is driven too hard."""
+
+    action_space = gymnasium.spaces.Box(-1e6, 1e6, (1,))
+
+    def __init__(self, pay=1, size=1.0, api_key=None):
+        super().__init__(length=1)
+        self.pay = pay
+
+    def step(self, action):
+        if abs(action[0]) > 50:
+            raise RuntimeError(f"the simulator at https://a:{SECRET}@b blew up")
+        return self.look(), float(self.pay), True, False, {}
+
+
+def test_only_the_trials_that_raise_fail_and_the_winner_is_tested(cli, tmp_path):
+    tune = {"space": {"agent.learning_rate": [1e-5, 1e-4, 100]}, "trials": 6, "seeds": 1}
+    changes = {
+        "env": {"id": f"{__name__}:Fragile", "kwargs.api_key": SECRET},
+        "evaluate": {"episodes": 1, "env.kwargs.pay": 2, "test_env.kwargs.pay": 7},
+        "tune": tune | {"rungs": 1, "final_seeds": 1},
+    }
+    path, out = write_config(tmp_path / "a.yaml", config_for("ppo", changes)), tmp_path / "s"
+    status, printed, err = cli("tune", path, "--out", out)
+    assert status == 0 and "nothing was chosen: 7\n" in printed
+    trials = trials_of(f"sqlite:///{out}/study.db")
+    failed = [t.params["agent.learning_rate"] == "100.0" for t in trials]
+    assert [t.value for t in trials] == [None if x else 2 for x in failed] and any(failed)
+    assert all("blew up" in t.user_attrs["failure"] for t in trials if t.value is None)
+    shared = printed + err + (out / "result.json").read_text()
+    assert SECRET not in shared and SECRET.encode() not in (out / "study.db").read_bytes()
+
+
+def space_of(agent, changes, **params):
+    space = {"tune.space.agent.learning_rate": [0.1, 0.2]}
+    return SearchSpace(config_for(agent, space | changes, **params), EnvCache())
+
+
+@pytest.mark.parametrize(
+    ("agent", "changes", "budgets"),
+    [
+        ("dqn", {"agent.warmup_env_steps": 500, "stop.env_steps": 1500}, [750, 1000, 1500]),
+        ("sac", {"agent.warmup_env_steps": 800, "stop.iterations": 108}, [102, 104, 108]),
+        ("dqn", {"agent.warmup_env_steps": 500, "stop.env_steps": 508}, [504, 504, 508]),
+        ("ppo", {"stop.env_steps": 20}, [8, 10, 20]),
+    ],
+)
+def test_every_rung_has_the_warm_up_and_learns(agent, changes, budgets):
+    space = space_of(agent, {"stop.iterations": None, "evaluate.episodes": 1} | changes)
+    assert [max(space.budget(space.config, rung).values()) for rung in range(3)] == budgets
+
+
+def test_a_search_inside_the_warm_up_is_refused():
+    with pytest.raises(jaxrl.ConfigError, match="ends before the first gradient step"):
+        space_of("dqn", {"agent.warmup_env_steps": 32})
+
+
+def test_no_trial_is_pruned_by_its_number_or_without_a_score(tmp_path):
+    study, scores = Study(space_of("ppo", {}), RunFolder(tmp_path)), [1, 2, 2, 2, math.nan]
+    trials = study.ask(len(scores))
+    for trial, score in zip(trials, scores, strict=True):
+        study.report(trial, score)
+    assert [study.judge(trial) for trial in trials] == [False, True, True, True, True]
+
+
+def test_whole_numbers_are_drawn_for_the_keys_that_take_them():
+    def whole(changes, *keys):
+        ranges = {f"tune.space.{key}": {"low": 1, "high": 4} for key in keys}
+        return space_of("ppo", changes | ranges).whole_keys
+
+    keys = ["env.action_repeat", "env.frame_stack", "network.hidden", "env.params.terminate_at"]
+    assert whole({}, *keys, "agent.value_coef", "env.params.reward") == keys
+    assert whole({"env.id": Fragile}, "env.kwargs.pay", "env.kwargs.size") == ["env.kwargs.pay"]
 
 
 def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp_path, monkeypatch):
@@ -120,6 +190,7 @@ def test_a_killed_worker_resumes_its_own_trials_in_a_shared_study(cli, path, tmp
         ("tune.space.agent.gamma={low: 0.5, high: 2}", "from 0 to 1"),
         ("tune={trials_per_round: 10000, seeds: 1000}", "more than 100,000 members"),
         ("sweep.seed=[1, 2]", "Remove sweep"),
+        ("tune.storage=${NO_SUCH_URL}", "tune.storage: this reads the environment variable NO_"),
     ],
 )
 def test_a_bad_search_is_refused(cli, path, tmp_path, override, message):
