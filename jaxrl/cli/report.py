@@ -61,7 +61,8 @@ def report(
 
     from jaxrl.cli.tables import table
     from jaxrl.report import layout, page, plots
-    from jaxrl.report.series import HEADER
+    from jaxrl.report.differences import shown_config
+    from jaxrl.report.series import results_table
     from jaxrl.report.statistics import METHOD
 
     series, differences = _read(runs)
@@ -71,20 +72,21 @@ def report(
         note = f"Only the {len(drawn)} best of {len(series):,} settings are drawn."
         print(note, file=sys.stderr)
     picture = plots.figure(drawn, panels, "svg" if kind == "html" else kind, smooth)
-    results = [list(HEADER), *(each.table_row() for each in series)]
+    results = results_table(series)
     if len(layout.by_env(series)) > 1:
         envs = ["env", *(each.env for each in series)]
         results = [[env, *row] for env, row in zip(envs, results, strict=True)]
     tables, text = {"Results": results}, f"{table(results[0], results[1:])}\n{METHOD}"
     if differences[1:]:
+        what = "keys and files" if any(row[0].endswith(".py") for row in differences) else "keys"
         if len(differences[0]) > max(5, len(differences)):  # many runs read better as rows
             differences[0][0] = "run"
             differences = [list(column) for column in zip(*differences, strict=True)]
-        tables["Keys in which the runs differ"] = differences
-        text += f"\n\nThe runs differ in these keys:\n{table(differences[0], differences[1:])}\n"
+        tables[f"{what.capitalize()} in which the runs differ"] = differences
+        text += f"\n\nThe runs differ in these {what}:\n{table(differences[0], differences[1:])}\n"
     elif len(differences[0]) > 2:
         text += "\nThe runs have the same config."
-    configs = {name: run.config.read_text("utf-8", "replace") for name, run in runs.items()}
+    configs = {name: shown_config(run.config) for name, run in runs.items()}
     files.replace(out, page.page(picture, tables, configs, note) if kind == "html" else picture)
     print(f"{text}\n{out}")
 
@@ -94,7 +96,8 @@ def _begins_on_disk(path: Path) -> bool:
 
 
 def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:
-    """The series of these runs, and the table of the keys in which they differ, with its header."""
+    """The series of these runs, and the table of how they differ, with its header."""
+    from jaxrl.config.kept import differing_files
     from jaxrl.report.differences import differences, env_names, keys_by_member
     from jaxrl.report.series import NEEDED, split_run
     from jaxrl.storage import documents
@@ -113,7 +116,8 @@ def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:
         envs = [known.get(member["member"], "unknown env") for member in members]
         prefix = name if len(runs) > 1 or not members[0]["settings"] else ""
         series += split_run(prefix, members, read_metrics(run.metrics, NEEDED), envs)
-    return series, [["key", *keys], *differences(keys)]
+    edited = differing_files([runs[name].path for name in keys])
+    return series, [["key", *keys], *differences(keys), *([x, *y] for x, y in edited.items())]
 
 
 def _named(runs: list[RunFolder]) -> dict[str, RunFolder]:

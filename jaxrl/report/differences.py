@@ -8,10 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config.files import read_file
 from jaxrl.config.layers import flatten
 from jaxrl.config.loading import load_record
 from jaxrl.config.names import names_file
+from jaxrl.config.secrets import masked
+from jaxrl.config.stored import to_yaml
 from jaxrl.config.sweeps import members, to_data
+from jaxrl.errors import ConfigError
 
 Keys = Mapping[str, Any]  # a config's values by dotted key
 _UNSET, _MOST_CHARACTERS = "-", 60
@@ -28,6 +32,17 @@ def keys_by_member(config: Path) -> list[Keys]:
     return [keys[id(member.config)] for member in everyone]
 
 
+def shown_config(config: Path) -> str:
+    """Return the text of a run's `config.yaml` for the page, without comments or credentials."""
+    try:
+        data = read_file(config)[0]
+    except ConfigError:
+        data = None
+    if not isinstance(data, dict):
+        return "This run's config.yaml cannot be read."
+    return to_yaml(masked(to_data(data)))
+
+
 def env_names(ids: Iterable[str]) -> dict[str, str]:
     """A short name for each `env.id`: a file's path loses the folders that it shares."""
     ids = set(ids)
@@ -40,9 +55,9 @@ def differences(runs: Mapping[str, Sequence[Keys]]) -> list[list[str]]:
     """The keys in which runs differ, as rows of a key and its value in each run.
 
     A swept key has several values in one run. A key of one agent is no difference from a run of
-    another agent that lacks it.
+    another agent that lacks it. Credentials are masked.
     """
-    points = [list({id(keys): keys for keys in run}.values()) for run in runs.values()]
+    points = masked([list({id(keys): keys for keys in run}.values()) for run in runs.values()])
     one_agent = len({keys["agent.name"] for run in points for keys in run}) == 1
     names = dict.fromkeys(key for run in points for keys in run for key in keys)
     sections = list(dict.fromkeys(key.partition(".")[0] for key in names))

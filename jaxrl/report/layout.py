@@ -28,6 +28,7 @@ DIAGNOSTICS = (
     "temperature",
 )
 _COLUMNS, _MOST_INFO, _MOST_PANELS = 4, 8, 400
+_ONE_ACTION = 0.9  # from this share of a member's last steps, an action gets a panel
 
 
 class Panel(NamedTuple):
@@ -87,8 +88,14 @@ def grid(series: Sequence[Series], metrics: Sequence[str], axis: str) -> list[li
 
     envs, bands = list(by_env(series)), [list(metrics)]
     if not metrics:
-        small = present([*DIAGNOSTICS, *_telling_info(series)]) if len(envs) <= _COLUMNS else []
-        bands = [present(RETURNS) or [RETURNS[0]], small]
+        names = [name for name in DIAGNOSTICS if name != "epochs_run" or _varies(series, name)]
+        names += [*_dominant_actions(series), *_telling_info(series)]
+        small = present(names) if len(envs) <= _COLUMNS else []
+        # A closing evaluation alone makes no curve, and the table has it.
+        curves = any(
+            each.rows.groupby("member")["eval_return"].count().max() > 1 for each in series
+        )
+        bands = [present(RETURNS[: 1 + curves]) or [RETURNS[0]], small]
     if (count := len(envs) * sum(map(len, bands))) > _MOST_PANELS:
         raise ConfigError(
             f"The report would have {count:,} panels, and the limit is {_MOST_PANELS}. Give fewer "
@@ -103,6 +110,19 @@ def grid(series: Sequence[Series], metrics: Sequence[str], axis: str) -> list[li
 
 def _columns(series: Sequence[Series]) -> list[str]:
     return list(dict.fromkeys(name for each in series for name in each.rows))
+
+
+def _varies(series: Sequence[Series], name: str) -> bool:
+    """Whether a metric changes within any series."""
+    return any(each.rows[name].nunique() > 1 for each in series if name in each.rows)
+
+
+def _dominant_actions(series: Sequence[Series]) -> list[str]:
+    """The shares of the action that a member ends up taking most, and of any taken almost alone."""
+    last = pd.concat(each.rows.groupby("member").tail(1) for each in series)
+    shares = last.filter(regex="^action_share_").select_dtypes("number").max().dropna()
+    most = shares.nlargest(_COLUMNS)
+    return [name for i, name in enumerate(most.index) if i == 0 or most[name] >= _ONE_ACTION]
 
 
 def _telling_info(series: Sequence[Series]) -> list[str]:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxrl.config.secrets import masked
 from jaxrl.config.values import by_setting, label
-from jaxrl.report.statistics import Estimate, interquartile_mean, summarize
+from jaxrl.report.statistics import Estimate, interquartile_mean, return_names, summarize
 
 AXES = {"env_steps": "env_steps", "iterations": "iteration", "seconds": "seconds"}
-HEADER = ("setting", "seeds", "eval_return", "train_return", "env_steps", "stopped_by")
 NEEDED = ("env_steps", "episodes", "seconds", "train_return")  # columns of metrics.csv
 _POINTS = 120
 
@@ -56,8 +56,8 @@ class Series:
         last = self.rows.groupby("member")["train_return"].last().dropna()
         return float(last.mean()) if len(last) else -np.inf
 
-    def table_row(self) -> list[str]:
-        """Return this series' cells in the table of results, in the order of `HEADER`."""
+    def table_row(self, returns: Sequence[str]) -> list[str]:
+        """Return this series' cells in the table of results, with one for each of `returns`."""
         last = self.rows.groupby("member").last()  # of each column, the last value that is there
         reasons = collections.Counter(member["stopped_by"] or "running" for member in self.members)
         # The summary is as old as the last checkpoint, and the log may be further.
@@ -69,11 +69,20 @@ class Series:
         return [
             self.name or "all",
             f"{len(self.members):,}",
-            summarize([member["eval_return"] for member in self.members]),
-            summarize(train),
+            *(
+                summarize(train if name == "train_return" else [m.get(name) for m in self.members])
+                for name in returns
+            ),
             f"{min(steps):,}" + (f" to {max(steps):,}" if max(steps) > min(steps) else ""),
             ", ".join(f"{name} ({n})" if len(reasons) > 1 else name for name, n in reasons.items()),
         ]
+
+
+def results_table(series: Sequence[Series]) -> list[list[str]]:
+    """Return the table of results, with its header."""
+    returns = return_names(member for each in series for member in each.members)
+    header = ["setting", "seeds", *returns, "env_steps", "stopped_by"]
+    return [header, *(each.table_row(returns) for each in series)]
 
 
 def _on_grid(grid: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> np.ndarray:
@@ -105,13 +114,29 @@ def split_run(
     `envs` names each member's env. A series' name leaves that out, since it has its own panels.
     """
     own = dict(zip((member["member"] for member in members), envs, strict=True))
+    settings = masked([member["settings"] for member in members])
+    members = [{**member, "settings": x} for member, x in zip(members, settings, strict=True)]
     series = []
+    metrics = _with_final_evaluations(metrics, members)
     for some in by_setting(members).values():
-        numbers, settings = [member["member"] for member in some], some[0]["settings"]
-        setting = label(_without_env(settings) if len(set(envs)) > 1 else settings)
+        numbers, swept = [member["member"] for member in some], some[0]["settings"]
+        setting = label(_without_env(swept) if len(set(envs)) > 1 else swept)
         rows = metrics[metrics["member"].isin(numbers)]
         series.append(Series(f"{name} {setting}".strip(), some, rows, own[numbers[0]]))
     return series
+
+
+def _with_final_evaluations(
+    metrics: pd.DataFrame, members: Sequence[Mapping[str, Any]]
+) -> pd.DataFrame:
+    """Add the closing evaluation, which comes after a member's last row is written, to that row."""
+    final = pd.Series(
+        {(m["member"], m["iterations"]): m["eval_return"] for m in members}, dtype=float
+    )
+    rows = pd.MultiIndex.from_frame(metrics[["member", "iteration"]])
+    closing = pd.Series(final.reindex(rows).to_numpy(), metrics.index)
+    logged = pd.to_numeric(metrics.get("eval_return", closing), errors="coerce")
+    return metrics.assign(eval_return=closing.fillna(logged))
 
 
 def _without_env(settings: Mapping[str, Any]) -> dict[str, Any]:

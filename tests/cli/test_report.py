@@ -1,3 +1,4 @@
+import base64
 import json
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from jaxrl.config.kept import KeptCode
 from jaxrl.report import layout, plots
 from jaxrl.report.series import Series
 from jaxrl.report.statistics import interquartile_mean
@@ -188,6 +190,44 @@ def test_the_keys_in_which_runs_differ_are_listed(cli, tmp_path, panels):
     ]
     assert "<td>env.kwargs.x</td><td>&lt;b&gt;</td>" in (a / "report.html").read_text()
     assert "The runs have the same config." in cli("report", a, c).out
+
+
+def test_curves_end_at_the_final_evaluation_and_show_a_policy_of_one_action(
+    cli, tmp_path, monkeypatch
+):
+    run, drawn = make_run(tmp_path / "run", [{}], 1, 3), []
+    shares = {"action_share_0": [0.5, 0.2, 0], "action_share_1": [0.5, 0.8, 1]}
+    log = pd.read_csv(run / "metrics.csv").assign(
+        eval_return=[None, 2, None], epochs_run=4, **shares
+    )
+    log.to_csv(run / "metrics.csv")
+    monkeypatch.setattr(plots.Figure, "savefig", lambda canvas, *_, **__: drawn.append(canvas))
+    assert cli("report", run).status == 0
+    curves = {x.get_title("left"): x.lines[0].get_xydata().tolist() for x in drawn[0].axes}
+    assert list(curves) == ["train_return", "eval_return", "entropy", "action_share_1"]
+    assert curves["eval_return"] == [[20, 2], [30, 7]]
+
+
+def test_a_file_that_differs_is_named(cli, tmp_path, panels):
+    runs = [make_run(tmp_path / name, [{}], 1, 3, config={"env.id": "A"}) for name in "ab"]
+    for run in runs:
+        files = {"rewards.py": run.name * 64}
+        code = KeptCode(run=str(run), root="/", kept="code", files=files, search=[], uses={})
+        (run / "code.json").write_text(code.model_dump_json())
+    out = cli("report", *runs).out
+    assert "rewards.py  aaaaaaaa  bbbbbbbb" in out and "same config" not in out
+
+
+def test_credentials_are_masked_and_their_settings_stay_apart(cli, tmp_path):
+    keys = ["first-key", "second-key"]
+    config = {"env.id": "A", "sweep": {"env.kwargs.api_key": keys}}
+    one = make_run(tmp_path / "a", [{"env.kwargs.api_key": x} for x in keys], 1, 3, config=config)
+    search = {"storage": "mysql://me:third-key@db/x", "space": {"agent.gamma": [0.5]}}
+    two = make_run(tmp_path / "b", [{}], 1, 3, config={"env.id": "A", "tune": search})
+    out, page = cli("report", one, two).out, (one / "report.html").read_text()
+    picture = base64.b64decode(page.partition("base64,")[2].partition('"')[0]).decode()
+    assert "-key" not in out + page + picture and "me:***" in out
+    assert "env.kwargs.api_key=***2" in picture and "a env.kwargs.api_key=*** " in out
 
 
 def test_the_best_settings_are_chosen_by_rank_and_not_by_one_envs_scale():
