@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxrl.api.run import Run, load, train
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
+    from jaxrl.exporting.files import export
     from jaxrl.running.callbacks import Progress
     from jaxrl.running.policy import Policy
 
@@ -26,6 +27,7 @@ __all__ = [
     "Progress",
     "Run",
     "Trainer",
+    "export",
     "load",
     "make",
     "train",
@@ -39,6 +41,7 @@ _HOMES = {
     "Progress": "running.callbacks",
     "Run": "api.run",
     "Trainer": "api.trainer",
+    "export": "exporting.files",
     "load": "api.run",
     "make": "api.member",
     "train": "api.run",

@@ -19,6 +19,7 @@ from jaxrl.version import VERSION
 
 OPSET, _IR_VERSION = 17, 8  # those of ONNX 1.12
 (BATCH,) = jax.export.symbolic_shape("batch")
+_MOVES = ("Reshape", "Transpose", "Slice", "Expand")  # these change no element
 is_symbolic = jax.export.is_symbolic_dim
 
 
@@ -57,16 +58,26 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
         self._reshaped: dict[str, Tensor] = {}  # what each result of a Reshape was made from
+        # The float form of each int32 array that comes from a uint8 input. One of the two is used.
+        self._as_float: dict[str, str] = {}
 
     def input(self, name: str, shape: tuple[Any, ...], dtype: Any) -> Tensor:
         """Declare an input, whose first axis is the batch."""
         self._inputs.append(_declared(name, shape, dtype))
         stored = stored_as(dtype)
-        return Tensor(name if stored == dtype else self.cast(name, stored), shape, dtype)
+        if np.dtype(dtype) != np.uint8:
+            return Tensor(name if stored == dtype else self.cast(name, stored), shape, dtype)
+        real = self.cast(name, np.float32)  # TensorRT casts uint8 only to floats
+        wide = self.cast(real, stored)
+        self._as_float[wide] = real
+        return Tensor(wide, shape, dtype)
 
     def add(self, operator: str, *operands: Any, **attributes: Any) -> str:
         """Add a node with one result, and return the name of that."""
-        return self.add_several(operator, 1, *operands, **attributes)[0]
+        (name,) = self.add_several(operator, 1, *operands, **attributes)
+        if operator in _MOVES and (real := self._as_float.get(self._name(operands[0]))):
+            self._as_float[name] = self.add(operator, real, *operands[1:], **attributes)
+        return name
 
     def add_several(
         self, operator: str, results: int, *operands: Any, **attributes: Any
@@ -92,7 +103,10 @@ class Graph:
         return self._constants[key].name
 
     def cast(self, operand: Any, dtype: Any) -> str:
-        return self.add("Cast", operand, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        name = self._name(operand)
+        if name in self._as_float and np.dtype(dtype) == np.float32:
+            return self._as_float[name]
+        return self.add("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def sizes(self, sizes: Sequence[Any]) -> Any:
         """An int64 vector of these sizes."""
@@ -134,7 +148,9 @@ class Graph:
         shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return self.reshape(self.transpose(x, [a for group in groups for a in group]), shape)
 
-    def model(self, outputs: Mapping[str, Tensor]) -> onnx.ModelProto:
+    def model(
+        self, outputs: Mapping[str, Tensor], metadata: Mapping[str, str] = {}
+    ) -> onnx.ModelProto:
         """The finished model, with only the nodes and the constants that these outputs need."""
         for name, x in outputs.items():
             result = x if stored_as(x.dtype) == x.dtype else self.cast(x, x.dtype)
@@ -151,13 +167,15 @@ class Graph:
             [_declared(name, x.shape, x.dtype) for name, x in outputs.items()],
             [constant for constant in self._constants.values() if constant.name in needed],
         )
-        return helper.make_model(
+        model = helper.make_model(
             graph,
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=_IR_VERSION,
             producer_name="jaxrl",
             producer_version=VERSION,
         )
+        helper.set_model_props(model, dict(metadata))
+        return model
 
 
 class Operation(NamedTuple):

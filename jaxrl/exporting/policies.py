@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import collections
+import json
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,11 +13,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from jaxrl.core.spaces import Discrete, Space
+from jaxrl.core.spaces import UNBOUNDED, Discrete, Space, named_leaves, parts_of
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.exporting.graph import BATCH
 from jaxrl.exporting.translation import Translation
-from jaxrl.running.policy import Policy, input_spaces, nudged
+from jaxrl.ops.normalization import UNVARIED
+from jaxrl.running.policy import Policy, action_space, input_spaces, nudged
 from jaxrl.speedups import plain_products
 
 _ROWS = 128
@@ -22,11 +26,12 @@ _RELATIVE_ERROR, _LEAST_NUDGE = 1e-4, 1e-6
 _TIES = 0.02  # the share of rows in which rounding may tip a choice between equal actions
 
 
-def to_onnx(policy: Policy) -> bytes:
-    """Write the greedy policy as an ONNX model, for batches of any size.
+def to_onnx(policy: Policy, batch: int | None = None, metadata: Mapping[str, str] = {}) -> bytes:
+    """Write the greedy policy as an ONNX model, for batches of the size `batch`, or of any size.
 
     Its inputs are `obs` and `carry`, and its outputs `action` and `next_carry`. An entry of a Dict
-    or Tuple is an input or output of its own, with a name such as `obs.state`.
+    or Tuple is an input or output of its own, with a name such as `obs.state`. The model's
+    metadata holds the spaces as JSON, beside `metadata`.
 
     Raises:
         ConfigError: The user's own code needs an operation that has no translation.
@@ -34,16 +39,49 @@ def to_onnx(policy: Policy) -> bytes:
     """
     translation, spaces = Translation(), input_spaces(policy)
     named, tree = _named(spaces, "obs", "carry"), jax.tree.structure(spaces)
-    inputs = [translation.graph.input(k, (BATCH, *x.shape), x.dtype) for k, x in named.items()]
+    inputs = [
+        translation.graph.input(k, (batch or BATCH, *x.shape), x.dtype) for k, x in named.items()
+    ]
 
     def act(*arrays: Any) -> dict[str, Any]:
         return _named(policy(*jax.tree.unflatten(tree, arrays)), "action", "next_carry")
 
+    described = {**_spaces(policy), **metadata}
     with plain_products():
-        model = translation.graph.model(translation.add(jax.vmap(act), *inputs))
+        model = translation.graph.model(translation.add(jax.vmap(act), *inputs), described)
     content = model.SerializeToString()
-    _compare(content, policy, translation.rounding)
+    _compare(content, policy, translation.rounding, batch)
     return content
+
+
+def _spaces(policy: Policy) -> dict[str, str]:
+    """Describe each input of the observation and each output of the action, by name, as JSON."""
+    action, bounds = action_space(policy)
+    taken = 0  # the Box entries of an action share one vector of bounds
+
+    def describe(space: Space, is_action: bool) -> dict[str, Any]:
+        nonlocal taken
+        entry: dict[str, Any] = {"type": type(space).__name__, "shape": space.shape}
+        if isinstance(space, Discrete):
+            ends = [np.broadcast_to(x, space.shape).tolist() for x in space.ends]
+        elif is_action and bounds is not None:
+            start, taken = taken, taken + math.prod(space.shape)
+            own = [np.ravel(x)[start:taken].reshape(space.shape) for x in bounds]
+            ends = [np.where(abs(x) < UNBOUNDED, x, np.array(None)).tolist() for x in own]
+        else:
+            return entry
+        return entry | dict(zip(("low", "high"), ends, strict=True))
+
+    trees = {"observation": input_spaces(policy)[0], "action": parts_of(action)}
+    return {
+        f"{kind}_space": json.dumps(
+            {
+                prefix + f".{name}" * bool(name): describe(space, kind == "action")
+                for name, space in named_leaves(tree)
+            }
+        )
+        for prefix, (kind, tree) in zip(("obs", "action"), trees.items(), strict=True)
+    }
 
 
 def _named(pair: tuple[Any, Any], *prefixes: str) -> dict[str, Any]:
@@ -63,7 +101,7 @@ def _named(pair: tuple[Any, Any], *prefixes: str) -> dict[str, Any]:
     return collections.OrderedDict(leaves)
 
 
-def _compare(content: bytes, policy: Policy, rounding: float) -> None:
+def _compare(content: bytes, policy: Policy, rounding: float, batch: int | None) -> None:
     """Raise unless the model acts as the policy does, over two steps of made-up observations.
 
     It may differ by a few times as much as the policy does from itself when its weights are
@@ -82,12 +120,25 @@ def _compare(content: bytes, policy: Policy, rounding: float) -> None:
         with jax.default_matmul_precision("highest"):  # a GPU would round its products
             results, others = (jax.device_get(each(obs, carry)) for each in (policy, twin))
         expected, nearby = (_named(pair, "action", "next_carry") for pair in (results, others))
+        inputs = _named((obs, carry), "obs", "carry")
         for rows in (_ROWS, 1):
-            inputs = {name: x[:rows] for name, x in _named((obs, carry), "obs", "carry").items()}
-            for name, found in zip(expected, session.run(list(expected), inputs), strict=True):
+            outputs = _in_batches(session, list(expected), inputs, rows, batch or rows)
+            for name, found in zip(expected, outputs, strict=True):
                 if problem := _difference(found, expected[name], nearby[name], rows):
                     raise _failure(f"in onnxruntime its {name} {problem}")
         carry = results[1]
+
+
+def _in_batches(
+    session: Any, names: list[str], inputs: Mapping[str, np.ndarray], rows: int, batch: int
+) -> list[np.ndarray]:
+    """Run a model that takes `batch` rows on the first `rows` of its inputs."""
+    places = np.arange(-(-rows // batch) * batch).reshape(-1, batch) % rows
+    runs = [session.run(names, {name: x[at] for name, x in inputs.items()}) for at in places]
+    return [
+        np.concatenate(parts)[: rows if batch != rows else None]
+        for parts in zip(*runs, strict=True)
+    ]
 
 
 def _observations(policy: Policy, spaces: Any, random: np.random.Generator) -> Any:
@@ -103,7 +154,9 @@ def _observations(policy: Policy, spaces: Any, random: np.random.Generator) -> A
             return random.integers(256 if space.pixels else 2, size=shape).astype(space.dtype)
         x = (random.normal(size=shape).T * np.geomspace(0.03, 10, _ROWS)).T
         if seen := moments.get(path):
-            x = np.asarray(seen.mean) + x * np.sqrt(seen.variance)
+            x = np.asarray(seen.mean) + x * np.sqrt(
+                np.where(seen.variance == UNVARIED, 1, seen.variance)
+            )
         return x.astype(space.dtype)
 
     return jax.tree.map_with_path(draw, spaces)

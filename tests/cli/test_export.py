@@ -34,6 +34,14 @@ def test_a_released_run_is_exported_as_onnx(cli, tmp_path):
     np.testing.assert_array_equal(action, policy(obs)[0])
 
 
+def test_the_batch_size_can_be_fixed(cli, tmp_path):
+    assert cli("export", RUN, "--out", tmp_path / "m.bin", "--batch", 5).status == 0
+    program = jax.export.deserialize(bytearray((tmp_path / "m.bin").read_bytes()))
+    assert {x.shape[0] for x in program.in_avals} == {5}
+    result = cli("export", RUN, "--out", tmp_path / "m.onnx", "--batch", 0)
+    assert result.status == 2 and "batch: expected a whole number from 1" in result.err
+
+
 def test_onnx_without_its_extra_is_refused(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = cli("export", RUN, "--out", tmp_path / "m.onnx")

@@ -1,5 +1,7 @@
 """An ONNX file acts as its policy does, for every agent and network, or is not written."""
 
+import json
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -100,6 +102,22 @@ def test_the_file_acts_as_the_policy_does(case):
     for ours, theirs in zip(found, expected.values(), strict=True):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, atol=0.03 if case == "ppo" else 1e-5)
+
+
+@pytest.mark.parametrize("case", ["ppo masked", "td3 impala"])
+def test_a_fixed_batch_needs_no_shapes_and_pixels_go_straight_to_float(case):
+    content = to_onnx(policy_for(case.split()[0], *CASES[case]), 3)
+    graph = onnx.load_from_string(content).graph
+    assert {x.type.tensor_type.shape.dim[0].dim_value for x in (*graph.input, *graph.output)} == {3}
+    assert "Shape" not in {node.op_type for node in graph.node}
+    (cast,) = [node for node in graph.node if {"obs", "obs.image"} & set(node.input)]
+    assert (cast.op_type, cast.attribute[0].i) == ("Cast", onnx.TensorProto.FLOAT)
+    assert "Cast" not in {node.op_type for node in graph.node if cast.output[0] in node.input}
+    described = onnxruntime.InferenceSession(content).get_modelmeta().custom_metadata_map
+    low, high = ([-1, 0], [1, 1]) if case == "ppo masked" else ([0, -3], [4, 3])
+    action = json.loads(described["action_space"])["action"]
+    assert (action["shape"], action["low"], action["high"]) == ([2], low, high)
+    assert {*json.loads(described["observation_space"]), "carry"} == {x.name for x in graph.input}
 
 
 def test_the_file_holds_nothing_of_the_critic():
