@@ -6,6 +6,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl.config.secrets import masked_members
 from jaxrl.config.values import by_setting
 from jaxrl.report.statistics import METHOD, return_names, summarize
 
@@ -26,7 +27,7 @@ def _extent(values: Sequence[int]) -> str:
 def closing_table(summary: SummaryEntry) -> str:
     """Format the results that `jaxrl train` prints at its end, from the run's `summary.json`."""
     rows, names = [], return_names(summary["members"])
-    for name, members in by_setting(summary["members"]).items():
+    for name, members in by_setting(masked_members(summary["members"])).items():
         reasons = collections.Counter(member["stopped_by"] for member in members)
         stopped = ", ".join(
             f"{reason} ({n})" if len(reasons) > 1 else reason for reason, n in reasons.items()

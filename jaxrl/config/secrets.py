@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrl.errors import ConfigError
@@ -31,7 +32,10 @@ _IN_TEXT = (
     re.compile(r"(?:http|ws)s?://([^\s:/@]+)@", re.IGNORECASE),  # https://token@host
     re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]{6,})"),
 )
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=(?=([^\s&;'\"]+))")  # in a query or a command
+# A name and its value in a query, a command, a header or JSON.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])([\w-]+)(?:=|: |":)(?= ?["']?(?:Bearer |Basic |[Tt]oken )?([^\s&;'"]+))"""
+)
 
 
 def variable_of(value: Any) -> str | None:
@@ -74,6 +78,12 @@ def masked(data: Any) -> Any:
     return _Masker().data(data, ())
 
 
+def masked_members(members: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return a summary's entries with their swept settings masked."""
+    settings = masked([member["settings"] for member in members])
+    return [{**member, "settings": x} for member, x in zip(members, settings, strict=True)]
+
+
 def masked_message(message: str, data: Any) -> str:
     """Return a message from someone else's code without the credentials of a config's `data`."""
     masker = _Masker()
@@ -88,11 +98,18 @@ def masked_message(message: str, data: Any) -> str:
 
 def _names_secret(name: str, value: Any) -> bool:
     """Whether a key of this name holds a credential. `max_tokens: 5` and `obs_key: x` do not."""
-    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    for_any_value, for_text, is_key = _read_name(name)
     if not isinstance(value, str):
-        return bool(_IS_CREDENTIAL.search(words))
-    is_key = words.rpartition("_")[2] in ("key", "keys") and not _ENTRY_NAME.fullmatch(value)
-    return is_key or bool(_HAS_CREDENTIAL.search(words))
+        return for_any_value
+    return for_text or (is_key and not _ENTRY_NAME.fullmatch(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_name(name: str) -> tuple[bool, bool, bool]:
+    """Whether a name ends in a credential's, holds one, and ends in "key"."""
+    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    is_key = words.rpartition("_")[2] in ("key", "keys")
+    return bool(_IS_CREDENTIAL.search(words)), bool(_HAS_CREDENTIAL.search(words)), is_key
 
 
 class _Masker:
@@ -129,6 +146,6 @@ class _Masker:
         return result + text[done:]
 
     def _mask(self, secret: str) -> str:
-        if not secret or _MASKED.fullmatch(secret):
+        if not secret or _MASKED.fullmatch(secret) or variable_of(secret):
             return secret
         return self.masks.setdefault(secret, f"{MASK}{len(self.masks) + 1}" if self.masks else MASK)

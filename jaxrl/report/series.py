@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxrl.config.secrets import masked
+from jaxrl.config.secrets import masked_members
 from jaxrl.config.values import by_setting, label
 from jaxrl.report.statistics import Estimate, interquartile_mean, return_names, summarize
 
@@ -114,9 +114,7 @@ def split_run(
     `envs` names each member's env. A series' name leaves that out, since it has its own panels.
     """
     own = dict(zip((member["member"] for member in members), envs, strict=True))
-    settings = masked([member["settings"] for member in members])
-    members = [{**member, "settings": x} for member, x in zip(members, settings, strict=True)]
-    series = []
+    members, series = masked_members(members), []
     metrics = _with_final_evaluations(metrics, members)
     for some in by_setting(members).values():
         numbers, swept = [member["member"] for member in some], some[0]["settings"]

@@ -38,6 +38,8 @@ def test_a_credential_is_known_by_its_name(name):
             "https://***@host/x?n=1&access_token=***2&m=2",
         ),
         ("host=db password=abc", "host=db password=***"),
+        ('{"n": 1, "api_key": "abc"}', '{"n": 1, "api_key": "***"}'),
+        ("Authorization: token abc", "Authorization: token ***"),
         (["--token", "abc", "--fast"], ["--token", "***", "--fast"]),
         ({"credentials": {"pin": 1234}}, {"credentials": {"pin": "***"}}),
         ({"headers": ["Bearer abc.def"]}, {"headers": ["Bearer ***"]}),
@@ -50,6 +52,7 @@ def test_a_credential_is_found_inside_a_value(value, shown):
 def test_other_settings_stay_readable():
     data = {"max_tokens": 5, "tokenizer": "bpe", "obs_key": "camera_1", "use_token": True}
     data |= {"token": "${TOKEN}", "token_file": "a.txt", "url": "mysql://me@db:1/a@b", "key": 3}
+    data |= {"id": "my.auth:Wrapper"}
     assert masked(data) == data
 
 
