@@ -267,12 +267,17 @@ class Driver:
         """
         learnt = counters.to_int(self.stats.counts["gradient_steps"]) > 0
         contends, fixed = learnt | bool(self.config.init_from), self.program.evaluation_env.settings
-        values = fetch(self.program.settings(self.state, self.hparams), len(learnt))
-        now = self.program.setup.named(values.T)
-        for i, member in enumerate(self.batch.group.members):
-            for name, value in member.config.env.params.items():
-                if isinstance(value, Schedule) and ENV_PARAM + name not in fixed:
-                    contends[i] &= np.isclose(now[ENV_PARAM + name][i], value.knots[-1][1])
+        ends = [
+            (i, ENV_PARAM + name, value.knots[-1][1])
+            for i, member in enumerate(self.batch.group.members)
+            for name, value in member.config.env.params.items()
+            if isinstance(value, Schedule) and ENV_PARAM + name not in fixed
+        ]
+        if ends:
+            values = fetch(self.program.settings(self.state, self.hparams), len(learnt))
+            now = self.program.setup.named(values.T)
+            for i, name, end in ends:
+                contends[i] &= np.isclose(now[name][i], end)
         return contends
 
     def _test(self) -> None:
