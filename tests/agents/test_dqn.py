@@ -125,6 +125,7 @@ def first_target(agent, learner, settings, rollout):
         ({"truncated": [0, 1, 0]}, 6),
         ({"terminated": [0, 1, 0]}, 2),
         ({"valid": [1, 1, 0]}, 6),
+        ({"first": [1, 0, 1]}, 6),  # the env was started anew, as after a resume
     ],
 )
 def test_n_step_targets(fields, target):
