@@ -19,10 +19,11 @@ from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.envs.checks import check_values
 from jaxrl.envs.construct import blame, label
+from jaxrl.envs.host.layers import layers
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Drawn, Pose, Simulator, SimulatorStep
+from jaxrl.envs.simulator import Drawn, Pose, Simulator, SimulatorStep, precise
 from jaxrl.envs.spare_starts import SpareStartEnv
 from jaxrl.envs.suites import wrapped
 from jaxrl.errors import ConfigError
@@ -32,6 +33,9 @@ _LEFT_OUT = {
     "BraxAutoResetWrapper": "resets",
     "VmapWrapper": "batches",
 }
+_PRESERVED = "AutoResetWrapper_preserve_info"  # Playground's place in `info` for a curriculum
+# These tasks show their clock and set it to 0 in the final observation, whose value then misleads.
+_TIMED_TASKS = ("mujoco_playground._src.manipulation.aloha.handover",)
 
 
 class Brax(Simulator):
@@ -76,10 +80,12 @@ class Brax(Simulator):
                     outer.episode_length = limit * outer.action_repeat
                 self.default_limit = -(-outer.episode_length // outer.action_repeat)
 
+    @precise()
     def reset(self, key: jax.Array, params: Drawn | None) -> tuple[Any, Any]:
         state = self._reset(params, key)
         return state.obs, state
 
+    @precise()
     def step(self, key: jax.Array, state: Any, action: Any, params: Drawn | None) -> SimulatorStep:
         last_obs, state = state.obs, self._step(params, state, action)
         terminated = jnp.logical_and(state.done, jnp.logical_not(reported_cut(state.info)))
@@ -92,6 +98,11 @@ class Brax(Simulator):
         info = {**state.info, **state.metrics}
         metrics = state.metrics if self._logs_metrics else {}
         return SimulatorStep(obs, state, reward, terminated, state.done, info, metrics=metrics)
+
+    def carried_over(self, last: Any, start: Any) -> Any:
+        if _PRESERVED not in start.info:
+            return start
+        return start.replace(info={**start.info, _PRESERVED: last.info[_PRESERVED]})
 
     def action_space(self, params: Any) -> Any:
         return self._actions
@@ -179,7 +190,13 @@ def adapt(env: Any, config: EnvConfig, trusted: bool = True) -> SimulatedEnv:
     """Wrap and adapt an env. One that is not `trusted` is also run for a few steps."""
     with blame("env.id", "reading the env's sizes"):
         simulator = Brax(wrapped(env, config), config)
+    if any(kind.__module__ in _TIMED_TASKS for kind in type(simulator.bare).__mro__):
+        config = config.model_copy(update={"time_limit_is_terminal": True})
+        simulator.notes += ("This task observes its clock, so its time limit is terminal.",)
     adapted = (SpareStartEnv if revision_of(config) > 1 else SimulatedEnv)(simulator, config)
+    *_, inner = layers(simulator.env)
+    if inner is not simulator.env:
+        adapted.check_wrappers(inner.reset)
     if not trusted:
         check_values(adapted)
     return adapted

@@ -66,6 +66,23 @@ def is_instance(target: Any) -> bool:
     return not inspect.isclass(target) and (hasattr(target, "step") or not callable(target))
 
 
+def takes(target: Any, kwargs: Mapping[str, Any], name: str) -> str | None:
+    """Say how a factory takes an argument that `kwargs` leave open.
+
+    Returns:
+        "required" or "named" if its signature has it, "any" if it has `**kwargs`, and else None.
+    """
+    if is_instance(target) or name in kwargs:
+        return None
+    try:
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return None
+    if own := parameters.get(name):
+        return "required" if own.default is own.empty else "named"
+    return "any" if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
+
+
 def instantiate(target: Any, kwargs: Mapping[str, Any]) -> Any:
     """Build an env from its class or factory. An env that is built already is returned as it is."""
     if not is_instance(target):

@@ -21,7 +21,7 @@ from jaxrl.envs.hidden_limits import find_hidden_limit
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.params import build_in
 from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, SimulatorStep
+from jaxrl.envs.simulator import Simulator, SimulatorStep, precise
 from jaxrl.errors import ConfigError
 
 _DOWNLOADS = ("MNISTBandit-bsuite",)
@@ -39,9 +39,11 @@ class Gymnax(Simulator):
         self.limit_field = legacy.limit_field(params)
         self.obeys_limit_field = not legacy.overrides(env, "is_truncated")
 
+    @precise()
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset(key, params))
 
+    @precise()
     def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
         if "final_observation" not in info:
@@ -81,9 +83,11 @@ class BareGymnax(Gymnax):
         super().__init__(env, params)
         self.binary = type(env).__module__.startswith("gymnax.environments.minatar.")
 
+    @precise()
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         return _pair(self.env.reset_env(key, params))
 
+    @precise()
     def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         result = self.env.step_env(key, state, action, params)
         if _count(result) != 5:
@@ -150,6 +154,8 @@ def _adapt(config: EnvConfig, env: Any, params: Any, trust_final: bool) -> Simul
     if config.wrappers or not is_built_in:
         inner = legacy.innermost(env)
         bare = BareGymnax(inner, params) if legacy.has_parts(inner) else simulator
+        if config.wrappers or inner is not env:
+            adapted.check_wrappers(lambda key: inner.reset(key, adapted.bind.base)[1])
         with blame("env.id", "running the env"):
             find_hidden_limit(adapted, config, bare, legacy.overrides(inner, "is_terminated"))
         check_values(adapted)

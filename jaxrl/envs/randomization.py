@@ -47,6 +47,9 @@ class Randomized(Simulator):
     def observation_space(self, params: Any) -> SpaceTree:
         return self.inner.observation_space(params)
 
+    def carried_over(self, last: Any, start: Any) -> Any:
+        return self.inner.carried_over(last[0], start[0]), start[1]
+
     def draw(self, state: Any, params: Any) -> Any:
         return self.inner.draw(state[0], self.inner.with_drawn(params, state[1]))
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
 from jaxrl.envs import brax_env, suites
-from jaxrl.envs.construct import instantiate, is_instance, label
+from jaxrl.envs.construct import instantiate, is_instance, label, takes
 from jaxrl.envs.host.autoreset import is_vector
 from jaxrl.envs.host.env import PythonEnv
 from jaxrl.envs.host.group import close
@@ -18,7 +19,6 @@ from jaxrl.envs.host.vector_env import (
     VectorPythonEnv,
     check_size,
     refuse_other_batches,
-    takes_count,
 )
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.repeat import repeated
@@ -58,15 +58,24 @@ def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
 
 def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
     """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
-    if revision_of(config) > 1 and takes_count(target, config.kwargs):
-        made = instantiate(target, {**config.kwargs, "num_envs": TRIAL_ENVS})
+    seeded = takes(target, config.kwargs, "seed") == "required"
+    kwargs = {**config.kwargs, "seed": 0} if seeded else config.kwargs
+    count = takes(target, kwargs, "num_envs")
+    if revision_of(config) > 1 and count in ("named", "required"):
+        made = instantiate(target, {**kwargs, "num_envs": TRIAL_ENVS})
         if is_vector(made):
             check_size(target, made, TRIAL_ENVS)
-            return VectorPythonEnv(config, made)
+            return VectorPythonEnv(config, made, sized=True, seeded=seeded)
         close(made)
-    made = instantiate(target, config.kwargs)
+    made = instantiate(target, kwargs)
+    if is_vector(made) and revision_of(config) > 2 and count == "any":
+        size = made.num_envs + 1
+        close(made)
+        if (made := _of_size(target, kwargs, size)) is not None:
+            return VectorPythonEnv(config, made, sized=True, seeded=seeded)
+        made = instantiate(target, kwargs)
     if is_vector(made) and made.num_envs > 1:
-        return VectorPythonEnv(config, None if is_instance(target) else made)
+        return VectorPythonEnv(config, None if is_instance(target) else made, seeded=seeded)
     refuse_other_batches(made)
     env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
     if not (hasattr(env, "reset") and hasattr(env, "step")):
@@ -74,13 +83,31 @@ def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
             f"env.id: {label(target)} gives a {type(env).__name__}, which has no reset and step. "
             "Name a gymnax, Gymnasium, Brax or Playground env, or a function that returns one."
         )
-    if brax_env.follows_brax(made):
+    is_brax = brax_env.follows_brax(made)
+    if env is made and not (is_brax or callable(getattr(env, "action_space", None))):
+        return PythonEnv(config, None if is_instance(target) else env, seeded=seeded)
+    if seeded:
+        raise ConfigError(
+            f"env.kwargs: {label(target)} needs seed. Add that to its kwargs: all members share "
+            "one JAX env, which draws from the keys that it is given."
+        )
+    if is_brax:
         return _without_workers(config, brax_env.adapt(made, config, trusted=False))
-    if env is made and not callable(getattr(env, "action_space", None)):
-        return PythonEnv(config, None if is_instance(target) else env)
     from jaxrl.envs.gymnax_env import from_object
 
     return _without_workers(config, from_object(config, made))
+
+
+def _of_size(factory: Any, kwargs: Mapping[str, Any], size: int) -> Any:
+    """Return a vector env of `size` envs, or None if the factory does not obey `num_envs`."""
+    try:
+        made = instantiate(factory, {**kwargs, "num_envs": size})
+    except ConfigError:
+        return None
+    if is_vector(made) and made.num_envs == size:
+        return made
+    close(made)
+    return None
 
 
 def _without_workers(config: EnvConfig, env: JaxEnv | HostEnv) -> JaxEnv | HostEnv:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,9 +22,9 @@ from jaxrl.envs.info import lookup
 from jaxrl.envs.params import ParamBinding, build_in, choose_traced, field_names, replace
 from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
 from jaxrl.envs.randomization import randomized
-from jaxrl.envs.revisions import revision_of
+from jaxrl.envs.revisions import refuse_if_new, revision_of
 from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
-from jaxrl.envs.statistics import jax_warnings
+from jaxrl.envs.statistics import jax_faults
 
 
 class SimulatedEnv(JaxEnv):
@@ -61,8 +61,14 @@ class SimulatedEnv(JaxEnv):
         self._logged = (*config.log_info, *self.metrics)
         masked = (spaces.mask_note("the observation's action_mask"),) if self.spec.masked else ()
         self.notes = (*simulator.notes, *masked)
-        if config.wrappers:
-            self.warnings = tuple(jax_warnings(self._state_types))
+
+    def check_wrappers(self, bare_reset: Callable[[jax.Array], Any]) -> None:
+        """Refuse wrappers that keep running statistics. `bare_reset` gives a state without them."""
+        key = "env.wrappers" if self._config.wrappers else "env.id"
+        with blame(key, "running the env"):
+            bare = jax.eval_shape(bare_reset, jax.eval_shape(jax.random.key, 0))
+            faults = list(jax_faults(self.simulator, self.bind.base, bare, key))
+        self.warnings += refuse_if_new(self._config, *faults)
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         own, field = self.simulator.limit, self.simulator.limit_field
@@ -135,6 +141,7 @@ class SimulatedEnv(JaxEnv):
         done, ended = self.ends(step, before), step.terminated | step.truncated
         steps = jnp.where(done, 0, before[1] + 1) if self._limit else None
         fresh_obs, (fresh_state, _) = fresh
+        fresh_state = self.simulator.carried_over(step.state, fresh_state)
         if step.restart_obs is None:
             obs, state = _select(done, (fresh_obs, fresh_state), (step.obs, step.state))
         else:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,16 @@ from jaxrl.errors import ConfigError
 Drawn = dict[str, Any]  # the values that one env has drawn for its episode, by field name
 
 CLOCKS = (".time", ".timestep", ".t")  # the step count in a state of gymnax, Craftax and Navix
+
+
+@contextlib.contextmanager
+def precise() -> Iterator[None]:
+    """Trace matrix products in full float32, which physics needs. This also decorates functions.
+
+    By default a GPU multiplies in TF32, and a TPU in bfloat16.
+    """
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 class SimulatorStep(NamedTuple):
@@ -70,6 +81,10 @@ class Simulator(abc.ABC):
     def observation_space(self, params: Any) -> SpaceTree:
         """Return the declared space in jaxrl's terms, or None to infer it from an observation."""
         return None
+
+    def carried_over(self, last: Any, start: Any) -> Any:
+        """Return the state `start` of a new episode, with what it keeps of the `last` one."""
+        return start
 
     def draw(self, state: Any, params: Any) -> Any:
         """Return an image or a Matplotlib figure of `state`, or None if there is no way to draw."""

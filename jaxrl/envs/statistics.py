@@ -1,58 +1,86 @@
-"""Warnings about wrappers that normalise by running statistics, which a saved policy would lack."""
+"""Finding wrappers of a JAX env that scale by running statistics, which a saved policy would lack.
+
+`host/statistics.py` does the same for Python envs.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import copy
+import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from gymnasium.utils.env_checker import data_equivalence
+import jax.numpy as jnp
+import numpy as np
 
-from jaxrl.envs.construct import FAILURES
-from jaxrl.envs.host.layers import is_wrapped, layers
+from jaxrl.envs import spaces
+from jaxrl.envs.dataflow import Dataflow, by_path, replaced
+from jaxrl.envs.simulator import Simulator
 
-_OBSERVATIONS = (
-    "{} observations by running statistics. Each copy of the env keeps its own, evaluation starts "
-    "without them, and a saved policy lacks them. Remove it, and set agent.normalize_observations "
-    "to true."
-)
-_REWARDS = (
-    "{} rescales rewards by running statistics, so returns are logged in a unit that keeps "
-    "changing. Remove it, and set agent.normalize_rewards (PPO) or agent.reward_scale."
-)
+# By the name of what is scaled in the results of a step.
+FAULTS = {
+    "obs": (
+        "{key}: {culprit} scales observations by running statistics. Each copy of the env would "
+        "keep its own, and evaluation and a saved policy would lack them. Remove that, and set "
+        "agent.normalize_observations to true."
+    ),
+    "reward": (
+        "{key}: {culprit} scales rewards by running statistics, so returns would be logged and "
+        "compared in a unit that keeps changing. Remove that, and set agent.normalize_rewards "
+        "(PPO) or agent.reward_scale."
+    ),
+}
+SPREAD = re.compile(r"var|std|sigma|m2|scale|norm", re.IGNORECASE)  # in the name of a statistic
+LARGE = (1e8, 1e12)  # two values to give a statistic, to see whether it divides a result
+_STEPS = 4
 
 
-def python_warnings(env: Any, repeatable: bool) -> Iterator[str]:
-    """Yield the warnings for a Python env that has already been stepped.
+def shrinks(before: Any, after: Any) -> bool:
+    """Return whether some number is far smaller in `after`, as a quotient is, and yet not 0."""
+    pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
+    sizes = [[np.abs(np.asarray(x, float)) for x in pair] for pair in pairs]
+    return any(((new > 0) & (new < old / 30)).any() for old, new in sizes)
 
-    If the env is `repeatable`, meaning that its seed decides all its randomness, this may reset it.
+
+def jax_faults(simulator: Simulator, params: Any, bare_state: Any, key: str) -> Iterator[str]:
+    """Yield a message for each result that a wrapper divides by a number that steps update.
+
+    Args:
+        simulator: The env with its wrappers.
+        params: The env's own params.
+        bare_state: The shapes of its state without the wrappers.
+        key: The config key that names the wrappers.
     """
-    stack = [(type(x).__name__, getattr(x, "__dict__", {})) for x in layers(env, deep=True)]
-    scaling = [name for name, own in stack if "obs_rms" in own]
-    if scaling:
-        yield _OBSERVATIONS.format(f"{scaling[0]} scales")
-    elif repeatable and is_wrapped(env) and _remembers(env):
-        yield _OBSERVATIONS.format("A wrapper seems to change")
-    yield from (_REWARDS.format(name) for name, own in stack if "return_rms" in own)
+    flow, inner = Dataflow(simulator, params), tuple(by_path(bare_state))
+    suspects = {
+        result: [
+            path
+            for path in flow.sources(operator.attrgetter(result))
+            if jnp.issubdtype(flow.leaves[path].dtype, jnp.floating) and not path.endswith(inner)
+        ]
+        for result in FAULTS
+    }
+    if not any(suspects.values()):
+        return
+    action = spaces.blank_action(spaces.action_space(simulator.action_space(params)))
+    rng = jax.random.key(0)
+    step = jax.jit(lambda state: simulator.step(rng, state, action, params))
+    states = [jax.jit(lambda: simulator.reset(rng, params)[1])()]
+    for _ in range(_STEPS):
+        states.append(step(states[-1]).state)
+    history = [by_path(state) for state in states]
 
+    def divides(path: str, result: str) -> bool:
+        changes = np.diff([np.asarray(each[path], float) for each in history], axis=0)
+        named = bool(SPREAD.search(re.findall(r"\w+", path)[-1]))
+        if not (changes.any() if named else np.abs(changes - changes.round()).max() > 1e-3):
+            return False  # it is fixed, or only counts
+        forged = (replaced(states[-1], {path: jnp.full_like(history[-1][path], x)}) for x in LARGE)
+        before, after = (getattr(step(state), result) for state in forged)
+        # A sparse reward shows nothing, so there the name has to do.
+        return shrinks(before, after) or (named and result == "reward" and not before)
 
-def jax_warnings(state: Any) -> Iterator[str]:
-    """Yield a warning if a wrapped JAX env keeps a mean and a variance in its state."""
-    fields = {jax.tree_util.keystr(path[-1:]) for path, _ in jax.tree.leaves_with_path(state)}
-    if {".mean", ".var"} <= fields:
-        yield _OBSERVATIONS.format("A wrapper seems to scale rewards or")
-
-
-def _remembers(env: Any) -> bool:
-    """Return whether a seed repeats the bare env's first observation, but not the wrapped one's."""
-
-    def repeats(layer: Any) -> bool:
-        first = copy.deepcopy(layer.reset(seed=0)[0])
-        layer.reset(seed=1)
-        return data_equivalence(first, layer.reset(seed=0)[0], exact=True)
-
-    with contextlib.suppress(*FAILURES):  # a failure is for the run to report
-        return not repeats(env) and repeats(list(layers(env))[-1])
-    return False
+    for result, paths in suspects.items():
+        if path := next((path for path in paths if divides(path, result)), None):
+            yield FAULTS[result].format(key=key, culprit=f"the wrapper that keeps state{path}")

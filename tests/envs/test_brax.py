@@ -1,6 +1,9 @@
 """A user's env with Brax's interface. `test_suites.py` has the real libraries."""
 
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -63,6 +66,38 @@ def test_physics_that_blows_up_ends_only_the_episode():
     outcome = play(make(Fragile(blows_up=True)), [[0], [1]])[2]
     assert outcome.next_obs["time"][:, 0].tolist() == [1, 1] and outcome.reward.tolist() == [1, 0]
     assert outcome.terminated.tolist() == [0, 1]
+
+
+def test_a_curriculum_outlasts_the_episode_and_other_info_does_not():
+    key = "AutoResetWrapper_preserve_info"
+
+    class Levels(Cart):
+        def reset(self, rng):
+            return super().reset(rng).replace(info={key: {"level": 0}, "steps": 0})
+
+        def step(self, state, action):
+            info = jax.tree.map(lambda x: x + 1, state.info)
+            return super().step(state.replace(info=info), action)
+
+    env = make(Levels, log_info=[f"{key}.level", "steps"], randomize=draw_pay)
+    logged = play(env, [[0], [1], [0], [1], [0]])[2].info
+    assert logged[f"{key}.level"].tolist() == [1, 2, 3, 4, 5]
+    assert logged["steps"].tolist() == [1, 2, 1, 2, 1]
+
+
+def test_the_physics_multiplies_in_full_precision_and_the_network_does_not():
+    class Spinning(Cart):
+        def step(self, state, action):
+            return super().step(state, jnp.ones((1, 1)) @ action)
+
+    env = make(Spinning)
+
+    def act(key, weights):
+        obs, state = fresh = env.reset(key, {})
+        return env.step(key, state, weights @ obs["time"], {}, fresh)
+
+    text = jax.jit(act).lower(jax.random.key(0), np.ones((1, 1), np.float32)).as_text()
+    assert re.findall(r"dot_general.*precision = \[(\w+)", text) == ["DEFAULT", "HIGHEST"]
 
 
 def test_a_randomiser_draws_the_model_of_each_episode():

@@ -4,10 +4,7 @@ import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import struct
-from gymnasium import wrappers
 from gymnasium.spaces import Box
-from gymnax.wrappers.purerl import GymnaxWrapper
 
 import jaxrl
 from jaxrl.build.explanation import explain
@@ -18,7 +15,7 @@ from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.core import spaces
 from jaxrl.errors import ConfigError
-from tests.envs import jax_envs, python_envs
+from tests.envs import jax_envs
 from tests.envs.driving import make, play
 from tests.probes import agent_for, config_for
 
@@ -142,50 +139,6 @@ def test_the_layout_is_shown_and_used(shape, setting, reading, doubtful):
     height, _, channels = group["images"][0]["size"]
     side = 8 if height >= 36 else 3
     assert group["layers"]["shared/torso/conv_0_0/kernel"][0] == side * side * channels
-
-
-class Centring(gymnasium.ObservationWrapper):
-    mean = 0.0
-
-    def observation(self, obs):
-        self.mean += (obs.mean() - self.mean) / 10
-        return np.float32(obs - self.mean)
-
-
-@struct.dataclass
-class Running:
-    mean: float
-    var: float
-    env_state: jax_envs.State
-
-
-class JaxRunning(GymnaxWrapper):
-    def reset(self, key, params=None):
-        obs, state = self._env.reset(key, params)
-        return obs, Running(0.0, 1.0, state)
-
-    def step(self, key, state, action, params=None):
-        obs, inner, *rest = self._env.step(key, state.env_state, action, params)
-        return obs, state.replace(env_state=inner), *rest
-
-
-@pytest.mark.parametrize(
-    ("env_id", "stack", "key"),
-    [
-        (python_envs.Walk, [wrappers.NormalizeObservation], "agent.normalize_observations"),
-        (lambda: wrappers.NormalizeObservation(python_envs.Walk()), [], "normalize_observations"),
-        (python_envs.Walk, [Centring], "agent.normalize_observations"),
-        (python_envs.Walk, [wrappers.NormalizeReward], "agent.normalize_rewards"),
-        (jax_envs.Walk, [JaxRunning], "agent.normalize_observations"),
-    ],
-)
-def test_a_wrapper_with_running_statistics_warns(env_id, stack, key):
-    assert key in warned(config_for("ppo", {"env": {"id": env_id, "wrappers": stack}}))
-
-
-def test_a_wrapper_without_memory_does_not_warn():
-    stack = [{"id": wrappers.FrameStackObservation, "kwargs": {"stack_size": 2}}]
-    assert not warned(config_for("ppo", {"env": {"id": python_envs.Walk, "wrappers": stack}}))
 
 
 def test_a_centred_box_far_from_unit_scale_warns():

@@ -210,7 +210,7 @@ def test_an_instance_that_cannot_be_copied_is_lent_to_one_pool_and_stays_open():
         ({"env.kwargs.declared": SAME}, "is SAME_STEP, but an episode ended without"),
         ({"env.kwargs.mode": DISABLED}, "is DISABLED, but its reset changed envs"),
         ({"env.kwargs.num_envs": 3}, "^collect.num_envs: .* of 3 envs"),
-        ({"env.id": lambda num_envs: Native(5)}, "given num_envs=2, and made 5"),
+        ({"env.id": lambda num_envs: Native(5)}, "as it is asked for: it made 5 when jaxrl tried"),
         ({"env.max_episode_steps": 2}, "^env.max_episode_steps: jaxrl cannot reset one env"),
         ({"env.wrappers": ["gymnasium.wrappers:ClipReward"]}, "wraps a single env"),
         ({"env.action_repeat": 2}, "^env.action_repeat: .*move together"),

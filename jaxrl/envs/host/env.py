@@ -32,7 +32,7 @@ from jaxrl.core.spaces import (
 )
 from jaxrl.envs import spaces
 from jaxrl.envs.construct import FAILURES
-from jaxrl.envs.host import contract
+from jaxrl.envs.host import contract, seeding
 from jaxrl.envs.host.contract import Contract, Leaf
 from jaxrl.envs.host.group import EnvGroup, StepArrays, close
 from jaxrl.envs.host.layers import attribute
@@ -40,10 +40,10 @@ from jaxrl.envs.host.limits import own_limits, shortest
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.recipe import Recipe
 from jaxrl.envs.host.remote import RemoteGroups
+from jaxrl.envs.host.statistics import own_faults, wrapper_faults
 from jaxrl.envs.info import keys_of, unknown_key
 from jaxrl.envs.protocol import SHAPING, EnvPool, HostEnv, Params
-from jaxrl.envs.revisions import revision_of
-from jaxrl.envs.statistics import python_warnings
+from jaxrl.envs.revisions import refuse_if_new, revision_of
 from jaxrl.errors import ConfigError
 
 _MASK_SOURCES = {
@@ -55,6 +55,10 @@ _RANDOMNESS_NOTE = (
     "The env draws from the global `random` or `numpy.random`, so each copy is given a seeded "
     "stream of its own. Drawing from self.np_random is faster."
 )
+_SEED_NOTE = (
+    "The factory is given a seed, which differs between members and for each evaluation. "
+    "env.kwargs.seed would fix it."
+)
 _SEARCH_STEPS, _SEARCH_SECONDS = 2000, 1.0  # spent looking for `env.log_info` keys
 _ONE = np.ones(1, bool)
 
@@ -65,8 +69,8 @@ class PythonEnv(HostEnv):
     recipe_class: ClassVar[type[Recipe]] = Recipe
     space_prefix: ClassVar[str] = ""  # of the attributes that hold the spaces of a single env
 
-    def __init__(self, config: EnvConfig, made: Any = None) -> None:
-        """`made` is an unused env from `env.id`, if the caller has one to spare."""
+    def __init__(self, config: EnvConfig, made: Any = None, **choices: Any) -> None:
+        """`made` is a spare, unused env from `env.id`. `choices` are fields of the recipe."""
         if config.params:
             name = next(iter(config.params))
             raise ConfigError(
@@ -75,9 +79,8 @@ class PythonEnv(HostEnv):
             )
         self._config = config
         wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
-        self.recipe = self.recipe_class(
-            config.id, config.kwargs, wrappers, config.max_episode_steps, revision_of(config)
-        )
+        parts = config.id, config.kwargs, wrappers, config.max_episode_steps, revision_of(config)
+        self.recipe = self.recipe_class(*parts, **choices)
         self._instance_bytes: int | None = None
         env, limit = self.recipe.build() if made is None else self.recipe.finish(made)
         self._limit = shortest(limit, self._own_limit(env))
@@ -85,8 +88,9 @@ class PythonEnv(HostEnv):
         try:
             self._describe(env)
             self._try_out(self.alone(env, limit))
+            response = self._response(env)
             draws_globally = _global_randomness() != randomness
-            self.warnings = tuple(python_warnings(env, repeatable=not draws_globally))
+            self.warnings = refuse_if_new(config, *self._statistics(env, response))
         except FAILURES as error:
             raise contract.as_env_error(error) from None
         finally:
@@ -94,6 +98,8 @@ class PythonEnv(HostEnv):
         if draws_globally:
             self.recipe = dataclasses.replace(self.recipe, own_randomness=True)
             self.notes += (_RANDOMNESS_NOTE,)
+        if revision_of(config) > 2:
+            self._settle_seed(seeding.Response() if draws_globally else response)
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         return self._limit
@@ -132,6 +138,41 @@ class PythonEnv(HostEnv):
             remote = RemoteGroups(self.recipe, self.terms, count, workers)
             return Pool(remote, self.spec, self.terms.log_info)
         return Pool(EnvGroup.build(self.recipe, self.terms, count), self.spec, self.terms.log_info)
+
+    def _play(self, env: Any, seed: int, steps: int) -> dict[str, Any]:
+        """Take some steps from a seed, with actions that are the same at every call."""
+        group, rng = self.alone(env, None), np.random.default_rng(0)
+        obs, rewards = [group.reset([seed])], []
+        for _ in range(steps):
+            step = group.step(self._random_action(rng, obs[-1]), _ONE)
+            obs += [step.next_obs, step.obs]
+            rewards.append(step.reward)
+        return {"obs": obs, "reward": rewards}
+
+    def _response(self, env: Any) -> seeding.Response:
+        # One step shows little, but a single env's generators can be seen, and it may be slow.
+        return seeding.response_of(env, self._play, seeding.LONG_PLAY if self.vector_size else 1)
+
+    def _statistics(self, env: Any, response: seeding.Response) -> list[str]:
+        """List the ways in which the trial env scales its results by running statistics."""
+        faults: list[str] = []
+        if self._may_spoil(env):
+            faults += wrapper_faults(env, "env.wrappers" if self._config.wrappers else "env.id")
+        if not (faults or response.repeats):
+            faults += own_faults(env, lambda: self._play(env, 0, seeding.LONG_PLAY))
+        return list(dict.fromkeys(faults))
+
+    def _may_spoil(self, env: Any) -> bool:
+        """Return whether the trial env is jaxrl's own, and may be given made-up values."""
+        return True
+
+    def _settle_seed(self, response: seeding.Response) -> None:
+        always = self.vector_size is not None
+        self.recipe, ignored = seeding.settle(self.recipe, response, self._play, always)
+        if self.recipe.seeded:
+            self.notes += (_SEED_NOTE,)
+        if ignored:
+            self.seed_fault, self.warnings = seeding.IGNORED, (*self.warnings, seeding.IGNORED)
 
     def _own_limit(self, env: Any) -> int | None:
         return shortest(*own_limits(env))

@@ -43,7 +43,7 @@ class EnvGroup:
         envs: The envs, with their wrappers.
         limit: The number of steps after which the group truncates an episode, or None.
         terms: What the envs must return.
-        recipe: What the envs were built from. Only `restore` needs it.
+        recipe: What the envs were built from. Without it they are never built again.
     """
 
     def __init__(
@@ -76,6 +76,9 @@ class EnvGroup:
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         for index, seed in zip(range(len(self._envs)), seeds, strict=True):
+            if self._recipe and self._recipe.seeded:
+                close(self._envs[index])
+                self._envs[index] = self._recipe.build(seed=int(seed))[0]
             self._restart(index, int(seed))
         return self._snapshot()
 

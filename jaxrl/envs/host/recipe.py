@@ -15,7 +15,15 @@ import numpy as np
 
 from jaxrl.config.names import import_module, names_file, resolve
 from jaxrl.config.values import suggestion
-from jaxrl.envs.construct import blame, explain_arguments, instantiate, is_instance, own_copy, wrap
+from jaxrl.envs.construct import (
+    blame,
+    explain_arguments,
+    instantiate,
+    is_instance,
+    own_copy,
+    takes,
+    wrap,
+)
 from jaxrl.envs.host import limits
 from jaxrl.envs.host.autoreset import OneOfVector, is_vector
 from jaxrl.envs.host.layers import layers
@@ -33,6 +41,7 @@ class Recipe:
         revision: Which of jaxrl's rules for envs apply (see `envs.revisions`).
         own_randomness: Whether to wrap the env in `OwnRandomness`.
         cap: A further time limit, which the env and its wrappers are not told of.
+        seeded: Whether the factory is given a `seed`. Each seeded reset then builds a new env.
     """
 
     id: Any
@@ -42,15 +51,28 @@ class Recipe:
     revision: int
     own_randomness: bool = False
     cap: int | None = None
+    seeded: bool = False
 
-    def build(self, drawn: bool = False) -> tuple[Any, int | None]:
+    def takes(self, name: str) -> str | None:
+        """Say how the factory takes an argument, as `construct.takes` does."""
+        return None if self._is_registered else takes(resolve(self.id, "env.id"), self.kwargs, name)
+
+    def arguments(self, seed: int) -> dict[str, Any]:
+        """Return the factory's arguments."""
+        return {**self.kwargs, "seed": seed} if self.seeded else dict(self.kwargs)
+
+    @property
+    def _is_registered(self) -> bool:
+        return isinstance(self.id, str) and self.id.startswith(GYMNASIUM)
+
+    def build(self, drawn: bool = False, seed: int = 0) -> tuple[Any, int | None]:
         """Return a new env, and the time limit that the caller must apply to it.
 
         With `drawn`, the env is asked to render RGB arrays.
         """
-        if isinstance(self.id, str) and self.id.startswith(GYMNASIUM):
+        if self._is_registered:
             return self.finish(_registered(self.id.removeprefix(GYMNASIUM), self.kwargs, drawn))
-        target, kwargs = resolve(self.id, "env.id"), dict(self.kwargs)
+        target, kwargs = resolve(self.id, "env.id"), self.arguments(seed)
         if is_instance(target):
             with blame("env.id", "copying the env (name its class or a factory instead)"):
                 env = copy.deepcopy(target)

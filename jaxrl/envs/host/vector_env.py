@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import time
 import weakref
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
-from jaxrl.envs.construct import instantiate, is_instance, label, wrap
+from jaxrl.envs.construct import instantiate, is_instance, label, takes, wrap
 from jaxrl.envs.host import pickling, vector_contract
 from jaxrl.envs.host.autoreset import is_vector
 from jaxrl.envs.host.env import PythonEnv
@@ -41,36 +41,38 @@ _SKIPPING_NOTE = (
 )
 
 
-def takes_count(target: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Return whether `target` is a factory that leaves its `num_envs` to jaxrl."""
-    if is_instance(target) or "num_envs" in kwargs:
-        return False
-    with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        return "num_envs" in inspect.signature(target).parameters
-    return False
-
-
 def check_size(factory: Any, env: Any, count: int) -> None:
     """Refuse a vector env that does not hold as many envs as its factory was asked for."""
     if env.num_envs != count:
         close(env)
         raise ConfigError(
-            f"env.id: {label(factory)} was given num_envs={count}, and made {env.num_envs} envs. "
-            "Make as many as it is asked for."
+            f"env.id: {label(factory)} does not make as many envs as it is asked for: it made "
+            f"{env.num_envs} when jaxrl tried it with {count}. jaxrl asks for collect.num_envs to "
+            "train on, and for other numbers to try the env and to evaluate. Pass its num_envs on, "
+            "or fix the size with env.kwargs.num_envs."
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class VectorRecipe(Recipe):
-    """The parts of the config that build one vector env."""
+    """The parts of the config that build one vector env.
 
-    def build(self, drawn: bool = False, count: int = 1) -> tuple[Any, int | None]:
+    Attributes:
+        sized: Whether jaxrl chooses the number of envs, and gives the factory that as `num_envs`.
+    """
+
+    sized: bool = False
+
+    def takes(self, name: str) -> str | None:
+        return takes(resolve(self.id, "env.id"), self.kwargs, name)
+
+    def build(self, drawn: bool = False, seed: int = 0, count: int = 1) -> tuple[Any, int | None]:
         """As `Recipe.build`. The env holds `count` envs, unless its size is fixed."""
-        target, kwargs = resolve(self.id, "env.id"), dict(self.kwargs)
+        target, kwargs = resolve(self.id, "env.id"), self.arguments(seed)
         if is_instance(target):
             data = pickling.dumps(target)
             return self.finish((data and pickling.loads(data, ())) or _Lent(target))
-        sized = {"num_envs": count} if takes_count(target, kwargs) else {}
+        sized = {"num_envs": count} if self.sized else {}
         env = instantiate(target, kwargs | sized | ({"render_mode": "rgb_array"} if drawn else {}))
         if sized:
             check_size(target, env, count)
@@ -120,9 +122,8 @@ class VectorPythonEnv(PythonEnv):
     recipe_class = VectorRecipe
     space_prefix = "single_"
 
-    def __init__(self, config: EnvConfig, made: Any = None) -> None:
-        """`made` is an unused vector env from `env.id`, if the caller has one to spare."""
-        super().__init__(config, made)
+    def __init__(self, config: EnvConfig, made: Any = None, **choices: Any) -> None:
+        super().__init__(config, made, **choices)
         if config.workers:
             self.notes += ("env.workers has no effect: a vector env steps its envs itself.",)
         if self.skips_steps:
@@ -138,7 +139,8 @@ class VectorPythonEnv(PythonEnv):
             for used in [min(size, each - start) for start in range(0, each, size)] * members:
                 env, limit = self.recipe.build(count=used)
                 on_failure.callback(close, env)
-                groups.append(VectorGroup(env, limit, self.terms, used))
+                rebuild = functools.partial(self._rebuilt, used) if self.recipe.seeded else None
+                groups.append(VectorGroup(env, limit, self.terms, used, rebuild))
             pool = Pool(VectorGroups(groups, self.recipe.files()), self.spec, self.terms.log_info)
             on_failure.pop_all()
         return pool
@@ -146,13 +148,16 @@ class VectorPythonEnv(PythonEnv):
     def instance_bytes(self) -> int:
         return super().instance_bytes() // (self.vector_size or 1)
 
-    def _is_sized(self) -> bool:
-        """Return whether jaxrl chooses the number of envs in each vector env."""
-        return takes_count(resolve(self.recipe.id, "env.id"), self.recipe.kwargs)
+    def _rebuilt(self, count: int, seed: int) -> Any:
+        return self.recipe.build(seed=seed, count=count)[0]
+
+    def _may_spoil(self, env: Any) -> bool:
+        return not any(isinstance(layer, _Lent) for layer in layers(env))
 
     def _own_limit(self, env: Any) -> int | None:
         spec = attribute(env, "spec")
         stated = (
+            getattr(getattr(spec, "config", None), "max_episode_steps", None),  # envpool's
             attribute(env, "max_episode_steps"),
             getattr(spec, "kwargs", {}).get("max_episode_steps"),
             getattr(spec, "max_episode_steps", None),
@@ -171,7 +176,7 @@ class VectorPythonEnv(PythonEnv):
                 f"env.max_episode_steps: the vector env ends its episodes after {own:,} steps, and "
                 "jaxrl can only shorten that. Set the limit in the env itself, through env.kwargs."
             )
-        self.vector_size = 1 if self._is_sized() else attribute(env, "num_envs")
+        self.vector_size = 1 if self.recipe.sized else attribute(env, "num_envs")
         mode = vector_contract.reset_mode(env)
         self.skips_steps = mode is AutoresetMode.NEXT_STEP and not resets_some
         super()._describe(env)

@@ -12,7 +12,8 @@ Nor can each be reset at will. Under `AutoresetMode.NEXT_STEP`, an env whose epi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -46,9 +47,18 @@ class VectorGroup:
         limit: The number of steps after which the group truncates an episode, or None.
         terms: What the env must return.
         count: How many of its envs are used.
+        rebuild: Makes the env anew from a seed, if its factory takes one.
     """
 
-    def __init__(self, env: Any, limit: int | None, terms: Contract, count: int = 1) -> None:
+    def __init__(
+        self,
+        env: Any,
+        limit: int | None,
+        terms: Contract,
+        count: int = 1,
+        rebuild: Callable[[int], Any] | None = None,
+    ) -> None:
+        self._rebuild = rebuild
         self._env, self._limit, self._terms, self.count = env, limit, terms, count
         self._mode, self._resets_some = vector_contract.reset_mode(env), can_reset_some(env)
         self._size: int = attribute(env, "num_envs")
@@ -65,7 +75,13 @@ class VectorGroup:
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         # A vector env takes one seed, and gives its envs that and the next numbers.
-        self._obs = self._shown = self._restart(seed=int(seeds[0]) % 2**30)
+        seed = int(seeds[0]) % 2**30
+        if self._rebuild:
+            close(self._env)
+            self._env = self._rebuild(seed)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")  # its factory has the seed
+            self._obs = self._shown = self._restart(seed=seed)
         self._steps = np.zeros(self._size, int)
         self._over, self._waiting, self._adrift = np.zeros((3, self._size), bool)
         return self._used(self._shown)

@@ -20,6 +20,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.envs import suites
 from jaxrl.envs.construct import blame
+from jaxrl.envs.host.seeding import Response
 from jaxrl.envs.host.vector_env import VectorPythonEnv, VectorRecipe
 from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED
 from jaxrl.errors import ConfigError
@@ -143,9 +144,12 @@ class _TrainingSignal(VectorWrapper):
 class _AtariRecipe(VectorRecipe):
     """Its `id` is the name of the ROM, and its `kwargs` hold every option."""
 
-    def build(self, drawn: bool = False, count: int = 1) -> tuple[Any, int | None]:
+    def build(self, drawn: bool = False, seed: int = 0, count: int = 1) -> tuple[Any, int | None]:
         with blame("env.id", f"building {self.id}"):
             return self.finish(_Frames(self.id, count, dict(self.kwargs), drawn))
+
+    def takes(self, name: str) -> None:
+        """There is no factory."""
 
     def wrapped(self, env: Any) -> Any:
         clips, counts_lives = self.kwargs["reward_clipping"], self.kwargs["episodic_life"]
@@ -159,13 +163,14 @@ class AtariEnv(VectorPythonEnv):
     shaped = True
 
     def __init__(self, config: EnvConfig) -> None:
-        super().__init__(config)
+        super().__init__(config, sized=True)
         seen = {"reward_clipping": "rewards clipped to 1", "episodic_life": "a lost life as an end"}
         if sees := " and ".join(text for key, text in seen.items() if config.kwargs[key]):
             self.notes += (f"Learning sees {sees}. Returns are whole games' real scores.",)
 
-    def _is_sized(self) -> bool:
-        return True
+    def _response(self, env: Any) -> Response:
+        """ale-py obeys its seed, and a trial would load the game again."""
+        return Response()
 
     def _try_out(self, group: Any) -> None:
         """Leave out the search for an episode's end, since the reset mode is known."""

@@ -13,6 +13,7 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import shown, suggestion
 from jaxrl.envs.brax_env import adapt
 from jaxrl.envs.construct import blame
+from jaxrl.envs.revisions import refuse_if_new
 from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
@@ -38,12 +39,22 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
         config = config.model_copy(
             update={"randomize": registry.get_domain_randomizer(name) or True}
         )
-    with blame("env.id", f"building {name}"):
-        env = adapt(registry.load(name, settings), config)
+    try:
+        with blame("env.id", f"building {name}"):
+            env = adapt(registry.load(name, settings), config)
+    except ConfigError as error:
+        if "unexpected keyword argument 'a_max'" not in str(error):
+            raise
+        raise ConfigError(
+            f"env.id: playground:{name} calls jax.numpy.clip with a_max, which JAX has dropped. "
+            "Upgrade Playground, or subclass the task, write max in place of a_max, and name your "
+            "class in env.id."
+        ) from None
     if (meant := settings.get("action_repeat", 1)) not in (1, config.action_repeat):
-        env.warnings += (
-            f"The config of {name} has action_repeat {meant}, which is for the trainer to apply. "
-            f"Set env.action_repeat to {meant}.",
+        env.warnings += refuse_if_new(
+            config,
+            f"env.action_repeat: the config of {name} has action_repeat {meant}, which is for the "
+            f"trainer to apply. Set this to {meant}, or else env.kwargs.action_repeat to 1.",
         )
     return env
 
