@@ -126,7 +126,7 @@ def one_block(text, block):
 
 
 def show(choice, jaxpr, compiled, everything):
-    from jaxrl.kernels import nvrtc, verdicts
+    from jaxrl.kernels import launch, nvrtc
 
     for stage, path in choice.paths.items():
         print(f"{stage}: {path.language or 'XLA'}" + f" ({path.reason})" * (not path.language))
@@ -153,7 +153,7 @@ def show(choice, jaxpr, compiled, everything):
             for times, name, size, origin in (found if everything else largest)
         ),
     )
-    kernels = set(verdicts.launches(jaxpr))
+    kernels = set(launch.launches(jaxpr))
     if kernels:
         print()
         common.print_table(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxrl import kernels
-from jaxrl.build import checks
+from jaxrl.build import check_process, checks
 from jaxrl.build.groups import CompileGroup
 from jaxrl.build.regimes import planner_for
 from jaxrl.build.setups import make_setup
@@ -14,11 +14,12 @@ from jaxrl.build.trials import KernelTrial
 from jaxrl.config.values import in_words
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
+from jaxrl.kernels.verdicts import PASSED, Verdict
 from jaxrl.training.setup import TrainingSetup
 
 STAGES = ("rollout", "values", "update", "gradient", "core")
 LANGUAGE = "CUDA"
-_COVERED = "the update kernel covers it"
+COVERED = "the update kernel covers it"
 Recorded = Mapping[str, Mapping[str, Any]]  # a group's `kernels` in summary.json
 
 
@@ -64,7 +65,7 @@ def choose(
             raise kernels.Unsupported("runtime.kernels is off")
         if mode == "auto" and device.platform == "cpu":
             raise kernels.Unsupported("kernels are for GPUs")
-        gpu = kernels.TargetGPU.of(device, members)
+        gpu = target(group, device, members)
     except kernels.Unsupported as reason:
         paths = {stage: StagePath(None, _absent(group, stage) or str(reason)) for stage in STAGES}
     else:
@@ -82,6 +83,11 @@ def choose(
         fuse -= set(covered)
     setup = xla if xla and not fuse else make_setup(group, device.platform, fuse, gpu)
     return KernelChoice(setup, paths, [*_warnings(paths, kept, covered)])
+
+
+def target(group: CompileGroup, device: Any, members: int) -> kernels.TargetGPU:
+    """The GPU to lay kernels out for. A CPU emulates an H100 that holds the whole group."""
+    return kernels.TargetGPU.of(device, len(group.members) if device.platform == "cpu" else members)
 
 
 def _language(recorded: Mapping[str, Any] | None) -> str | None:
@@ -102,6 +108,38 @@ def _absent(group: CompileGroup, stage: str) -> str | None:
     return None
 
 
+def candidates(
+    group: CompileGroup,
+    platform: str,
+    gpu: kernels.TargetGPU,
+    kept: dict[str, str | None] | None = None,
+) -> tuple[dict[str, str], dict[str, KernelTrial]]:
+    """Why some stages are left to XLA, and the trials of those that have a kernel.
+
+    A stage that the update kernel covers is in neither. `kept` are the paths of a resumed run.
+    """
+    declined: dict[str, str] = {}
+    trials: dict[str, KernelTrial] = {}
+    covered, forced = planner_for(group.config).update_covers, group.config.runtime.kernels == "on"
+    # A run that has used no kernel can be moved onto them by asking for them.
+    if kept is not None and not any(kept.values()) and forced:
+        kept = None
+    for stage in sorted(STAGES, key=covered.__contains__):
+        if stage in covered and "update" in trials:
+            continue
+        trial, reason = KernelTrial(group, stage, platform, {stage}, gpu), _absent(group, stage)
+        if not reason and kept is not None and kept[stage] is None:
+            reason = "the run has taken this path so far"
+        reason = reason or _unsupported(trial)
+        if not (reason or forced or kept) and (slower := _loses(trial)):
+            reason = f"XLA should be faster here: {slower}"
+        if reason:
+            declined[stage] = reason
+        else:
+            trials[stage] = trial
+    return declined, trials
+
+
 def _paths(
     group: CompileGroup,
     platform: str,
@@ -109,22 +147,8 @@ def _paths(
     kept: dict[str, str | None] | None,
     check: bool,
 ) -> dict[str, StagePath]:
-    paths: dict[str, StagePath] = {}
-    trials: dict[str, KernelTrial] = {}
-    # A run that has used no kernel can be moved onto them by asking for them.
-    if kept is not None and not any(kept.values()) and group.config.runtime.kernels == "on":
-        kept = None
-    covered = planner_for(group.config).update_covers
-    for stage in sorted(STAGES, key=covered.__contains__):
-        if stage in covered and "update" in trials:
-            continue
-        trial, reason = KernelTrial(group, stage, platform, {stage}, gpu), _absent(group, stage)
-        if not reason and kept is not None and kept[stage] is None:
-            reason = "the run has taken this path so far"
-        if declined := StagePath(None, reason) if reason else _declined(trial):
-            paths[stage] = declined
-        else:
-            trials[stage] = trial
+    declined, trials = candidates(group, platform, gpu, kept)
+    paths = {stage: StagePath(None, reason) for stage, reason in declined.items()}
     failures = [kernels.obstacle()] * len(trials) if trials else []
     if check and not any(failures):
         failures = checks.failures(list(trials.values()))
@@ -132,25 +156,30 @@ def _paths(
         taken = StagePath(LANGUAGE, _described(trial, check))
         paths[stage] = StagePath(None, failure, failed=True) if failure else taken
     covering = paths["update"].language
-    follows = StagePath(covering, _COVERED if covering else "it takes the update's path")
+    follows = StagePath(covering, COVERED if covering else "it takes the update's path")
     return {stage: paths.get(stage, follows) for stage in STAGES}
 
 
-def _declined(trial: KernelTrial) -> StagePath | None:
-    """XLA and the reason, if the stage's kernel finds when it is traced that it cannot take it."""
+def _unsupported(trial: KernelTrial) -> str | None:
+    """The reason, if the stage's kernel finds when it is traced that it cannot take it."""
     try:
         _ = trial.traced
-    except kernels.TooManyInputs as reason:  # `on` has always trained these, so it only warns
-        return StagePath(None, str(reason), failed=trial.group.config.runtime.kernels == "on")
     except kernels.Unsupported as reason:
-        return StagePath(None, str(reason))
+        return str(reason)
     except Exception as error:  # a fault that is not the kernel's comes up again on the XLA path
-        return StagePath(None, f"the kernel could not be traced ({checks.summary(error)})")
+        return f"the kernel could not be traced ({check_process.summary(error)})"
     return None
 
 
+def _loses(trial: KernelTrial) -> str | None:
+    return next((launch.loses for launch in trial.launches if launch.loses), None)
+
+
 def _described(trial: KernelTrial, checked: bool) -> str:
-    parts = [LANGUAGE, "it agreed with XLA on this machine" if checked else "runtime.kernels is on"]
+    checked = checked or Verdict.on(trial.launches, trial.gpu.kind).read() == PASSED
+    parts = [LANGUAGE, "it agreed with XLA on this machine" if checked else "it is unchecked"]
+    if _loses(trial):
+        parts.append("auto would leave it to XLA, which should be faster")
     if trial.platform == "cpu":
         parts.append("emulated on the CPU")
     epochs = getattr(trial.setup.regime, "epochs", None)
@@ -164,21 +193,24 @@ def _described(trial: KernelTrial, checked: bool) -> str:
 def _warnings(
     paths: dict[str, StagePath], kept: dict[str, str | None] | None, covers: Collection[str]
 ) -> Iterator[str]:
-    """One for each cause."""
-    causes: dict[tuple[bool, str], list[str]] = {}
+    """One for all kernels that have failed, and one for each cause of a changed path."""
+    failures: dict[str, list[str]] = {}
+    changes: dict[str, list[str]] = {}
     for stage, (language, reason, failed) in paths.items():
         before = language if kept is None else kept[stage]
-        covered = stage in covers and ((kept and kept["update"]) or reason == _COVERED)
+        covered = stage in covers and ((kept and kept["update"]) or reason == COVERED)
         if before not in (None, LANGUAGE):
             reason = f"it began on {before} kernels, which jaxrl no longer has"
         if (failed or before != language) and not covered:
-            causes.setdefault((before != language, reason), []).append(stage)
-    for (changed, reason), stages in causes.items():
-        names = f"{in_words(stages)} kernel{'s' * (len(stages) > 1)}"
-        if changed:
-            yield (
-                f"This run cannot keep the path of its {in_words(stages)}: {reason}. From here "
-                "on its results differ by rounding from those of an unbroken run."
-            )
-        else:
-            yield f"XLA takes the place of the {names}: {reason}."
+            (changes if before != language else failures).setdefault(reason, []).append(stage)
+    for reason, stages in changes.items():
+        yield (
+            f"This run cannot keep the path of its {in_words(stages)}: {reason}. From here on its "
+            "results differ by rounding from those of an unbroken run."
+        )
+    sentences = [
+        f"XLA takes the place of the {in_words(stages)} kernel{'s' * (len(stages) > 1)}: {reason}."
+        for reason, stages in failures.items()
+    ]
+    if sentences:
+        yield " ".join([*sentences, "To check again, give this config to `jaxrl check`."])

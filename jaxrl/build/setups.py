@@ -34,9 +34,8 @@ def make_setup(
     """`gpu` is the device that the kernels of the stages in `fuse` are laid out for."""
     config, structure = group.config, group.structure
     fuse, gpu = fuse or (), gpu or kernels.TargetGPU()
-    loops = (
-        TimeLoops(kernels.recurrent_forward, kernels.recurrent_backward) if "core" in fuse else None
-    )
+    time_loops = (kernels.recurrent_forward, kernels.recurrent_backward)
+    loops = TimeLoops(*(functools.partial(f, gpu) for f in time_loops)) if "core" in fuse else None
     actor = make_actor(config, group.env.spec, loops)
     if "core" in fuse and any(model.custom.cell for model in actor.models.values()):
         raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
@@ -60,7 +59,7 @@ def make_setup(
         _check_step(regime.step, whole="update" in fuse)
     block_length, block = planner_for(config).block_length(platform), None
     if block_length and "update" in fuse:
-        block = functools.partial(fused_blocks.loop, KernelReplay(regime, gpu))
+        block = fused_blocks.KernelLoop(KernelReplay(regime, gpu))
     samples = math.inf if fuse else planner_for(config).samples_per_inlined_step()
     return TrainingSetup(
         env=group.env,

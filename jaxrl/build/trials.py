@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,109 +12,143 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl import kernels
+from jaxrl.build import trial_stages
+from jaxrl.build.agreement import Call, Findings
 from jaxrl.build.groups import CompileGroup
 from jaxrl.build.regimes import planner_for
-from jaxrl.build.regimes.planner import Planner
 from jaxrl.build.setups import Fused, make_setup
-from jaxrl.core import schedules
+from jaxrl.build.trial_stages import Case, Stage
+from jaxrl.config.values import MAX_COUNT
+from jaxrl.core import counters, schedules
 from jaxrl.core.reductions import ENV_AXIS
 from jaxrl.core.spaces import ACTION_MASK, choice_sizes
-from jaxrl.core.types import Learner, Rollout, Settings, Weights
-from jaxrl.kernels import TargetGPU
+from jaxrl.core.types import Rollout
 from jaxrl.learning.actor import NetworkActor
-from jaxrl.learning.epoch_regime import EpochRegime
-from jaxrl.training import blocks, iteration
-from jaxrl.training.collect import collect
 from jaxrl.training.setup import TrainingSetup
 from jaxrl.training.state import HParams
 
-_STEPS = 3  # of a rollout; later ones would show an env's chaos, not the kernel's error
-_ITERATIONS = 2  # of a block, for the same reason
-_FEWEST_CASES = {"rollout": 16}  # envs, or else 4 members
-_TOLERANCE, _FLOOR = 0.1, 2e-3  # of an array's norm, and of the norm of all those beside it
-# Rounding can flip an action or a ReLU, so that a case differs although the kernel is right.
-_MAY_DIFFER = 0.25
-# Few and small steps, since those of a whole iteration would magnify rounding.
-_SETTINGS = {"learning_rate": 3e-5, "epsilon": 0.25}
+_FEWEST_MEMBERS, _FEWEST_ENVS = 4, 16  # over all calls; a rollout needs the envs and two members
+_SHAKEN_RUNS, _SHAKE = 16, 2.0**-7  # of the weights, which is 16 times float16's rounding
+_EPOCHS_IF_UNKNOWN = 5  # more than one launch makes
+# Small steps, since those of real training would magnify rounding.
+_SETTINGS = {"learning_rate": 1.5e-5, "epsilon": 0.25}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelTrial:
-    """A stage with the kernels `fuse`. Its results are lists of trees, with a row for each case."""
+    """A stage with the kernels `fuse`, laid out for `gpu`."""
 
     group: CompileGroup
     stage: str
     platform: str
     fuse: Fused
-    gpu: TargetGPU
-
-    def on_xla(self) -> KernelTrial:
-        return dataclasses.replace(self, fuse=())
+    gpu: kernels.TargetGPU
 
     @property
-    def _runs_blocks(self) -> bool:
-        planner = planner_for(self.group.config)
-        return self.stage == "update" and planner.block_length(self.platform) is not None
+    def _stage(self) -> Stage:
+        if self.stage == "update" and planner_for(self.group.config).block_length(self.platform):
+            return trial_stages.BLOCK
+        named = {"rollout": trial_stages.ROLLOUT, "values": trial_stages.VALUES}
+        return named.get(self.stage, trial_stages.LEARNING)
+
+    def setup_with(self, fuse: Fused) -> TrainingSetup:
+        """The trial's setup, in which the stages `fuse` take a kernel."""
+        member, structure = self.group.members[0], self.group.structure
+        if not self._stage.follow:
+            config, steps = planner_for(member.config).for_trial(structure.steps)
+            member = member._replace(config=config)
+            structure = dataclasses.replace(structure, steps=steps)
+        group = dataclasses.replace(self.group, members=[member], structure=structure)
+        return make_setup(group, self.platform, fuse, self.gpu)
 
     @functools.cached_property
     def setup(self) -> TrainingSetup:
-        member, structure = self.group.members[0], self.group.structure
-        if self.stage != "rollout" and not self._runs_blocks:
-            config, steps = planner_for(member.config).for_trial(structure.steps)
-            member, structure = (
-                member._replace(config=config),
-                dataclasses.replace(structure, steps=steps),
-            )
-        group = dataclasses.replace(self.group, members=[member], structure=structure)
-        return make_setup(group, self.platform, self.fuse, self.gpu)
-
-    @property
-    def members(self) -> int:
-        return min(self.gpu.members, 2)
+        return self.setup_with(self.fuse)
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
-        """Raises `Unsupported` if a kernel declines."""
-        stage: Any = {"rollout": _rollout, "values": _values}.get(self.stage, _learning)
-        if self._runs_blocks:
-            stage = functools.partial(_block, planner_for(self.group.config))
+        """The side with the kernels. It raises `Unsupported` if one of them declines."""
+        return self._trace(self.setup, self._stage.run)
 
-        def member(hparams: HParams, flat: Array, rollout: Rollout) -> Any:
-            weights = _actor(self.setup).untrained(flat)
-            run = functools.partial(stage, self.setup, hparams, self._settings(hparams), weights)
-            return jax.vmap(run, axis_name=ENV_AXIS)(rollout)
+    @functools.cached_property
+    def launches(self) -> list[kernels.Launch]:
+        return list(dict.fromkeys(kernels.launches(self.traced.jaxpr)))
+
+    @functools.cached_property
+    def reference(self) -> jax.stages.Traced:
+        """XLA's side, which also takes the kernel's record and a `shake` for each member."""
+        run, follow = self._stage
+        shake = jax.ShapeDtypeStruct((self._members, self.setup.shards.count), jnp.int32)
+        function = follow or (lambda setup, case, *_: run(setup, case)[0])
+        return self._trace(self.setup_with(()), function, self.traced.out_info[1], shake)
+
+    def calls(self, kernel: Callable[..., Any], reference: Callable[..., Any]) -> Iterator[Call]:
+        """Run the compiled `traced` and `reference`, as often as makes enough cases."""
+        setup, shape = self.setup, (self._members, self.setup.shards.count)
+        members = _FEWEST_MEMBERS
+        if self.stage == "rollout":
+            members = max(2, -(-_FEWEST_ENVS // setup.num_envs))
+
+        def call(seed: int) -> Call:
+            random, hparams = np.random.default_rng(seed), self._hparams(seed)
+            flat = np.stack([_made_up_weights(setup, random) for _ in range(self._members)])
+            rollout = _made_up_rollout(setup, random, shape)
+            if planner_for(self.group.config).trains_on_rollouts:
+                size = setup.steps * setup.num_envs
+                early = np.arange(size).reshape(setup.steps, -1) < size - size // 4
+                rollout.valid[hparams.seed % 2 == 1] = early
+            found, record = kernel(hparams, flat, rollout)
+
+            def by_xla(shake: int) -> Findings:
+                noise = np.random.default_rng([seed, abs(shake)]).normal(size=flat.shape)
+                weights = np.float32(flat * (1 + np.sign(shake) * _SHAKE * noise))
+                shakes = np.full(shape, shake, np.int32)
+                return jax.device_get(reference(hparams, weights, rollout, record, shakes))
+
+            shakes = [sign * n for n in range(1, _SHAKEN_RUNS // 2 + 1) for sign in (1, -1)]
+            return Call(jax.device_get(found), by_xla(0), map(by_xla, shakes))
+
+        return map(call, range(0, members, self._members))
+
+    @property
+    def _members(self) -> int:
+        """How many members one call has."""
+        return min(self.gpu.members, 2)
+
+    def _trace(self, setup: TrainingSetup, function: Any, *others: Any) -> jax.stages.Traced:
+        planner, limit = planner_for(self.group.config), self.group.structure.time_limit
+
+        def shard(hparams: HParams, flat: Array, rollout: Rollout, *others: Any) -> Any:
+            weights, values = _actor(setup).untrained(flat), self._settings(hparams)
+            return function(setup, Case(planner, limit, hparams, values, weights, rollout), *others)
 
         def shape(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.members, *leading, *x.shape), x.dtype)
+            return jax.ShapeDtypeStruct((self._members, *leading, *x.shape), x.dtype)
 
-        flat = shape(_actor(self.setup).weight_shapes.flat)
-        rollout = jax.tree.map(
-            lambda x: shape(x, self.setup.shards.count), self.setup.rollout_shapes
-        )
+        flat = shape(_actor(setup).weight_shapes.flat)
+        rollout = jax.tree.map(lambda x: shape(x, setup.shards.count), setup.rollout_shapes)
+        member = jax.vmap(shard, (None, None, 0, *[0] * len(others)), axis_name=ENV_AXIS)
         with jax.default_matmul_precision("highest"):
-            return jax.jit(jax.vmap(member)).trace(self._hparams(0), flat, rollout)
+            return jax.jit(jax.vmap(member)).trace(self._hparams(0), flat, rollout, *others)
 
-    def _settings(self, hparams: HParams) -> Settings:
+    def _settings(self, hparams: HParams) -> Array:
+        """The values `[S]`. They stay traced, so that the kernel's source is that of training."""
         values = schedules.read(hparams.table, jnp.int32(0), jnp.zeros(2, jnp.int32))
-        fixed = _SETTINGS | planner_for(self.group.config).trial_settings()
-        # They stay traced, so that the kernel's source stays the one that training uses.
-        return {
-            name: jnp.where(x == x, fixed[name], x) if name in fixed else x
-            for name, x in self.setup.named(values).items()
-        }
+        epochs = self.group.structure.fixed_epochs or _EPOCHS_IF_UNKNOWN
+        # Members differ, so that a kernel which gives one the settings of another fails.
+        fixed = {name: x * (1 + hparams.seed % 2) for name, x in _SETTINGS.items()}
+        fixed |= planner_for(self.group.config).trial_settings() | {"epochs": epochs}
+        named = self.setup.named(values).items()
+        return jnp.stack([jnp.where(x == x, fixed.get(name, x), x) for name, x in named])
 
     def _hparams(self, seed: int) -> HParams:
-        members = [self.group.members[0]._replace(seed=seed + i) for i in range(self.members)]
-        return dataclasses.replace(self.group, members=members).hparams()
-
-    def inputs(self) -> Iterator[tuple[HParams, np.ndarray, Rollout]]:
-        """The arguments of as many calls as make enough cases."""
-        each = self.members * (self.setup.num_envs if self.stage == "rollout" else 1)
-        for call in range(-(-_FEWEST_CASES.get(self.stage, 4) // each)):
-            random = np.random.default_rng(call)
-            flat = np.stack([_made_up_weights(self.setup, random) for _ in range(self.members)])
-            rollout = _made_up_rollout(self.setup, random, (self.members, self.setup.shards.count))
-            yield self._hparams(call * self.members), flat, rollout
+        """Those of members with consecutive seeds, and with no budget."""
+        members = [self.group.members[0]._replace(seed=seed + i) for i in range(self._members)]
+        hparams = dataclasses.replace(self.group, members=members).hparams()
+        hparams.limits.iterations[:] = 2**31 - 1
+        hparams.limits.env_steps[:] = counters.from_int(MAX_COUNT)
+        return hparams
 
 
 def _actor(setup: TrainingSetup) -> NetworkActor:
@@ -148,107 +182,3 @@ def _made_up_rollout(
     return rollout._replace(
         terminated=terminated, truncated=truncated & ~terminated, valid=noise(shapes.valid, 1)
     )
-
-
-def _rollout(
-    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, unused: Rollout
-) -> list[Any]:
-    state = iteration.init(setup, hparams, weights)
-    inputs = iteration.begin(setup, state, hparams, jnp.array(True))
-    values = jnp.stack(list(settings.values()))
-    _, rollout, info = collect(setup, weights, state.envs, inputs._replace(values=values))
-    valid = rollout.valid[:_STEPS]
-
-    def by_env(x: Array) -> Array:
-        x = x[:_STEPS].reshape(*valid.shape, -1).astype(jnp.float32)
-        return jnp.where(valid[..., None], x, 0).swapaxes(0, 1)
-
-    return [[by_env(x) for x in jax.tree.leaves((rollout, info)) if x.size]]
-
-
-def _values(
-    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
-) -> list[Any]:
-    assert isinstance(setup.regime, EpochRegime)
-    valuation = setup.regime.valuation
-    outputs, value, next_value = valuation.values(setup.regime.actor, weights, rollout)
-    decay = jnp.where(rollout.done, 0.0, 0.9)
-    sums = [valuation.recurrence(decay, rollout.reward, reverse=way) for way in (False, True)]
-    results = [outputs, value, jnp.where(rollout.terminated, 0, next_value), sums]
-    return jax.tree.map(lambda x: x[None], results)
-
-
-def _warmed(learner: Learner) -> Learner:
-    """A new optimiser's step follows only the gradient's sign, which rounding can flip."""
-    warm = jax.tree.map(lambda x: x + (100 if x.dtype.kind == "i" else 1e-5), learner.optimizer)
-    return learner._replace(optimizer=warm)
-
-
-def _learning(
-    setup: TrainingSetup, hparams: HParams, settings: Settings, weights: Weights, rollout: Rollout
-) -> list[Any]:
-    key, regime = jax.random.key(hparams.seed), setup.regime
-    start = regime.init(key, weights, settings)
-    learner, _, report = regime.learn(
-        key,
-        _warmed(start),
-        regime.init_memory(rollout),
-        rollout,
-        settings,
-    )
-    moved = _actor(setup).params(learner.weights.flat - weights.flat)
-    counts = [report.gradient_steps, report.samples_trained]
-    results = [moved, *jax.tree.leaves(learner.optimizer), *counts]
-    results.append(jnp.stack([total / jnp.maximum(n, 1) for total, n in report.metrics.values()]))
-    return jax.tree.map(lambda x: x[None], results)
-
-
-def _block(
-    planner: Planner,
-    setup: TrainingSetup,
-    hparams: HParams,
-    settings: Settings,
-    weights: Weights,
-    rollout: Rollout,
-) -> list[Any]:
-    state, count = (
-        iteration.init(setup, hparams, weights),
-        min(_ITERATIONS, setup.block_length or 1),
-    )
-    learner, memory = planner.for_block_trial(
-        setup.regime, _warmed(state.learner), state.memory, rollout, count * rollout.valid.size
-    )
-    state = state._replace(learner=learner, memory=memory)
-    planned = blocks.plan(setup, state, hparams, jnp.int32(count))
-    values = jnp.broadcast_to(jnp.stack(list(settings.values())), planned.inputs.values.shape)
-    planned = planned._replace(inputs=planned.inputs._replace(values=values))
-    end = blocks.run_block(setup, state, hparams, planned)
-    moved = _actor(setup).params(end.learner.weights.flat - weights.flat)
-    means = end.window[:, 0] / jnp.maximum(end.window[:, 1], 1)
-    results = [moved, *jax.tree.leaves(end.learner.optimizer), end.learner.extra, end.counts]
-    results += [end.envs.obs, means[-len(setup.regime.metrics) :]]
-    return jax.tree.map(lambda x: x[None], results)
-
-
-def disagreement(found: list[Any], expected: list[Any]) -> str | None:
-    """Compare the results of all of a trial's calls, with a kernel and with XLA."""
-
-    def rows(*calls: Any) -> np.ndarray:
-        cases = np.concatenate([np.asarray(x, float) for x in calls])
-        return cases.reshape(np.prod(cases.shape[:3]), -1)  # members, shards and their cases
-
-    def norm(x: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(x, axis=1)
-
-    def where_defined(ours: np.ndarray, theirs: np.ndarray) -> list[np.ndarray]:
-        return [np.where(np.isfinite(theirs), x, 0) for x in (ours, theirs)]  # info may be NaN
-
-    wrong: Any = False
-    for trees in zip(jax.tree.map(rows, *found), jax.tree.map(rows, *expected), strict=True):
-        pairs = list(map(where_defined, *map(jax.tree.leaves, trees)))
-        floor = _FLOOR * norm(np.hstack([b for _, b in pairs]))
-        for a, b in pairs:
-            wrong = wrong | ~(norm(a - b) <= _TOLERANCE * norm(b) + floor)
-    if wrong.mean() <= _MAY_DIFFER:
-        return None
-    return f"its results differ from XLA's in {wrong.sum()} of {wrong.size} cases"

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import jaxrl
-from jaxrl.cli import evaluate, explain, export, listing, render, report, train, tune
+from jaxrl.cli import check, evaluate, explain, export, listing, render, report, train, tune
 from jaxrl.errors import ConfigError, JaxrlError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(explain.explain)
+app.command()(check.check)
 app.command()(train.resume)
 app.command("eval")(evaluate.evaluate)
 app.command()(report.report)

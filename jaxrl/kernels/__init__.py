@@ -12,9 +12,9 @@ to stay on XLA.
 from jaxrl.kernels.acting import EnvLoop, rollout
 from jaxrl.kernels.assembly import arguments_read
 from jaxrl.kernels.devices import TargetGPU
-from jaxrl.kernels.errors import KernelError, TooManyInputs, Unsupported
+from jaxrl.kernels.errors import KernelError, Unsupported
 from jaxrl.kernels.gradients import MinibatchGradients, MinibatchTable, SampleTable, gradient
-from jaxrl.kernels.launch import obstacle
+from jaxrl.kernels.launch import Launch, launches, obstacle
 from jaxrl.kernels.network import CoreLayers, DenseLayer, FlatNetwork, TowerLayers
 from jaxrl.kernels.recurrent import recurrent_backward, recurrent_forward
 from jaxrl.kernels.replaying import (
@@ -36,6 +36,7 @@ __all__ = [
     "FlatNetwork",
     "ForwardPass",
     "KernelError",
+    "Launch",
     "MinibatchGradients",
     "MinibatchTable",
     "ReplayLearning",
@@ -43,11 +44,11 @@ __all__ = [
     "ReplayState",
     "SampleTable",
     "TargetGPU",
-    "TooManyInputs",
     "TowerLayers",
     "Unsupported",
     "arguments_read",
     "gradient",
+    "launches",
     "obstacle",
     "recurrence",
     "recurrent_backward",

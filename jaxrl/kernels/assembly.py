@@ -61,6 +61,8 @@ class Kernel:
     `b.constants`, which has CONSTANTS words for each member.
     """
 
+    loses: str | None = None  # as in `Launch`
+
     def __init__(self, name: str, *parts: str) -> None:
         self._name, self._parts = name, ("scalars.cuh", *parts)
         self._sizes: dict[str, int] = {}
@@ -194,14 +196,17 @@ class Kernel:
     def _pointers(self, name: str, buffers: list[_Buffer]) -> None:
         self._fields.append((f"{buffers[0].pointer} {name}[{len(buffers)}]", buffers))
 
-    def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> None:
-        """Run `blocks` blocks for each member. The `Later`s then have their results."""
+    def launch(self, blocks: int, threads: int, shared_bytes: int = 0, resident: int = 1) -> None:
+        """Run `blocks` blocks for each member. The `Later`s then have their results.
+
+        The compiler leaves enough registers for `resident` blocks to share a processor.
+        """
         if blocks > _MOST_BLOCKS:
             raise Unsupported(f"it needs {blocks:,} blocks, and a GPU has up to {_MOST_BLOCKS:,}")
         if self._structs:
             self.inputs(constants=jnp.concatenate(self._constants or [np.zeros(1, np.uint32)]))
         self.define(CONSTANTS=self.constant_words)
-        self.define(BLOCKS=blocks, THREADS=threads, SHARED_BYTES=shared_bytes)
+        self.define(BLOCKS=blocks, THREADS=threads, SHARED_BYTES=shared_bytes, RESIDENT=resident)
         buffers = [buffer for _, some in self._fields for buffer in some]
         operands = sorted((b for b in buffers if b.operand is not None), key=lambda b: not b.common)
         results = [b for b in buffers if b.result is not None]
@@ -214,6 +219,7 @@ class Kernel:
             sum(b.common for b in operands),
             tuple(b.result for b in results if b.result is not None),
             tuple((i, results.index(b)) for i, b in enumerate(operands) if b in results),
+            self.loses,
         )
         for buffer, value in zip(results, launch(*(b.operand for b in operands)), strict=True):
             buffer.value = value

@@ -8,6 +8,7 @@ from jaxrl.kernels.errors import Unsupported
 _OLDEST = 8.0  # the compute capability
 _SHARED_KIB = {8.0: 163, 8.7: 163, 9.0: 227, 10.0: 227, 10.3: 227}  # of a block, by capability
 _LEAST_SHARED_KIB = 99
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,11 @@ class TargetGPU:
     def blocks_each(self) -> int:
         """How many blocks each member needs for all of them together to fill the device."""
         return max(1, self.processors // self.members)
+
+    @property
+    def halved(self) -> "TargetGPU":
+        """The device as a block sees it if it shares its processor with another."""
+        return dataclasses.replace(self, shared_bytes=(self.shared_bytes - _RESERVED_BYTES) // 2)
 
     def fitting(self, shared_bytes: int) -> int:
         """`shared_bytes`, or `Unsupported` if a block cannot have that many."""

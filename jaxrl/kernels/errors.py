@@ -7,9 +7,5 @@ class Unsupported(JaxrlError):
     """Raised at trace time when a kernel cannot run. The message is the reason, for users."""
 
 
-class TooManyInputs(Unsupported):
-    """The observation is too large for a kernel, which the first release's kernels never found."""
-
-
 class KernelError(JaxrlError):
     """A kernel that applies could not be compiled, or did not agree with XLA."""

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.kernels import passes
+from jaxrl.kernels import costs, passes
 from jaxrl.kernels.assembly import Kernel, words_of
 from jaxrl.kernels.devices import TargetGPU
 from jaxrl.kernels.errors import Unsupported
@@ -102,6 +102,7 @@ def _prepare(
     kernel.define(SUM_NUMBERS=layout.sum_numbers(terms))
     rows = layout.rows_for(gpu, batch, features.array_bytes, terms)
     count = blocks(batch, rows * blocks(batch, rows * gpu.blocks_each))
+    kernel.loses = costs.of_wide_gradient(gpu, layout.sum_numbers(terms), batch, rows)
 
     def launch(kernel: Kernel, weights: Array) -> Array:
         sums = kernel.output("sums", (count, layout.sum_numbers(terms)))

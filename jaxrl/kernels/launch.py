@@ -6,6 +6,7 @@ This is the only module that names XLA's PTX launcher, which is not a public int
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -36,6 +37,7 @@ class Launch:
     common: int
     results: tuple[jax.ShapeDtypeStruct, ...]  # of one member
     in_place: tuple[tuple[int, int], ...]  # an operand, and the result that takes its memory
+    loses: str | None = None  # why XLA is expected to be faster at these sizes
 
     @property
     def symbol(self) -> str:
@@ -54,6 +56,17 @@ class Launch:
         """Run the kernel for one member. Under `vmap`, one launch serves them all."""
         own = (jnp.asarray(x)[None] for x in operands[self.common :])
         return [x[0] for x in launch_p.bind(*operands[: self.common], *own, launch=self)]
+
+
+def launches(jaxpr: Any) -> Iterator[Launch]:
+    """The kernels that a jaxpr launches, at any depth."""
+    for equation in jaxpr.eqns:
+        if equation.primitive is launch_p:
+            yield equation.params["launch"]
+            continue
+        for value in jax.tree.leaves(equation.params):
+            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+                yield from launches(inner)
 
 
 def obstacle() -> str | None:

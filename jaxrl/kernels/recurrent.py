@@ -12,15 +12,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.kernels.assembly import Kernel
+from jaxrl.kernels.devices import TargetGPU
 from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.network import Arrays, Cell, blocks
 
 _WIDEST, _MOST_GATES = 128, 4  # the weights then fill half of the registers
 _SEQUENCES_IN_A_BLOCK = 8
+_HELD_TILES = 16  # of a warp's weights, which leave it enough of 128 registers for the rest
 
 
 def recurrent_forward(
-    cell: Cell, weights: Array, from_input: Arrays, keep: Array, start: Arrays
+    gpu: TargetGPU, cell: Cell, weights: Array, from_input: Arrays, keep: Array, start: Arrays
 ) -> Arrays:
     """The state `[L, B, H]` after each step, from `start` `[B, H]` and `from_input` `[L, B, H]`.
 
@@ -28,10 +30,11 @@ def recurrent_forward(
     """
     kernel = Kernel("core_forward", "tiles.cuh", "core.cu")
     add_cell(kernel, cell, len(start), len(weights), len(weights))
-    return _launch(kernel, weights, keep, False, start=start, from_input=from_input)
+    return _launch(kernel, gpu, weights, keep, False, start=start, from_input=from_input)
 
 
 def recurrent_backward(
+    gpu: TargetGPU,
     cell: Cell,
     weights: Array,
     from_input: Arrays,
@@ -51,7 +54,7 @@ def recurrent_backward(
     kernel = Kernel("core_backward", "tiles.cuh", "core.cu")
     add_cell(kernel, pull_back, len(before), len(weights), len(weights), len(before))
     arrays = {"before": before, "from_input": from_input, "from_state": from_state}
-    return _launch(kernel, weights, keep, True, **arrays, cotangent=cotangent)
+    return _launch(kernel, gpu, weights, keep, True, **arrays, cotangent=cotangent)
 
 
 def add_cell(kernel: Kernel, function: Callable, *lengths: int) -> None:
@@ -63,7 +66,7 @@ def add_cell(kernel: Kernel, function: Callable, *lengths: int) -> None:
 
 
 def _launch(
-    kernel: Kernel, weights: Array, keep: Array, backward: bool, **arrays: Arrays
+    kernel: Kernel, gpu: TargetGPU, weights: Array, keep: Array, backward: bool, **arrays: Arrays
 ) -> Arrays:
     """The first of the `arrays` is a state."""
     (gates, _, units), states = weights.shape, len(next(iter(arrays.values())))
@@ -80,8 +83,19 @@ def _launch(
     joined = {name: jnp.concatenate(parts, -1) for name, parts in arrays.items()}
     kernel.inputs(weights=weights, keep=keep, **joined)
     results = kernel.output("results", (steps, sequences, states * units))
-    width = 16 * warps
+    width, count = 16 * warps, blocks(sequences, _SEQUENCES_IN_A_BLOCK)
     each_sequence = 2 * (gates * width + 8) + 4 * warps
-    shared_bytes = 2 * width * (width + 8) + _SEQUENCES_IN_A_BLOCK * each_sequence
-    kernel.launch(blocks(sequences, _SEQUENCES_IN_A_BLOCK), 32 * warps, shared_bytes)
+
+    def shared_bytes(held: int) -> int:
+        return (
+            max(gates - held, 1) * 2 * width * (width + 8) + _SEQUENCES_IN_A_BLOCK * each_sequence
+        )
+
+    # A block mostly waits for its own results. If there are more blocks than processors, it pays to
+    # leave some weights in shared memory, so that two blocks fit into a processor's registers.
+    held = min(gates, _HELD_TILES // warps)
+    paired = count * gpu.members > gpu.processors and shared_bytes(held) <= gpu.halved.shared_bytes
+    held = held if paired else gates
+    kernel.define(HELD=held)
+    kernel.launch(count, 32 * warps, shared_bytes(held), resident=1 + paired)
     return tuple(jnp.split(results(), states, -1))

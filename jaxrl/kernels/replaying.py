@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.kernels import acting, passes
+from jaxrl.kernels import acting, costs, passes
 from jaxrl.kernels.acting import EnvLoop
 from jaxrl.kernels.assembly import Kernel, Later
 from jaxrl.kernels.devices import TargetGPU
@@ -28,8 +28,6 @@ from jaxrl.kernels.wide import WARPS, WideLayout
 
 _NARROW = ("tiles.cuh", "narrow.cuh", "gradient.cuh", "owned.cuh", "replay.cuh", "narrow_replay.cu")
 _WIDE = ("tiles.cuh", "wide.cuh", "wide_gradient.cuh", "replay.cuh", "wide_replay.cu")
-_MOST_PASSES = 4  # over a batch or the envs, while other processors have nothing to do
-_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 
 class ForwardPass(NamedTuple):
@@ -71,6 +69,7 @@ class ReplaySchedule(NamedTuple):
     kept: Array  # [K, U + 1] the target's own share in its update before each step, and after all
     noise: Array  # [K, U, B] a word for each sample
     position: Array  # [K + 1, P] where replay stands at first, and after each iteration's steps
+    mean_due: float  # the gradient steps of an iteration in the long run
 
 
 class ReplayState(NamedTuple):
@@ -110,7 +109,7 @@ def replay_block(
     layout = WideLayout(network, backward=True)
     if network.free:
         raise Unsupported("with these layers, this kernel takes a network with no learned vectors")
-    return _wide(_ReplayKernel(*arguments, team=True), layout, gpu)
+    return _wide(_ReplayKernel(*arguments, team=True), layout, network.inputs, gpu)
 
 
 class _ReplayKernel:
@@ -132,6 +131,7 @@ class _ReplayKernel:
         steps, self.envs = jax.tree.leaves(schedule.draws)[0].shape[:2]
         iterations, updates, self.batch = schedule.noise.shape
         self.settings = one_of(schedule.settings, 1)
+        self.work = costs.ReplayWork(steps // iterations, self.envs, schedule.mean_due, self.batch)
 
         features, step = acting.add_env(
             kernel, network, loop, start.envs, schedule.draws, team=team
@@ -197,14 +197,6 @@ class _ReplayKernel:
         )
         return arena
 
-    def check_height(self, gpu: TargetGPU, rows: int) -> None:
-        """Decline work that would take one block many passes of `rows`, on an idle GPU."""
-        if gpu.blocks_each > 1 and max(self.batch, self.envs) > _MOST_PASSES * rows:
-            raise Unsupported(
-                f"this kernel gives a member one of the GPU's {gpu.processors} processors, so with "
-                f"few members it takes up to {_MOST_PASSES * rows} envs and samples in a batch"
-            )
-
     def results(self) -> tuple[ReplayState, Any, Array, Array]:
         """What `replay_block` returns, once the kernel has been launched."""
         *arrays, target = self._after()
@@ -221,28 +213,27 @@ def _narrow(parts: _ReplayKernel, network: FlatNetwork, gpu: TargetGPU) -> Any:
     kernel.define(FIELDS=sizes.fields, STEP_WORDS=sizes.step_words, GATHERS=False)
     own_bytes = layout.tower_bytes + 4 * layout.workspace_bytes(32) + 32
 
-    def shape_in(shared_bytes: int) -> passes.PassShape:
-        device = dataclasses.replace(gpu, shared_bytes=shared_bytes)
+    def shape_in(device: TargetGPU) -> passes.PassShape:
         return passes.choose(
             layout, device, sizes, parts.batch, len(parts.optimizer.arrays), own_bytes
         )
 
-    shape = shape_in(gpu.shared_bytes)
+    shape = shape_in(gpu)
     # A block mostly waits for its own results, so it pays to fit two of them on a processor.
     with contextlib.suppress(Unsupported):
-        half = shape_in((gpu.shared_bytes - _RESERVED_BYTES) // 2)
+        half = shape_in(gpu.halved)
         if gpu.members > gpu.processors and half.rows == shape.rows and not half.spilled:
             shape = half
-    parts.check_height(gpu, shape.rows)
+    kernel.loses = costs.of_narrow_replay(gpu, parts.work, shape.rows)
     passes.launch(kernel, layout, shape, parts.batch, 1)
     return parts.results()
 
 
-def _wide(parts: _ReplayKernel, layout: WideLayout, gpu: TargetGPU) -> Any:
+def _wide(parts: _ReplayKernel, layout: WideLayout, inputs: int, gpu: TargetGPU) -> Any:
     kernel, terms, numbers = parts.kernel, parts.terms, layout.sum_numbers(parts.terms)
     alone = dataclasses.replace(gpu, members=gpu.processors)
     rows = layout.rows_for(alone, max(parts.batch, parts.envs), parts.arena, terms)
-    parts.check_height(gpu, rows)
+    kernel.loses = costs.of_wide_replay(gpu, parts.work, rows, numbers, inputs)
     acting_rows = min(rows, max(WARPS, 1 << (parts.envs - 1).bit_length()))
     kernel.define(SUM_NUMBERS=numbers, ACTING_ROWS=acting_rows)
     kernel.common("places", layout.places)

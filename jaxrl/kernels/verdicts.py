@@ -1,53 +1,53 @@
 """What checking a kernel on this machine has found, remembered on disk."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import filelock
 import jax
 
-from jaxrl.kernels import files, nvrtc
-from jaxrl.kernels.launch import Launch, launch_p
+from jaxrl.kernels import driver, nvrtc
+from jaxrl.kernels.launch import Launch
 
 PASSED = "passed"
-_UNFINISHED = "an earlier check of it ended the process"
+_PACKAGE = Path(__file__).parents[1]
 
 
-def launches(jaxpr: Any) -> Iterator[Launch]:
-    """The kernels that a jaxpr launches, at any depth."""
-    for equation in jaxpr.eqns:
-        if equation.primitive is launch_p:
-            yield equation.params["launch"]
-            continue
-        for value in jax.tree.leaves(equation.params):
-            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
-                yield from launches(inner)
+@functools.cache
+def _own_code() -> str:
+    """A digest of jaxrl's source, which lays out a kernel's inputs and holds the check itself."""
+    paths = (path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".cuh", ".h"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
 
 
+@dataclasses.dataclass(frozen=True, order=True)
 class Verdict:
-    """One file for the kernels in a jaxpr, a kind of device and the libraries' versions.
+    """A file that holds `PASSED` or the cause of a failure.
 
-    It holds `PASSED` or the cause of the failure. Where nothing can be written, nothing is kept.
+    Where nothing can be written, nothing is kept.
     """
 
-    def __init__(self, jaxpr: Any, device_kind: str) -> None:
-        sources = [launch.source for launch in launches(jaxpr)]
-        sources.append(files.read("device.cuh"))  # a launch's source has only a mark for it
-        client = jax.local_devices()[0].client
-        versions = [metadata.version(name) for name in ("jax", "jaxlib")]
-        versions += [client.platform_version, nvrtc.obstacle() or nvrtc.version()]
-        digest = hashlib.sha256(repr((sources, device_kind, versions)).encode()).hexdigest()
+    path: Path
+
+    @classmethod
+    def on(cls, launches: Iterable[Launch], device_kind: str) -> "Verdict":
+        """The one for these kernels, this kind of device, its driver, the libraries and jaxrl."""
+        parts = [launch.source for launch in launches]
+        parts += [device_kind, driver.version(), jax.local_devices()[0].client.platform_version]
+        parts += [*map(metadata.version, ("jax", "jaxlib")), nvrtc.obstacle() or nvrtc.version()]
+        digest = hashlib.sha256(repr([*parts, _own_code()]).encode()).hexdigest()
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        self.path = cache / "jaxrl" / "kernel-checks" / f"{digest[:24]}.txt"
+        return cls(cache / "jaxrl" / "kernel-checks" / f"{digest[:24]}.txt")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Wait for any other process that is checking these kernels, which has not died of it."""
+        """Wait for any other process that is checking these kernels."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,15 +59,7 @@ class Verdict:
             return self.path.read_text("utf-8", "replace") or None
         return None
 
-    def write(self, verdict: str | None) -> None:
+    def write(self, verdict: str) -> None:
         with contextlib.suppress(OSError):
-            self.path.write_text(verdict or "", "utf-8")
-
-    @contextlib.contextmanager
-    def at_risk(self) -> Iterator[None]:
-        """If the process dies in here, the next start finds that the check failed."""
-        self.write(_UNFINISHED)
-        try:
-            yield
-        finally:
-            self.write(None)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(verdict, "utf-8")

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrl.kernels.assembly import Kernel
 from jaxrl.kernels.devices import TargetGPU
-from jaxrl.kernels.errors import TooManyInputs, Unsupported
+from jaxrl.kernels.errors import Unsupported
 from jaxrl.kernels.network import DenseLayer, FlatNetwork, TowerLayers, blocks, padded
 from jaxrl.kernels.recurrent import add_cell
 
@@ -202,13 +202,13 @@ def _check(network: FlatNetwork, backward: bool) -> None:
     widths = [layer.bias.size for layer in network.hidden_layers()]
     widths += [tower.core.from_state.shape[1] for tower in network.towers if tower.core]
     limits = (
-        (max(widths, default=0), _WIDEST, "layers of up to {} units", Unsupported),
-        (network.outputs, _MOST_OUTPUTS, "up to {} outputs from a tower", Unsupported),
-        (network.inputs, _MOST_INPUTS, "observations of up to {} numbers", TooManyInputs),
+        (max(widths, default=0), _WIDEST, "layers of up to {} units"),
+        (network.outputs, _MOST_OUTPUTS, "up to {} outputs from a tower"),
+        (network.inputs, _MOST_INPUTS, "observations of up to {} numbers"),
     )
-    for size, limit, what, error in limits:
+    for size, limit, what in limits:
         if size > limit:
-            raise error(f"kernels take {what.format(limit)}, not {size}")
+            raise Unsupported(f"kernels take {what.format(limit)}, not {size}")
 
 
 def _as_tiles(matrix: np.ndarray) -> np.ndarray:

@@ -101,6 +101,8 @@ class KernelReplay:
         reader = _SampleReader(regime, regime.replay(shapes), shapes, weights, named)
         kept = regime.target_share(due.target_updates, named(values.T[..., None]))
         position = _positions(reader.replay, ring, due, len(values) * shapes.valid.size)
+        mean_due = float(shapes.valid.size / regime.config.update_period)
+        planned = values, draws, due.gradient_steps, kept, due.noise, position, mean_due
         end, records, terms, position = kernels.replay_block(
             flat_network(regime.actor),
             self.gpu,
@@ -108,7 +110,7 @@ class KernelReplay:
             reader.learning(values[0], may_lose=ring.lost is not None),
             kernels.ReplayState(weights.flat, learner.optimizer, learner.extra.target, envs),
             ring,
-            kernels.ReplaySchedule(values, draws, due.gradient_steps, kept, due.noise, position),
+            kernels.ReplaySchedule(*planned),
             count,
         )
         extra = learner.extra._replace(target=end.target)

@@ -6,7 +6,9 @@ again from its start, up to the stop. That gives the same iterations, and a memb
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +24,7 @@ from jaxrl.training.blocks import BlockPlan, BlockState, Record
 from jaxrl.training.collect import Info, RunnerState, step_env
 from jaxrl.training.metrics import Played
 from jaxrl.training.setup import TrainingSetup
-from jaxrl.training.state import EnvStates, Fault, HParams
+from jaxrl.training.state import EnvStates, Fault, HParams, State
 
 
 class _StepRecord(NamedTuple):
@@ -35,46 +37,69 @@ class _StepRecord(NamedTuple):
     observation_size: Array
 
 
-def loop(
-    kernel: Any, setup: TrainingSetup, hparams: HParams, start: BlockState, planned: BlockPlan
-) -> tuple[BlockState, Record]:
+@dataclasses.dataclass(frozen=True)
+class KernelLoop:
     """`blocks.loop` on a `kernel`, which is a `KernelReplay`."""
-    inputs, shapes = planned.inputs, setup.rollout_shapes
-    shape = (len(inputs.active), *shapes.valid.shape)
-    valid = jnp.arange(setup.steps)[:, None] < inputs.quota[:, None]
-    settings = {
-        name: jnp.broadcast_to(x[:, None, None], shape)
-        for name, x in setup.named(inputs.values.T).items()
-    }
-    draws = merge_axes((planned.draws, valid, settings))
-    step = functools.partial(_step, setup, start.learner.weights)
 
-    @jax.jit  # so that it is translated once
-    def run(count: Array) -> Any:
-        before = start.learner, start.memory, start.envs
-        functions = setup.named, lambda env: env.obs, step
-        return kernel.run(*functions, shapes, *before, inputs.values, draws, planned.due, count)
+    kernel: Any
 
-    count = inputs.active.sum()
-    found = run(count)
-    by_iteration = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), found.records)
-    rollouts = by_iteration.step._replace(valid=valid)
-    records = Record(jax.vmap(_played)(by_iteration._replace(step=rollouts)), found.sums)
-    end = _stop(setup, hparams, start, count, rollouts, records)
+    def __call__(
+        self, setup: TrainingSetup, hparams: HParams, start: BlockState, planned: BlockPlan
+    ) -> tuple[BlockState, Record]:
+        run, count = self.launcher(setup, start, planned), planned.inputs.active.sum()
+        found = run(count)
+        rollouts, _, played = by_iteration(setup, planned, found.records)
+        records = Record(played, found.sums)
+        end = _stop(setup, hparams, start, count, rollouts, records)
 
-    def again(_: Any) -> Any:
-        shorter = run(end.iterations)
-        return False, shorter.learner, shorter.envs
+        def again(_: Any) -> Any:
+            shorter = run(end.iterations)
+            return False, shorter.learner, shorter.envs
 
-    overran = for_any_member(end.iterations < count)
-    with jax.named_scope("again"):  # by which the bench knows that it rarely runs
-        _, learner, envs = lax.while_loop(
-            lambda x: x[0], again, (overran, found.learner, found.envs)
-        )
-    kept = jnp.arange(len(valid)) < end.iterations
-    steps = found.records.step._replace(valid=merge_axes(valid & kept[:, None, None]))
-    memory = kernel.remember(start.memory, steps, jnp.where(kept, found.lost, 0))
-    return end._replace(learner=learner, memory=memory, envs=envs), records
+        overran = for_any_member(end.iterations < count)
+        with jax.named_scope("again"):  # by which the bench knows that it rarely runs
+            _, learner, envs = lax.while_loop(
+                lambda x: x[0], again, (overran, found.learner, found.envs)
+            )
+        kept = jnp.arange(len(rollouts.valid)) < end.iterations
+        steps = found.records.step._replace(valid=merge_axes(rollouts.valid & kept[:, None, None]))
+        memory = self.kernel.remember(start.memory, steps, jnp.where(kept, found.lost, 0))
+        return end._replace(learner=learner, memory=memory, envs=envs), records
+
+    def launcher(
+        self, setup: TrainingSetup, start: BlockState | State, planned: BlockPlan
+    ) -> Callable[[Array], Any]:
+        """The function that runs the first so many planned iterations in the kernel."""
+        values, valid = planned.inputs.values, _valid(setup, planned)
+        settings = {
+            name: jnp.broadcast_to(x[:, None, None], valid.shape)
+            for name, x in setup.named(values.T).items()
+        }
+        draws = merge_axes((planned.draws, valid, settings))
+        step = functools.partial(_step, setup, start.learner.weights)
+
+        @jax.jit  # so that it is translated once
+        def run(count: Array) -> Any:
+            before = setup.rollout_shapes, start.learner, start.memory, start.envs
+            functions = setup.named, lambda env: env.obs, step
+            return self.kernel.run(*functions, *before, values, draws, planned.due, count)
+
+        return run
+
+
+def by_iteration(
+    setup: TrainingSetup, planned: BlockPlan, records: _StepRecord
+) -> tuple[Rollout, Info, Played]:
+    """The kernel's `records` `[K * T, N, ...]` as those of each iteration, `[K, ...]`."""
+    valid = _valid(setup, planned)
+    records = jax.tree.map(lambda x: x.reshape(*valid.shape, *x.shape[2:]), records)
+    records = records._replace(step=records.step._replace(valid=valid))
+    return records.step, records.info, jax.vmap(_played)(records)
+
+
+def _valid(setup: TrainingSetup, planned: BlockPlan) -> Array:
+    """Which steps `[K, T, N]` are to be taken."""
+    return jnp.arange(setup.steps)[:, None] < planned.inputs.quota[:, None]
 
 
 def _step(

@@ -1,28 +1,24 @@
 """Which stages take kernels, on a GPU that is only described: they run wherever JAX does."""
 
-import os
-import signal
-import subprocess
-import sys
+import dataclasses
 import types
 
 import jax
 import pytest
 
 import jaxrl
-from jaxrl.build import checks, paths
+from jaxrl.build import check_process, checks, paths
 from jaxrl.build.groups import EnvCache, make_groups
+from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.kernels import emulator, files
-from jaxrl.kernels.verdicts import launches
+from jaxrl.kernels import TargetGPU, driver, emulator, launches, verdicts
 from jaxrl.training.population import Population
 from jaxrl.training.program import Program
 from tests.probes import config_for
-from tests.running.helpers import ROOT, stop_at
+from tests.running.helpers import stop_at
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU")
 ALL_CUDA = dict.fromkeys(("rollout", "values", "update", "gradient"), "CUDA")
-ON_XLA = {stage: {"path": "xla"} for stage in paths.STAGES}
 
 
 @pytest.fixture(autouse=True)
@@ -36,35 +32,47 @@ def choose(changes=None, name="ppo", before=None, kind="NVIDIA L4", capability="
     return paths.choose(group, gpu, 2, before, **options)
 
 
-def only(stage):
-    """Paths from before that leave one stage to be chosen, which keeps a test short."""
-    return {**ON_XLA, stage: {"path": "kernel", "language": "CUDA"}}
-
-
 def languages(choice):
     return {stage: path.language for stage, path in choice.paths.items() if path.language}
 
 
-def alter(monkeypatch, file, old, new):
-    read = files.read
-    assert old in read(file)
-    monkeypatch.setattr(files, "read", lambda name: read(name).replace(old, new))
+@pytest.fixture
+def checked(monkeypatch):
+    """The stages that have been checked. In place of the child process, each kernel passes."""
+    stages = []
+
+    def run(plan):
+        found = [dataclasses.replace(check, outcome=verdicts.PASSED) for check, _ in plan()]
+        for check in found:
+            stages.append(check.stage)
+            check.verdict.write(check.outcome)
+        return found
+
+    monkeypatch.setattr(check_process, "run", run)
+    return stages
 
 
-def test_auto_takes_each_kernel_after_one_check_for_each_source_and_device(monkeypatch):
+def test_auto_takes_each_kernel_after_one_check_for_each_source(checked):
     choice = choose()
     assert (languages(choice), choice.warnings) == (ALL_CUDA, [])
     assert choice.to_json()["gradient"]["reason"] == "the update kernel covers it"
     assert "agreed with XLA" in choice.to_json()["update"]["reason"]
-    checked = []
-    monkeypatch.setattr(checks, "_compile", lambda traced: None)
-    monkeypatch.setattr(checks, "_run", lambda trial, *_: checked.append(trial.stage) or "passed")
     assert languages(choose({"agent.learning_rate": 0.5, "seed": 7})) == ALL_CUDA
-    assert checked == []
+    assert checked == ["rollout", "values", "update"]
     choose({"agent.clip_value": False})
-    assert checked == ["update"]
-    choose(kind="NVIDIA A10")
-    assert checked == ["update", "rollout", "values", "update"]
+    assert checked[3:] == ["update"]
+
+
+def test_a_verdict_holds_for_one_device_driver_and_version_of_jaxrl(monkeypatch, tmp_path):
+    found = [verdicts.Verdict.on([], "NVIDIA L4"), verdicts.Verdict.on([], "NVIDIA A10")]
+    monkeypatch.setattr(driver, "version", lambda: "999.1")
+    monkeypatch.setattr(verdicts, "_own_code", verdicts._own_code.__wrapped__)
+    found.append(verdicts.Verdict.on([], "NVIDIA L4"))
+    monkeypatch.setattr(verdicts, "_PACKAGE", tmp_path)
+    for text in ("x = 1", "x = 2"):
+        (tmp_path / "layout.py").write_text(text)
+        found.append(verdicts.Verdict.on([], "NVIDIA L4"))
+    assert len(set(found)) == 5 and found[-1] == verdicts.Verdict.on([], "NVIDIA L4")
 
 
 @pytest.mark.parametrize(("name", "count"), [("ppo", 4), ("pqn", 4), ("dqn", 1)])
@@ -89,68 +97,54 @@ def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name, co
         ("ppo", {"network.core": "gru"}, ["rollout", "values", "core"]),
     ],
 )
-def test_auto_checks_and_takes_the_kernels_of_replay_and_of_cores_too(name, changes, expected):
+@pytest.mark.usefixtures("checked")
+def test_auto_takes_the_kernels_of_replay_and_of_cores_too(name, changes, expected):
     choice = choose(changes, name)
     assert (languages(choice), choice.warnings) == (dict.fromkeys(expected, "CUDA"), [])
 
 
-@pytest.mark.parametrize(
-    ("stage", "fault", "cause"),
-    [
-        ("values", ("recurrence.cu", "float total", "flaot total"), "failed to compile"),
-        ("rollout", ("narrow.cuh", "fast_tanh(y[e])", "-fast_tanh(y[e])"), "differ from XLA's"),
-        ("update", ("gradient.cuh", "times_tanh_slope(own, h)", "own"), "differ from XLA's"),
-        pytest.param(
-            "values",
-            ("values.cu", "  __syncthreads();", "  if (warp) __syncthreads();"),
-            "failed to run",
-            marks=on_a_cpu,
-        ),
-    ],
-)
-def test_a_kernel_that_fails_its_check_gives_one_warning_and_xla(monkeypatch, stage, fault, cause):
-    alter(monkeypatch, *fault)
-    monkeypatch.setattr(paths, "_absent", lambda _, other: None if other == stage else "not here")
-    first = choose()
-    monkeypatch.setattr(checks, "_run", None)  # the second start remembers
-    for choice in (first, choose()):
-        (warning,) = choice.warnings
-        assert warning.startswith(f"XLA takes the place of the {stage} kernel") and cause in warning
-        assert languages(choice) == {} and cause in choice.to_json()[stage]["reason"]
-
-
 def test_a_replay_kernel_that_fails_its_check_leaves_all_its_stages_to_xla(monkeypatch):
-    alter(monkeypatch, "narrow_replay.cu", "? &s.target :", "? s.pass.towers :")
+    monkeypatch.setattr(checks, "failures", lambda trials: ["it is wrong"] * len(trials))
     choice = choose(name="dqn")
     (warning,) = choice.warnings
-    assert languages(choice) == {} and "update kernel: its results differ from XLA's" in warning
+    assert languages(choice) == {} and "place of the update kernel: it is wrong." in warning
 
 
-def test_the_start_after_a_check_that_killed_the_process_warns_and_takes_xla(tmp_path):
-    script = (
-        "import os, signal; from jaxrl.build import checks; "
-        "from tests.build.test_paths import choose, only; "
-        "checks._compile = lambda traced: None; "
-        "checks._run = lambda *_: os.kill(os.getpid(), signal.SIGKILL); "
-        "choose(before=only('values'))"
-    )
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
-    (warning,) = choose(before=only("values")).warnings
-    assert "an earlier check of it ended the process" in warning
-    os.remove(warning.split("delete ")[1].split(" to check again")[0])
-    assert languages(choose(before=only("values"))) == {"values": "CUDA"}
+def test_a_gpu_that_is_taken_gives_one_warning_and_no_lasting_verdict(monkeypatch, checked):
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "admits_one_process", lambda: True)
+        (warning,) = choose(name="dqn").warnings
+    assert "admits no second process" in warning and "`jaxrl check`" in warning
+    assert (choose(name="dqn").warnings, checked) == ([], ["update"])
 
 
-def test_ctrl_c_during_a_check_is_not_held_against_the_kernel(monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
+WIDE = {"network.hidden": [256, 256]}
+TEN_ENVS = {"collect": {"num_envs": 10, "steps_per_env": 1}, "agent.env_steps_per_update": 10}
+DQN = {"env.id": "CartPole-v1", "agent.name": "dqn", "stop.env_steps": 100_000} | TEN_ENVS
 
-    monkeypatch.setattr(checks, "_compile", lambda traced: None)
-    monkeypatch.setattr(checks, "_run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        choose(before=only("values"))
-    monkeypatch.setattr(checks, "_run", lambda *_: "passed")
-    assert languages(choose(before=only("values"))) == {"values": "CUDA"}
+
+@pytest.mark.parametrize(
+    ("source", "changes", "count", "taken"),
+    [
+        ("ppo_cartpole", WIDE, 1, {"rollout", "values", "update"}),
+        ("ppo_cartpole", WIDE | {"collect.num_envs": 1024}, 1, {"rollout", "values"}),
+        (DQN, WIDE, 132, {"update"}),
+        (DQN, WIDE, 2, {"rollout", "gradient"}),
+        (DQN, {"network.hidden": [64], "agent.batch_size": 513}, 2, {"rollout", "gradient"}),
+    ],
+)
+def test_auto_leaves_to_xla_what_would_lose(source, changes, count, taken):
+    (group,) = make_groups(members(load_config(source, changes)), EnvCache())
+    declined, trials = paths.candidates(group, "gpu", TargetGPU(members=count))
+    assert set(trials) == taken
+    assert "update" in taken or declined["update"].startswith("XLA should be faster here")
+
+
+def test_on_and_a_resumed_run_take_a_kernel_that_auto_leaves():
+    large = {"agent.batch_size": 513}
+    forced = choose(large | {"runtime.kernels": "on"}, "dqn")
+    assert "auto would leave it to XLA" in forced.paths["update"].reason
+    assert "update" in languages(choose(large, "dqn", forced.to_json(), check=False))
 
 
 def test_a_resumed_run_keeps_its_paths_or_says_why_it_cannot():
@@ -193,9 +187,3 @@ def test_with_no_compiler_on_trains_on_xla_with_one_warning(monkeypatch, capsys)
 def test_on_says_why_nothing_applies():
     with pytest.raises(jaxrl.ConfigError, match=r"no kernel applies.*gradient: .*not gelu"):
         choose({"runtime.kernels": "on", "network.activation": "gelu"})
-
-
-def test_on_still_trains_with_an_observation_that_is_too_large_for_the_kernels():
-    changes = {"env": {"id": "tests.kernels.envs:Cells", "kwargs": {"cells": 2049}, "params": None}}
-    (warning,) = choose({**changes, "runtime.kernels": "on"}).warnings
-    assert "rollout, values, update and gradient kernels" in warning and "not 2049" in warning

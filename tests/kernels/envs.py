@@ -60,3 +60,20 @@ class Cells(environment.Environment):
             return cells
         mask = gymnasium.spaces.MultiBinary(sum(self.choices))
         return spaces.Dict({"cells": cells, "action_mask": mask})
+
+
+class Chaos(Cells):
+    """The logistic map, in which one rounding grows to the size of the state within 40 steps."""
+
+    @property
+    def default_params(self):
+        return Params(max_steps_in_episode=1000)
+
+    def reset_env(self, key, params):
+        cells = jax.random.uniform(key, (self.cells,), minval=0.1, maxval=0.9)
+        return cells, State(time=0, cells=cells, forbidden=jnp.int32(0))
+
+    def step_env(self, key, state, action, params):
+        cells = (3.9 + 0.05 * jnp.sum(action)) * (state.cells - state.cells * state.cells)
+        after = state.replace(time=state.time + 1, cells=cells)
+        return cells * params.size, after, cells[0], cells[0] > 0.985, {}

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels import DenseLayer, FlatNetwork, TowerLayers, assembly, files, nvrtc, verdicts
+from jaxrl import kernels
+from jaxrl.kernels import DenseLayer, FlatNetwork, TowerLayers, assembly, files, nvrtc
 
 CAPABILITIES = {227: "90", 163: "80", 99: "89"}  # by KiB of shared memory
 
@@ -73,7 +74,7 @@ def stack(members):
 
 
 def launches(traced):
-    return set(verdicts.launches(traced.jaxpr))
+    return set(kernels.launches(traced.jaxpr))
 
 
 def most_spilled(traced, kib=227):
@@ -92,3 +93,12 @@ def own_source(monkeypatch, text):
     read = files.read
     monkeypatch.setattr(files, "read", lambda name: text if name == "own.cu" else read(name))
     return assembly.Kernel("own", "own.cu")
+
+
+def alter(monkeypatch, file, old, new):
+    """Break the kernels that are built from a file of the fixed source."""
+    read = files.read
+    assert old in read(file)
+    monkeypatch.setattr(
+        files, "read", lambda name: read(name).replace(old, new) if name == file else read(name)
+    )

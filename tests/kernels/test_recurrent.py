@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from jax.nn import sigmoid
 
-from jaxrl.kernels import Unsupported, recurrent_backward, recurrent_forward
-from tests.kernels.reference import error, exactly, most_spilled, normal, stack
+from jaxrl.kernels import TargetGPU, Unsupported, nvrtc, recurrent_backward, recurrent_forward
+from tests.kernels.reference import error, exactly, launches, normal, stack
 
 TOLERANCE = 2e-3
+CROWDED = TargetGPU(members=256)
 
 
 def gru(state, x, h):
@@ -44,16 +45,16 @@ def problem(seed, cell, length, batch, width):
     }
 
 
-def by_kernels(cell, p):
+def by_kernels(cell, p, gpu=CROWDED):
     weights, from_input, keep = p["weights"], p["from_input"], p["keep"]
-    after = recurrent_forward(cell, weights, from_input, keep, p["start"])
+    after = recurrent_forward(gpu, cell, weights, from_input, keep, p["start"])
     before = tuple(
         jnp.concatenate([first[None], rest[:-1]]) * keep[..., None]
         for first, rest in zip(p["start"], after, strict=True)
     )
     from_state = tuple(before[0] @ w for w in weights)
     return after, recurrent_backward(
-        cell, weights, from_input, from_state, before, keep, p["cotangent"]
+        gpu, cell, weights, from_input, from_state, before, keep, p["cotangent"]
     )
 
 
@@ -73,11 +74,15 @@ def by_autodiff(cell, p):
     return after, pull_back(p["cotangent"])[0]
 
 
-def test_the_widest_gru_matches_autodiff_and_stays_in_its_registers():
+@pytest.mark.parametrize(("gpu", "most_registers"), [(TargetGPU(), 255), (CROWDED, 128)])
+def test_the_widest_gru_matches_autodiff_and_stays_in_its_registers(gpu, most_registers):
     p = problem(0, gru, 40, 1, 128)
-    kernel, reference = (functools.partial(f, gru) for f in (by_kernels, by_autodiff))
-    assert error(jax.jit(kernel)(p), exactly(reference, p)) < TOLERANCE
-    assert most_spilled(jax.jit(kernel).trace(p)) == 0
+    traced = jax.jit(functools.partial(by_kernels, gru, gpu=gpu)).trace(p)
+    expected = exactly(functools.partial(by_autodiff, gru), p)
+    assert error(traced.lower().compile()(p), expected) < TOLERANCE
+    for launch in () if nvrtc.obstacle() else launches(traced):
+        registers, spilled_bytes = nvrtc.usage(launch.code)
+        assert registers <= most_registers and spilled_bytes == 0
 
 
 def test_lstm_of_a_random_shape_under_vmap():

@@ -80,7 +80,7 @@ def compare(config, gpu):
         with jax.default_matmul_precision("highest"):
             return jax.jit(train).trace(hparams)
 
-    programs = traced(trial.setup), traced(trial.on_xla().setup)
+    programs = traced(trial.setup), traced(trial.setup_with(()))
     (start, found), (_, expected) = (plain(p.lower().compile()(hparams)) for p in programs)
     assert counters.to_int(found.counts.env_steps) == config.stop.env_steps
 
@@ -118,7 +118,6 @@ def test_training_agrees_with_xla_on_random_shapes_and_clocks(seed):
     [
         ({"agent.prioritized": True}, "prioritised replay"),
         ({"agent.normalize_observations": True}, "normalised observations"),
-        ({"agent.batch_size": 513}, "with few members it takes up to 512 envs and samples"),
     ],
 )
 def test_what_the_kernel_cannot_take_is_declined_with_the_reason(changes, reason):

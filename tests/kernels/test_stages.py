@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from jaxrl import kernels
+from jaxrl.build.agreement import compare
 from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.build.trials import KernelTrial
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.kernels import nvrtc
-from tests.kernels.reference import CAPABILITIES, launches, most_spilled, own_source, plain
+from tests.kernels.reference import CAPABILITIES, launches, most_spilled, own_source
 from tests.probes import config_for
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.obstacle()), reason="NVRTC is only for Linux")
@@ -85,26 +86,22 @@ def trial_of(config, stages, gpu):
     return KernelTrial(group, stages[0], platform, stages, gpu)
 
 
-def errors(trial):
-    """The relative error of each of a trial's results. Counts must be equal."""
-    inputs = next(trial.inputs())
-    found, expected = (t.traced.lower().compile()(*inputs) for t in (trial, trial.on_xla()))
-
-    def error(*sides):
-        a, b = (np.hstack([np.ravel(x) for x in jax.tree.leaves(plain(side))]) for side in sides)
-        assert a.dtype.kind == "f" or np.array_equal(a, b)
-        return np.linalg.norm(a - b) / np.linalg.norm(b)
-
-    return list(map(error, found, expected))
+def error(trial):
+    """The relative error that most cases stay within. The kernel must pass its check."""
+    sides = (traced.lower().compile() for traced in (trial.traced, trial.reference))
+    found = compare(trial.calls(*sides))
+    assert found.failure is None
+    return found.error
 
 
+@pytest.mark.usefixtures("fused_multiply_adds")
 @pytest.mark.parametrize("seed", range(6))
 def test_the_kernels_agree_with_xla_on_random_shapes_and_compile_for_a_gpu(seed):
     wide = seed in (0, 4, 5)
     config, gpu = random_case(seed, wide)
     trials = [trial_of(config, stages, gpu) for stages in (["rollout"], ["update", "values"])]
-    assert max(errors(trials[0])) < 2e-3
-    assert max(errors(trials[1])) < 2e-2
+    assert error(trials[0]) < 2e-3
+    assert error(trials[1]) < 2e-2
     names = {launch.name for trial in trials for launch in launches(trial.traced)}
     if wide:
         assert names == {"wide_rollout", "wide_values", "recurrence", "wide_gradient", "gather"}
@@ -133,12 +130,13 @@ def recurrent_case(seed):
     return load_config(config, changes), gpu
 
 
+@pytest.mark.usefixtures("fused_multiply_adds")
 @pytest.mark.parametrize("seed", [10])
 def test_the_recurrent_kernels_agree_with_xla_on_random_shapes(seed):
     config, gpu = recurrent_case(seed)
     trials = [trial_of(config, [stage], gpu) for stage in ("rollout", "values", "core")]
     for trial, tolerance in zip(trials, (2e-3, 2e-3, 2e-2), strict=True):
-        assert max(errors(trial)) < tolerance
+        assert error(trial) < tolerance
     assert most_spilled(trials[0].traced, gpu.shared_bytes // 1024) <= 32
 
 
@@ -149,7 +147,7 @@ def test_the_largest_narrow_network_fits_each_gpu_in_one_block_or_spread(kib, pr
     trial = trial_of(config, ["update"], kernels.TargetGPU("GPU", kib * 1024, processors))
     ((name, blocks),) = {(launch.name, launch.blocks) for launch in launches(trial.traced)}
     assert (name, blocks) == (("update", 1) if processors == 1 else ("gradient", 3))
-    assert max(errors(trial)) < 3e-3
+    assert error(trial) < 3e-3
 
 
 def test_a_squashed_policy_with_a_steered_learning_rate_agrees_with_xla_step_by_step():
@@ -158,8 +156,8 @@ def test_a_squashed_policy_with_a_steered_learning_rate_agrees_with_xla_step_by_
     gpu = kernels.TargetGPU(members=1000)
     acting, learning = (trial_of(config, [stage], gpu) for stage in ("rollout", "update"))
     assert {launch.name for launch in launches(learning.traced)} == {"gradient"}
-    assert max(errors(acting)) < 2e-3
-    assert max(errors(learning)) < 2e-2
+    assert error(acting) < 2e-3
+    assert error(learning) < 2e-2
 
 
 @needs_nvrtc

@@ -1,7 +1,8 @@
 // A recurrent core's loop over STEPS steps, forward or BACKWARD, for 8 of the SEQUENCES in one block.
 //
-// Each warp has 16 of the UNITS, and keeps their weights in its registers. A thread has two of those units,
-// for one or two sequences. The warps show each other their numbers as float16, in a scale for each sequence.
+// Each warp has 16 of the UNITS, and keeps their weights for the first HELD gates in its registers. The others
+// stay in shared memory. A thread has two of those units, for one or two sequences. The warps show each
+// other their numbers as float16, in a scale for each sequence.
 //
 // Needs GATES, STATES and `Cell`, which is one unit's step. Going forward it takes the state, then the gates'
 // products with the input and with the state. Going backward it also takes the cotangent of the next state,
@@ -10,7 +11,7 @@ constexpr int WARPS = THREADS / 32, H = 16 * WARPS, SHOWN = BACKWARD ? GATES : 1
 constexpr int OWN = SEQUENCES > 4 ? 4 : 2;  // a thread's pairs of a unit and a sequence
 
 struct Shared {
-  Half gate[H][H + 8];  // its weights, on their way to the registers
+  Half gates[GATES - HELD + (GATES == HELD)][H][H + 8];  // the held ones pass through the first
   Half x[8][SHOWN * H + 8];
   float largest[WARPS][8];
 };
@@ -39,7 +40,15 @@ INLINE float read_keep(const float* keep, int t, int own) {
 }
 
 struct Weights {
-  Square tiles[GATES][WARPS];
+  Square held[HELD][WARPS];
+
+  // The warp's k-th tile of the weights in `gates[place]`.
+  static INLINE Square tile(int place, int k) {
+    const auto& gate = ((Shared*)shared_memory)->gates[place];
+    const int own = threadIdx.x / 32 * 16;
+    return BACKWARD ? load_square<false>(&gate[own][16 * k], H + 8, true, true)
+                    : load_square<true, ACROSS_FIRST>(&gate[16 * k][own], H + 8, true, true);
+  }
 
   INLINE Weights(const float* all) {
     Shared& s = *(Shared*)shared_memory;
@@ -47,13 +56,10 @@ struct Weights {
       const float* matrix = all + (Index(blockIdx.x) * GATES + g) * UNITS * UNITS;
       UNROLL_A_LITTLE for (int i = 2 * threadIdx.x; i < H * H; i += 2 * THREADS) {
         auto at = [&](int row, int column) { return read_weight(matrix, larger(row, column) < UNITS ? row * UNITS + column : -1); };
-        *(Pair*)&s.gate[i / H][i % H] = pack(at(i / H, i % H), at(i / H, i % H + 1));
+        *(Pair*)&s.gates[g < HELD ? 0 : g - HELD][i / H][i % H] = pack(at(i / H, i % H), at(i / H, i % H + 1));
       }
       __syncthreads();
-      const int own = threadIdx.x / 32 * 16;
-      EACH(k, WARPS)
-        tiles[g][k] = BACKWARD ? load_square<false>(&s.gate[own][16 * k], H + 8, true, true)
-                               : load_square<true, ACROSS_FIRST>(&s.gate[16 * k][own], H + 8, true, true);
+      if (g < HELD) EACH(k, WARPS) held[g % HELD][k] = tile(0, k);
       __syncthreads();
     }
   }
@@ -83,8 +89,8 @@ struct Weights {
     float sums[GATES][4] = {};  // a row of `x` that is never written gives sums that are never read
     EACH(k, WARPS) EACH(g, GATES) {
       const Pair* shown = (const Pair*)&s.x[ROW][g % SHOWN * H + 16 * k + COLUMN];
-      const Pair(&w)[4] = tiles[g][k].block;
-      mma(sums[g], w[0], w[1], w[2], w[3], shown[0], shown[4]);
+      const Square w = g < HELD ? held[g % HELD][k] : tile(g - HELD, k);
+      mma(sums[g], w.block[0], w.block[1], w.block[2], w.block[3], shown[0], shown[4]);
     }
     EACH(own, OWN) EACH(g, GATES) products[own][g] = sums[g][own % 2 * 2 + own / 2] * power_of_two(exponents[own / 2] - 14);
   }

@@ -4,7 +4,7 @@
 #define UNROLL _Pragma("unroll")
 #define UNROLL_A_LITTLE _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
 using Word = unsigned;        // any value of up to 32 bits
 using Half = unsigned short;  // a float16

@@ -22,7 +22,7 @@ using Word = unsigned;
 using Half = unsigned short;
 using Pair = unsigned;
 
-static struct { unsigned x, y; } threadIdx, blockIdx;
+static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 alignas(16) static char shared_memory[SHARED_BYTES + 1];
 static void enter(void** buffers);  // calls the kernel
 
@@ -103,7 +103,7 @@ void run_grid(int members) {
   char* stacks = (char*)malloc(size_t(THREADS) * STACK_BYTES);
   for (threadIdx.x = 0; threadIdx.x < THREADS; threadIdx.x++)
     fibers[threadIdx.x].copies = 0, start_fiber(stacks + size_t(threadIdx.x) * STACK_BYTES);
-  failure = nullptr;
+  failure = nullptr, gridDim = {unsigned(members), BLOCKS};
   for (blockIdx.x = 0; int(blockIdx.x) < members; blockIdx.x++)
     for (blockIdx.y = 0; blockIdx.y < BLOCKS && !failure; blockIdx.y++) run_block();
   free(stacks);
@@ -174,7 +174,11 @@ inline Pair times_tanh_slope(Pair flow, Pair h) {
 }
 template <class T> inline T opaque(T x) { return x; }
 
-inline float fast_tanh(float x) { return tanhf(x); }
+// A GPU's is off by up to 2^-11 of its value. Here that error follows from a hash of the argument.
+inline float fast_tanh(float x) {
+  const float y = tanhf(x), error = int(__float_as_uint(x) * 0x9e3779b1u) * 0x1p-42f;
+  return fabsf(y) < 1 - 0x1p-11f ? y + y * error : y;
+}
 inline float fast_sqrt(float x) { return sqrtf(x); }
 inline float fast_inverse(float x) { return 1 / x; }
 

@@ -28,7 +28,10 @@ struct Learner {
       int place[SLOTS];
       float target[SLOTS], *to = opaque(b.after[ARRAYS] + Index(blockIdx.x) * WEIGHTS);
       find_places(b.places, place);
-      EACH(slot, SLOTS) target[slot] = change(slot, read_weight(opaque(from + Index(blockIdx.x) * WEIGHTS), place[slot]));
+      from = opaque(from + Index(blockIdx.x) * WEIGHTS);
+      // `read_weight` would read the first weight for padding, which its owner may be writing.
+      EACH(slot, SLOTS) target[slot] = place[slot] >= 0 ? from[place[slot]] : 0.f;
+      EACH(slot, SLOTS) target[slot] = change(slot, target[slot]);
       EACH(slot, SLOTS) if (place[slot] >= 0) to[place[slot]] = target[slot];
       publish(s.target, [&](int slot) { return target[slot]; });
     }

@@ -10,8 +10,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 INLINE void run(const Buffers& b) {
   Shared& s = *(Shared*)shared_memory;
   const Index member = blockIdx.x;
-  // Spare lanes repeat an env, and store nothing.
-  const int own = 16 * blockIdx.y + LANE, env = smaller(own, ENVS - 1);
+  // Spare lanes repeat an env of this block, since another block may be storing its own. They store nothing.
+  const int own = 16 * blockIdx.y + LANE % 16, env = smaller(own, ENVS - 1);
   const bool real = LANE < 16 && own < ENVS;
   const Features features(b.constants + member * CONSTANTS);
   const Step step(b.constants + member * CONSTANTS);

@@ -49,20 +49,26 @@ INLINE Word block_max(Wide& s, Word x) {
   return warp_max(s.largest[LANE % WARPS]);
 }
 
-// Two places for `Features` to store its result.
-struct Largest { float* so_far; };
-struct Scaled { Half* row; float scale; };
-template <class L> INLINE void store(Largest to, int, float x) { *to.so_far = fmaxf(*to.so_far, fabsf(x)); }
-template <class L> INLINE void store(Scaled to, int i, float x) { to.row[i] = narrowed(x * to.scale); }
+// Where `Features` stores its result: scaled, in a row of the input. It also notes a lane's largest number.
+struct Scaled { Half* row; float scale, *largest; };
+template <class L> INLINE void store(Scaled to, int i, float x) {
+  to.row[i] = narrowed(x * to.scale), *to.largest = fmaxf(*to.largest, fabsf(x));
+}
 
 // A warp makes a row of the input from an observation in its own type, or of zeros if it is not `real`.
+//
+// The first scale suits a largest number from 2^-6 to 2^8. Only a row outside that range is made again.
 template <class Features, class... Source>
 INLINE void observe(Wide& s, const Features& features, int row, bool real, Source... source) {
-  float largest = 0;
-  if (real) features(s.arenas[WARP], source..., Largest{&largest});
-  const int exponent = exponent_of(from_word<float>(warp_max(to_word(largest))));
   Half* x = Input::row(s, row);
-  if (real) features(s.arenas[WARP], source..., Scaled{x, power_of_two(14 - exponent)});
+  int exponent = 7;
+  NO_UNROLL for (int turn = 0; turn < 2; turn++) {
+    float largest = 0;
+    if (real) features(s.arenas[WARP], source..., Scaled{x, power_of_two(14 - exponent), &largest});
+    const int found = exponent_of(from_word<float>(warp_max(to_word(largest))));
+    if (Word(exponent - found) < 14) break;
+    exponent = found;
+  }
   for (int i = (real ? Features::RESULTS : 0) + LANE; i < Input::WIDTH; i += 32) x[i] = 0;
   if (LANE == 0) Input::unit(s, row) = power_of_two(exponent - 14);
 }

@@ -13,12 +13,16 @@ struct Sums {
 
   // Adds up `term(row, column)` over the rows, for COUNT sums from `first` on among the vectors'.
   template <int COUNT, class Term> INLINE void add_columns(int first, Term term) const {
-    // The last warps take these, because the first have the most products.
-    for (int column = THREADS - 1 - threadIdx.x; column < COUNT; column += THREADS) {
+    // A warp takes eight columns, with four lanes for each. The last warps start, because the first have the most products.
+    NO_UNROLL for (int start = 8 * (WARPS - 1 - WARP); start < COUNT; start += 8 * WARPS) {
+      const int column = smaller(start + LANE % 8, COUNT - 1);
+      const bool owner = LANE < 8 && start + LANE < COUNT;
       float& kept = all[MATRIX_NUMBERS + first + column];
-      float sum = started ? kept : 0.f;
-      UNROLL_A_LITTLE for (int row = 0; row < ROWS; row++) sum += term(row, column);
-      kept = sum;
+      const float before = started && owner ? kept : 0.f;
+      float sum = 0;
+      UNROLL_A_LITTLE for (int row = 0; row < ROWS; row += 4) sum += term(row + LANE / 8, column);
+      sum += shuffle_xor(sum, 8), sum += shuffle_xor(sum, 16);
+      if (owner) kept = before + sum;
     }
   }
 
@@ -29,19 +33,18 @@ struct Sums {
     constexpr int STRIPS = D::PADDED / 16, DEPTH = X::WIDTH / 16, RUN = 4;
     NO_UNROLL for (int job = WARP; job < STRIPS * ((DEPTH + RUN - 1) / RUN); job += WARPS) {
       const int strip = job % STRIPS, start = job / STRIPS * RUN;
+      Eight *kept = (Eight*)(all + D::MATRIX) + (strip * DEPTH + start) * 32 + LANE, totals[RUN] = {};
+      EACH(n, RUN) if (started && n < DEPTH && start + n < DEPTH) totals[n] = kept[32 * n];  // all under way at once
       Square flow[ROWS / 16];
       EACH(m, ROWS / 16) flow[m] = load_square<true, ACROSS_FIRST>(D::To::row(s, 16 * m) + 16 * strip, D::To::STRIDE, true, true);
-      NO_UNROLL for (int k = start; k < smaller(start + RUN, DEPTH); k++) {
-        Eight& kept = ((Eight*)(all + D::MATRIX))[(strip * DEPTH + k) * 32 + LANE];
-        Eight total = {};
-        if (started) total = kept;
+      EACH(n, RUN) if (const int k = start + n; n < DEPTH && k < DEPTH) {
         float sums[2][4] = {};
         EACH(m, ROWS / 16) {
           const Square x = load_square<true>(X::row(s, 16 * m) + 16 * k, X::STRIDE, true, true), &a = flow[m];
           EACH(j, 2) mma(sums[j], a.block[0], a.block[1], a.block[2], a.block[3], x.block[2 * j], x.block[2 * j + 1]);
         }
-        EACH(j, 2) EACH(i, 4) total.x[i / 2][j][i % 2] += sums[j][i] * unit;
-        kept = total;
+        EACH(j, 2) EACH(i, 4) totals[n].x[i / 2][j][i % 2] += sums[j][i] * unit;
+        kept[32 * n] = totals[n];
       }
     }
   }

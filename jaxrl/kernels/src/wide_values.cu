@@ -3,10 +3,12 @@
 // A recurrent network values a successor from the carry that it has after the observation.
 template <class B> INLINE void run(const B& b) {
   Wide& s = *(Wide*)shared_memory;
-  const Index member = blockIdx.x, first = member * COUNT + blockIdx.y * ROWS, own = first + threadIdx.x;
+  // Blocks start in the order of this number, so those that run together read the same member's weights.
+  const Word number = blockIdx.y * gridDim.x + blockIdx.x, part = number % BLOCKS;
+  const Index member = number / BLOCKS, first = member * COUNT + part * ROWS, own = first + threadIdx.x;
   const Word* constants = b.constants + member * CONSTANTS;
   const Half* matrices = b.matrices + member * PACKED_NUMBERS;
-  const int rows = smaller(ROWS, COUNT - int(blockIdx.y) * ROWS);
+  const int rows = smaller(ROWS, COUNT - int(part) * ROWS);
   const bool real = threadIdx.x < rows, wanted = real && b.wanted[own];
   load_vectors(s, b.vector_places, b.weights + member * WEIGHTS);
   const int rounds = 1 + block_max(s, wanted);  // few blocks have a successor to value

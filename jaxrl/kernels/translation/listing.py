@@ -15,6 +15,8 @@ from jaxrl.kernels.errors import Unsupported
 Atom = int | str
 """A name or a literal. An `int` is an integer that is known while translating."""
 
+_Terms = dict[Atom, int]  # a sum, as the factor of each name and of the number 1
+
 RESULT = "r0"  # what the statements that store any result are said to set
 SMALL_FOR_THREAD, SMALL_FOR_TEAM = 256, 8  # the most elements that are held as separate scalars
 _NAME = re.compile(r"\b[a-z]\d+\b")
@@ -51,6 +53,9 @@ class Listing:
         self._setters: dict[str, list[_Statement]] = collections.defaultdict(list)
         self._arrays: dict[str, tuple[str, int, int]] = {}
         self._refusals: dict[str, str] = {}
+        self._sums: dict[str, _Terms] = {}
+        self._divisions: dict[Atom, tuple[Atom, int, str]] = {}  # by remainder, with the quotient
+        self._largest: dict[Atom, int] = {1: 1}  # of the integers that are never negative
         self._kept: set[_Statement] = set()
         self.needed: set[str] = set()  # after `prune`
 
@@ -111,7 +116,7 @@ class Listing:
         Arrays are written only in such loops, and a team waits before and after each. So no lane
         reads or writes an element while another is writing it.
         """
-        i = self.name("i")
+        self._largest[i := self.name("i")] = max(count - 1, 0)
         alone = (f"for (int {i} = 0; {i} < {count}; {i}++)", "")
         together = (f"__syncwarp(); DIVIDED({i}, {count})", " __syncwarp();")
         with self.block(*(together if self.team else alone)):
@@ -183,15 +188,14 @@ class Listing:
             starts[name] = start
         return starts
 
-    # Arithmetic on indices and on conditions, which is done at once where they are known.
+    # Arithmetic on indices and on conditions, which is done at once where they are known. An index
+    # is kept as a sum of multiples, so that a reshape which undoes another costs nothing.
 
     def add(self, a: Atom, b: Atom, times: int = 1) -> Atom:
         """`a + times * b`."""
-        if isinstance(a, int) and isinstance(b, int):
-            return a + times * b
-        if b == 0 or (a == 0 and times == 1):
-            return a if b == 0 else b
-        return self.value("int", f"{a} + {times} * {b}")
+        terms = collections.Counter(self._terms(a))
+        terms.update({name: times * factor for name, factor in self._terms(b).items()})
+        return self._sum(terms)
 
     def divide(self, a: Atom, by: int) -> tuple[Atom, Atom]:
         """The quotient and the remainder of an `a` that is not negative."""
@@ -199,19 +203,65 @@ class Listing:
             return divmod(a, by)
         if by == 1:
             return a, 0
-        return self.value("int", f"Word({a}) / {by}"), self.value("int", f"Word({a}) % {by}")
+        terms, largest = self._terms(a), self._bound(a)
+        whole = {name: factor // by for name, factor in terms.items() if factor % by == 0}
+        if largest is not None and whole:
+            rest = self._sum({name: terms[name] for name in terms if name not in whole})
+            quotient, remainder = self.divide(rest, by)
+            return self.add(self._sum(whole), quotient), remainder
+        if largest is not None and largest < by:
+            return 0, a
+        quotient, remainder = (self.value("int", f"Word({a}) {sign} {by}") for sign in "/%")
+        self._largest[remainder], self._divisions[remainder] = by - 1, (a, by, quotient)
+        if largest is not None:
+            self._largest[quotient] = largest // by
+        return quotient, remainder
 
     def clamp(self, a: Atom, last: int) -> Atom:
         """The nearest to `a` from 0 to `last`."""
         if last == 0 or isinstance(a, int):
             return last and max(0, min(int(a), last))
-        return self.value("int", f"larger(0, smaller({a}, {last}))")
+        if self._is_within(a, last):
+            return a
+        self._largest[name := self.value("int", f"larger(0, smaller({a}, {last}))")] = last
+        return name
 
     def within(self, a: Atom, last: int, condition: Atom = 1) -> Atom:
         """Whether `a` is from 0 to `last`, and the `condition` holds too."""
-        if condition == 0 or isinstance(a, int):
-            return condition and (condition if 0 <= int(a) <= last else 0)
+        if condition == 0 or self._is_within(a, last):
+            return condition
+        if isinstance(a, int):
+            return 0
         return self.value("bool", f"{condition} & (Word({a}) <= {last}u)")
+
+    def _terms(self, a: Atom) -> _Terms:
+        return {1: a} if isinstance(a, int) else self._sums.get(a, {a: 1})
+
+    def _sum(self, terms: _Terms) -> Atom:
+        """The value of a sum, in which each quotient and its remainder are joined again."""
+        terms = {name: factor for name, factor in terms.items() if factor}
+        for remainder, factor in terms.items():
+            whole, by, quotient = self._divisions.get(remainder, (0, 0, ""))
+            if terms.get(quotient) == factor * by:
+                rest = self._sum(terms | {remainder: 0, quotient: 0})
+                return self.add(rest, whole, factor)
+        if not terms.keys() - {1}:
+            return terms.get(1, 0)
+        if list(terms.values()) == [1]:
+            return next(iter(terms))
+        text = " + ".join(sorted(f"{factor} * {name}" for name, factor in terms.items()))
+        self._sums[name := self.value("int", text)] = terms
+        return name
+
+    def _bound(self, a: Atom) -> int | None:
+        """The most that `a` can be, if that is known and none of its terms can be negative."""
+        terms = self._terms(a).items()
+        if all(factor >= 0 and name in self._largest for name, factor in terms):
+            return sum(factor * self._largest[name] for name, factor in terms)
+        return None
+
+    def _is_within(self, a: Atom, last: int) -> bool:
+        return (largest := self._bound(a)) is not None and largest <= last
 
     def select(self, kind: str, condition: Atom, yes: Atom, no: Atom) -> Atom:
         """`yes` if the `condition` holds, and otherwise `no`."""

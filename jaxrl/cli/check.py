@@ -1,0 +1,41 @@
+"""`jaxrl check`, which compares a config's GPU kernels with XLA."""
+
+from typing import Annotated
+
+import typer
+
+from jaxrl.cli.arguments import ConfigArgument, Overrides
+
+
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    serve: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Compare a config's GPU kernels with XLA anew. On a CPU they are emulated."""
+    if serve is not None:
+        from jaxrl.build import check_process
+
+        return check_process.serve(serve)
+
+    from jaxrl.config.loading import load_config
+
+    loaded = load_config(config, overrides)
+
+    from jaxrl.build import runtime
+    from jaxrl.build.config_checks import check_anew
+    from jaxrl.config.validation import located
+
+    runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
+    with located(loaded):
+        checks = check_anew(loaded)
+    for each in checks:
+        group = f"group {each.group + 1}, " * (checks[-1].group > 0)
+        if each.verdict is None:
+            text = f"no kernel ({each.outcome})"
+        elif each.failed:
+            text = f"FAILED: {each.outcome}"
+        else:
+            text = f"passed, with a relative error of {each.error:.1g}"
+        print(f"{group}{each.stage}: {text}")
+    raise typer.Exit(any(each.failed for each in checks))
