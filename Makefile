@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= ppo_cartpole
 
-.PHONY: run test lint test-suites bench docs
+.PHONY: run test lint test-suites bench rehearse docs
 
 run: $(VENV)/installed
 	$(VENV)/bin/jaxrl train $(CONFIG) $(ARGS)
@@ -23,6 +23,10 @@ test-suites: $(VENV)-suites/installed
 
 bench: $(VENV)/installed-bench
 	$(VENV)/bin/python bench/speed.py $(ARGS)
+
+# Every part of the GPU's benchmark, on a CPU and at a tiny size.
+rehearse: $(VENV)/installed-dev $(VENV)/installed-bench
+	$(VENV)/bin/python bench/gpu.py --rehearse --out runs/rehearsal $(ARGS)
 
 docs: $(VENV)/installed-dev
 	$(VENV)/bin/python docs/reference.py

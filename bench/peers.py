@@ -1,5 +1,10 @@
-"""What jaxrl is timed against: rejax, and for the recurrent workloads a plain scanned Flax cell."""
+"""What jaxrl is timed against: rejax, and for the recurrent workloads a plain scanned Flax cell.
 
+`python bench/peers.py CONFIG` is the whole command of a user of rejax: it trains and evaluates.
+"""
+
+import contextlib
+import sys
 import time
 
 import flax.linen as nn
@@ -10,6 +15,7 @@ import numpy as np
 import optax
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
 
+from jaxrl.config.loading import load_config
 from jaxrl.config.values import Schedule
 
 
@@ -74,8 +80,8 @@ def rejax_algorithm(config):
     )
 
 
-def run_rejax(config):
-    """Members are vmapped, as rejax's README does it. Initialising and evaluating are not timed."""
+def run_rejax(config, turn=contextlib.nullcontext):
+    """Members are vmapped, as rejax's README does it. Only training is timed, within `turn()`."""
     algorithm = rejax_algorithm(config)
     silent = algorithm.replace(eval_callback=lambda *_: ())
     keys = jax.random.split(jax.random.PRNGKey(config.seed), config.num_seeds)
@@ -90,14 +96,16 @@ def run_rejax(config):
 
     compiled = jax.jit(jax.vmap(train) if len(keys) > 1 else train_one).lower(state).compile()
     jax.block_until_ready(state)
-    ready = time.perf_counter()
-    state = jax.block_until_ready(compiled(state))
-    trained = time.perf_counter()
+    compile_seconds = time.perf_counter() - began
+    with turn():
+        ready = time.perf_counter()
+        state = jax.block_until_ready(compiled(state))
+        trained = time.perf_counter()
     _, returns = jax.jit(jax.vmap(lambda s, k: algorithm.eval_callback(algorithm, s, k)))(
         state, keys
     )
     return {
-        "compile_seconds": ready - began,
+        "compile_seconds": compile_seconds,
         "train_seconds": trained - ready,
         "closing_seconds": time.perf_counter() - trained,
         "return": float(np.median(returns.mean(-1))),
@@ -119,3 +127,16 @@ class PlainCore(nn.Module):
         scanned = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
         _, carries = scanned(nn.GRUCell(self.size), carry, (x, first))
         return carries, carries
+
+
+def use_plain_core(config):
+    """Make jaxrl's networks in this process take `PlainCore`."""
+    import jaxrl.networks.network
+    from jaxrl.build import runtime
+
+    runtime.start(config.runtime)
+    jaxrl.networks.network.Core = PlainCore
+
+
+if __name__ == "__main__":
+    print(run_rejax(load_config(sys.argv[1])))

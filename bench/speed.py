@@ -24,14 +24,9 @@ def measure(name, side, kernels, scale, accelerator):
         result = peers.run_rejax(config)
     else:
         if side == "plain":
-            from jaxrl.build import runtime
-
-            runtime.start(config.runtime)
             import peers
 
-            import jaxrl.networks.network
-
-            jaxrl.networks.network.Core = peers.PlainCore
+            peers.use_plain_core(config)
         run, summary = common.train(
             config, {"runtime.kernels": "off" if side == "plain" else kernels}
         )
