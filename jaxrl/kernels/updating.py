@@ -92,12 +92,14 @@ def update(
     descend: Descend,
     epochs: Array,
     enough: Callable[[Array, Array], Array | bool],
+    kept: Array | float = 1.0,
 ) -> UpdateResult:
     """A gradient step on the mean loss of each minibatch, for up to so many `epochs`.
 
     They end after an epoch for which `enough(the terms' sums, the samples)` holds. The optimiser
     must treat each weight on its own. An empty minibatch changes nothing. If a sum or a new weight
     is not finite, the weights and the optimiser stay as they were, and all sums are NaN.
+    With `kept` below 1, the weights and the optimiser's arrays keep that share of their change.
     """
     kernel = Kernel("update", "tiles.cuh", "narrow.cuh", "gradient.cuh", "owned.cuh", "update.cu")
     sizes = add_narrow_loss(kernel, network, samples, minibatches, loss)
@@ -105,6 +107,8 @@ def update(
     split.add_to(kernel, descend)
     sums = jax.ShapeDtypeStruct((sizes.terms,), jnp.float32)
     kernel.function("Enough", "the test for the last epoch", enough, sums, _INT)
+    # As a function, it joins the other constants, and XLA needs no launch to make a buffer of it.
+    kernel.function("Kept", "the share that is kept", lambda: jnp.float32(kept))
     kernel.inputs(epochs=epochs)
     arrays = kernel.in_place("arrays", split.arrays)
     counts = kernel.new_table("counts", [_INT] * 4)

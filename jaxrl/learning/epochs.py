@@ -77,6 +77,14 @@ class Epochs:
         steered = (steering.METRIC,) if self.step.steering else ()
         return (*self.step.metric_names, "epochs_run", *steered)
 
+    @property
+    def undoes_faults(self) -> bool:
+        """Whether one launch makes all steps, in place.
+
+        It then takes them back if any is not finite, and itself keeps only the `kept_share`.
+        """
+        return False
+
     def run(
         self,
         key: Array,
@@ -93,7 +101,7 @@ class Epochs:
         steps far too well. So the weights and the optimiser keep only a part of the change.
         """
         kept = self.kept_share(rollout.valid, share)
-        train, stride = self.trainer(key, rollout, samples, settings, record)
+        train, stride = self.trainer(key, rollout, samples, settings, record, kept)
         idle = self.step.shards.sum(rollout.valid.sum()) == 0
         end, batches = scan(
             lambda state, inputs: train(state, inputs[0] * stride),
@@ -102,7 +110,8 @@ class Epochs:
             -(-(self.fixed or record or 2**30) // stride),
             None if self.fixed else lambda state, i: state.wants(i * stride, settings),
         )
-        end = end._replace(learner=self.settled(kept, learner, end.learner))
+        if record or not self.undoes_faults:
+            end = end._replace(learner=self.settled(kept, learner, end.learner))
         metrics = self.step.tallies(end.sums) | {"epochs_run": tally(end.epochs)}
         if self.step.steering:
             rate = self.step.steered(end.learner, settings)["learning_rate"]
@@ -126,7 +135,13 @@ class Epochs:
         return Learner(after.weights._replace(flat=flat), optimizer, extra)
 
     def trainer(
-        self, key: Array, rollout: Rollout, samples: Samples, settings: Settings, record: int
+        self,
+        key: Array,
+        rollout: Rollout,
+        samples: Samples,
+        settings: Settings,
+        record: int,
+        kept: Array,
     ) -> tuple[Train, int]:
         """The function that trains, and how many epochs one call of it covers."""
         gather = self._gatherer(rollout, samples)

@@ -54,14 +54,19 @@ class KernelEpochs(Epochs):
 
     @property
     def undoes_faults(self) -> bool:
-        """Whether one launch makes all steps, and so can take them back if any is not finite."""
         return self.resident and self.stride == self.fixed
 
     def trainer(
-        self, key: Array, rollout: Rollout, samples: Samples, settings: Settings, record: int
+        self,
+        key: Array,
+        rollout: Rollout,
+        samples: Samples,
+        settings: Settings,
+        record: int,
+        kept: Array,
     ) -> tuple[Train, int]:
         if record:
-            return super().trainer(key, rollout, samples, settings, record)
+            return super().trainer(key, rollout, samples, settings, record, kept)
 
         def loss(outputs: Outputs, sample: Any, statistics: Any) -> tuple[Array, list[Array]]:
             update = self.step.updates[0]
@@ -77,9 +82,10 @@ class KernelEpochs(Epochs):
                 functools.partial(self.step.actor.features, state.learner.weights),
                 *merge_axes((rollout.obs, samples, rollout.valid)),
             )
-            run = self._in_one_launch if self.resident else self._step_by_step
-            minibatches = self._minibatches(keys, rollout, samples)
-            return run(state, table, minibatches, left, loss, settings), None
+            given = state, table, self._minibatches(keys, rollout, samples), left, loss, settings
+            if not self.resident:
+                return self._step_by_step(*given), None
+            return self._in_one_launch(*given, kept if self.undoes_faults else 1.0), None
 
         return train, self.stride
 
@@ -102,6 +108,7 @@ class KernelEpochs(Epochs):
         left: Array,
         loss: Any,
         settings: Settings,
+        kept: Array | float,
     ) -> EpochState:
         learner = state.learner
 
@@ -120,6 +127,7 @@ class KernelEpochs(Epochs):
             functools.partial(self.step.updates[0].move, settings=settings),
             left,
             is_last,
+            kept,
         )
         return EpochState(
             Learner(learner.weights._replace(flat=done.weights), done.optimizer, learner.extra),

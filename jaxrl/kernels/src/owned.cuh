@@ -82,6 +82,17 @@ struct Owned {
     return sum;
   }
 
+  // Keeps only a share of the change from what `arrays` hold. It holds a barrier, since several threads may own a weight.
+  INLINE void keep(float share, const int* places, const float* const* arrays) {
+    int place[SLOTS];
+    find_places(places, place);
+    EACH(slot, SLOTS) EACH(array, ARRAYS) {
+      const float old = read_weight(arrays[array] + Index(blockIdx.x) * WEIGHTS, place[slot]);
+      at(array, slot) = old + share * (at(array, slot) - old);
+    }
+    __syncthreads();
+  }
+
   INLINE void store(const int* places, float* const* arrays) {
     int place[SLOTS];
     find_places(places, place);

@@ -2,7 +2,8 @@
 //
 // The weights and the optimiser's state are written back once, and only if everything was finite.
 //
-// Needs SAMPLES, and `Enough` (whether an epoch with these sums is the last).
+// Needs SAMPLES, `Enough` (whether an epoch with these sums is the last) and `Kept` (the share of the change
+// that is written back).
 constexpr int STEPS = EPOCHS * MINIBATCHES;
 
 enum Count { STEPS_MADE, SAMPLES_TRAINED, EPOCHS_RUN, ENDED, COUNTS };
@@ -86,5 +87,9 @@ INLINE void run(const Buffers& b) {
     EACH(i, TERMS + 1) b.sums[member * (TERMS + 1) + i] = s.sums[i] + zero;
     if (zero == 0) b.clock[member].write(s.clock[steps % 2]);
   }
-  if (zero == 0) owned.store(b.places, b.arrays);
+  if (zero != 0) return;
+  Word kept;
+  Kept(s.pass.constants)(&kept);
+  if (from_word<float>(kept) < 1) owned.keep(from_word<float>(kept), b.places, b.arrays);
+  owned.store(b.places, b.arrays);
 }
