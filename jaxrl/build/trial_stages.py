@@ -87,7 +87,8 @@ def _learning(setup: TrainingSetup, case: Case) -> tuple[Findings, None]:
     )
     start = _warmed(regime.init(key, case.weights, settings))
     memory = regime.init_memory(case.rollout)
-    end, _, report = regime.learn(key, start, memory, case.rollout, settings)
+    share = iteration.share_of_full(setup, case.rollout.valid)
+    end, _, report = regime.learn(key, start, memory, case.rollout, settings, share=share)
     means = {name: total / jnp.maximum(n, 1) for name, (total, n) in report.metrics.items()}
     counts = {"gradient steps": report.gradient_steps, "samples trained": report.samples_trained}
     return Findings(_learned(setup, start, end) | counts | {"metrics": means}, {}, {}, {}), None

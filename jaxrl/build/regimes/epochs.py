@@ -114,7 +114,7 @@ class EpochPlanner(Planner):
         return epochs if isinstance(epochs, int) and not varies else None
 
     def trial_settings(self) -> dict[str, float]:
-        return {"epochs": 2} | ({self._limit_key: math.inf} if self._limit_key else {})
+        return {self._limit_key: math.inf} if self._limit_key else {}
 
     def training_counts(
         self, counts: PlannedCounts, done: PlannedCounts | None = None
