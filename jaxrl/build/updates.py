@@ -238,9 +238,8 @@ def _try_optimizer(config: Config, update: BoundUpdate, flat: jax.Array) -> None
                 "GradientTransformation."
             )
         state = optimizer.init(flat, rate)
-        for kind, reason in unsuited.items():
-            parts = jax.tree.leaves(state, is_leaf=lambda x, kind=kind: isinstance(x, kind))
-            if any(isinstance(part, kind) for part in parts):
+        for part in jax.tree.leaves(state, is_leaf=lambda x: type(x) in unsuited):
+            if reason := unsuited.get(type(part)):
                 raise ConfigError(f"{key}: {optimizer.name} {reason}. {_SUITED}")
         try:
             optimizer.step(flat, state, flat, rate)

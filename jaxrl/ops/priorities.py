@@ -41,7 +41,7 @@ def update(tree: Priorities, slots: Array, values: Array, valid: Array) -> Prior
     computed again from its children, so that no rounding error builds up.
     """
     largest = jnp.maximum(tree.largest, jnp.where(valid, values, 0).max())
-    levels = []
+    levels: list[Array] = []
     for level in tree.levels:
         node = jnp.where(valid, slots // _FAN, len(level))
         at = node, slots % _FAN

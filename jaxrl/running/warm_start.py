@@ -75,12 +75,12 @@ def _settings(
             if f"{section}.{name}" not in idle:
                 # An agent that lacks a key behaves as its default would.
                 default = fields[name].default if name in fields else False
-                pair = (getattr(each, name, default) for each in (theirs, ours))
-                yield f"{section}.{name}", *pair
+                old, new = (getattr(each, name, default) for each in (theirs, ours))
+                yield f"{section}.{name}", old, new
     for name in ("torso", "core"):
         # The user's module is known by its name alone, since its file may have moved.
-        pair = (str(to_data(getattr(each.network, name))) for each in (source, config))
-        yield f"network.{name}", *(text.rpartition(":")[2] for text in pair)
+        old, new = (str(to_data(getattr(each.network, name))) for each in (source, config))
+        yield f"network.{name}", old.rpartition(":")[2], new.rpartition(":")[2]
     yield "env.frame_stack", source.env.frame_stack, config.env.frame_stack
 
 
@@ -152,7 +152,7 @@ def _keep_actions(params: Any, policy: SavedPolicy, batch: MemberBatch) -> None:
         )
     (centre, half), (new_centre, new_half) = old, frames[0]
     new_half = np.where(new_half > 0, new_half, 1)
-    shift, scale = np.float32([(centre - new_centre) / new_half, half / new_half])
+    shift, scale = np.array([centre - new_centre, half], np.float32) / np.float32(new_half)
     logits = (len(head["bias"]) - len(scale), 0)  # those of any choices come first
     factor, offset = np.pad(scale, logits, constant_values=1), np.pad(shift, logits)
     head.update(kernel=head["kernel"] * factor, bias=offset + head["bias"] * factor)
@@ -172,7 +172,7 @@ def _set_deviation(params: Any, source: Config, batch: MemberBatch) -> None:
         if head:  # its output is added to the first deviation
             head.update(jax.tree.map(np.zeros_like, head))
         elif first := actor.network.vectors.get("log_std"):
-            actor.by_network(params)[actor.acting]["log_std"] = np.float32(first)
+            actor.by_network(params)[actor.acting]["log_std"] = np.array(first, np.float32)
     elif head and (theirs := getattr(source.agent, name, value)) != value:
         raise ConfigError(
             f"that run has agent.{name} {theirs:g}, which its state-dependent deviation builds on. "

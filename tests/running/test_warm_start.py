@@ -20,9 +20,14 @@ OBS, KEY = np.float32([[0], [1], [2]]), jax.random.key(0)
 
 
 class Heater(Numbered):
-    def __init__(self, low=16, high=26, pay=1.0):
+    def __init__(self, low=16, high=26, pay=1.0, pixels=False):
         super().__init__(length=2)
         self.action_space, self.pay = gymnasium.spaces.Box(low, high, (1,)), pay
+        if pixels:
+            self.observation_space = gymnasium.spaces.Box(0, 255, (1,), np.uint8)
+
+    def look(self):
+        return super().look().astype(self.observation_space.dtype)
 
     def step(self, action):
         obs, _, *rest = super().step(action)
@@ -74,6 +79,7 @@ def test_an_initial_log_std_that_is_set_replaces_the_learnt_one(ppo, value):
     ("changes", "message"),
     [
         ({"env.kwargs.high": 36}, r"env: .* bounds \[16.0\] to \[26.0\], and .* to \[36.0\]"),
+        ({"env.kwargs.pixels": True}, "env: that run's observation space"),
         ({"agent.reward_scale": 0.1}, "agent.reward_scale 1"),
         ({"agent.value_range": [0, 90]}, r"agent.value_range \[0"),
         ({"agent.distribution": "quantile"}, "agent.distribution .?categorical"),
