@@ -25,6 +25,12 @@ _PLAIN = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""
 _MOST_LINES = 300  # keys of a TOML or JSON file whose line is looked for
 
 
+def preset_folder() -> Path:
+    """Return the folder of the presets, in an installed package or in a clone."""
+    package = Path(__file__).parents[1]
+    return package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+
+
 def read_file(path: Path) -> Document:
     try:
         with path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import typing
 from collections.abc import Iterator
 
@@ -13,7 +14,7 @@ from jaxrl.config.section import Section
 from jaxrl.config.values import suggestion
 
 # jaxrl's key: the names that RLlib, Stable-Baselines3, CleanRL, Brax and RSL-RL use for it. A name
-# that stands twice means the first key that the agent has.
+# that stands twice means the first key that the agent has, by preference in the same section.
 FOREIGN = {
     "agent.name": "algo algorithm run",
     "agent.learning_rate": "lr lr_schedule anneal_lr policy_lr actor_lr",
@@ -51,6 +52,7 @@ FOREIGN = {
     "agent.env_steps_per_update": (
         "train_freq train_frequency gradient_steps training_intensity grad_updates_per_step"
     ),
+    "agent.n_step": "n_steps",
     "agent.target_every_env_steps": (
         "target_update_interval target_network_frequency target_network_update_freq"
     ),
@@ -60,7 +62,7 @@ FOREIGN = {
     "agent.actor_every_updates": "policy_delay policy_frequency policy_freq",
     "agent.target_noise": "policy_noise target_policy_noise",
     "agent.target_noise_clip": "noise_clip",
-    "agent.exploration_noise": "action_noise",
+    "agent.exploration_noise": "action_noise noise_std noise_type",
     "agent.num_atoms": "n_atoms n_quantiles",
     "agent.value_range": "v_min v_max",
     "agent.epsilon": (
@@ -138,12 +140,44 @@ _DIFFERENT = {
     "clip_actions clip_action normalize_actions": (
         "Actions are always kept within the bounds of a Box. Remove it"
     ),
+    "normalize": (
+        "Set agent.normalize_observations to true for RL Zoo's norm_obs, and PPO's "
+        "agent.normalize_rewards for its norm_reward. `normalize: true` means both"
+    ),
+    "use_sde sde_sample_freq use_sde_at_warmup": "jaxrl draws new noise at every step. Remove it",
     "clip_obs": "agent.normalize_observations clips observations to ±10 deviations",
     "use_gae": "PPO always uses it. agent.gae_lambda 1 gives plain returns",
     "num_gpus num_gpus_per_learner device cuda": (
         "jaxrl uses the devices that JAX sees, up to runtime.devices"
     ),
 }
+# Names that count on another clock than their counterpart.
+_CONVERSIONS = {
+    "train_freq gradient_steps": (
+        "Set it to train_freq * n_envs / gradient_steps, which is 1 for `gradient_steps: -1`, and "
+        "collect.steps_per_env to train_freq"
+    ),
+    "target_update_interval": (
+        "For DQN, set it to this or to train_freq * n_envs, whichever is larger. For SAC, "
+        "multiply this by agent.env_steps_per_update"
+    ),
+}
+
+
+def foreign_value(key: str, value: typing.Any) -> str | None:
+    """Say how jaxrl writes a value in RL Zoo's notation, or return None for any other."""
+    found = re.fullmatch(r"(lin|auto)_([\d.e+-]+)", value) if isinstance(value, str) else None
+    if found and found[1] == "lin":
+        return f"For {value}, write {{unit: fraction, linear: {{0: {found[2]}, 1: 0}}}}"
+    if found:
+        return f"For {value}, write auto, which starts at 1, or {found[2]} for a fixed value"
+    if key == "agent.env_steps_per_update" and isinstance(value, int) and value == -1:
+        return "For `gradient_steps: -1`, write 1"
+    return None
+
+
+def _advice(table: dict[str, str], word: str) -> str | None:
+    return next((text for names, text in table.items() if word in names.split()), None)
 
 
 def subsection(annotation: typing.Any) -> type[Section] | None:
@@ -175,15 +209,18 @@ def unknown_key(key: str, section: type[AgentConfig]) -> str:
     owners = [other for other, each in built_in.items() if name in each.model_fields]
     word = name.lower().replace("-", "_")
     named = [ours for ours, names in FOREIGN.items() if word in names.split()]
+    named.sort(key=lambda other: not other.startswith(f"{parent}."))
     ours = next((other for other in named if other in keys), None)
     if parent == "agent" and owners and not ours:
         return f"{agent} has no such key; it belongs to {' and '.join(owners)}. Remove it"
     elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     if elsewhere:
         return f"unknown key. Did you mean {' or '.join(elsewhere)}?"
+    if ours and (conversion := _advice(_CONVERSIONS, word)):
+        return f"unknown key. jaxrl calls this {ours}. {conversion} (see docs/migrating.md)"
     if ours:
         return f"unknown key. jaxrl calls this {ours} (docs/migrating.md gives the units)"
-    if advice := next((text for names, text in _DIFFERENT.items() if word in names.split()), None):
+    if advice := _advice(_DIFFERENT, word):
         return f"unknown key. {advice}"
     if named:
         return f"unknown key. jaxrl calls this {named[0]}, which {agent} does not have. Remove it"

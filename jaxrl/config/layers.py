@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.config.ambiguity import AmbiguousValue, mark_ambiguous
 from jaxrl.config.bounds import MAX_DEPTH, MAX_DIGITS, MAX_KEY, MAX_SIZE, size_of, too_deep
+from jaxrl.config.files import preset_folder
 from jaxrl.config.names import names_file
 from jaxrl.config.objects import Imported
 from jaxrl.config.values import is_null
@@ -69,11 +71,35 @@ class ConfigLayer(NamedTuple):
 
 
 def place_of(places: Mapping[KeyPath, str], key: str) -> str:
-    """Where a dotted key, or else the nearest key above it, was written."""
+    """Where a dotted key or a part of it was last written, or else the nearest key above it."""
     path = tuple(key.split("."))
+    if own := [place for keys, place in places.items() if keys[: len(path)] == path]:
+        return next(place for place in own if _source(place) == _source(own[-1]))
     return next(
         (places[path[:n]] for n in range(len(path), -1, -1) if path[:n] in places), "config"
     )
+
+
+def culprit_of(places: Mapping[KeyPath, str], key: str, section: str | None = None) -> str:
+    """The place to blame for a fault in a key. A preset is sound, so that is what lies over it.
+
+    With `section`, only a change within that section is blamed.
+    """
+    place, presets = place_of(places, key), preset_folder()
+    changes = [
+        at
+        for keys, at in places.items()
+        if keys and section in (None, keys[0]) and Path(_source(at)).parent != presets
+    ]
+    if not changes or Path(_source(place)).parent != presets:
+        return place
+    written = tuple(key.split(".")) in places
+    return _source(changes[-1]) + f", over {Path(place).name}" * written
+
+
+def _source(place: str) -> str:
+    """A place without its line."""
+    return re.sub(r":\d+$", "", place)
 
 
 def make_layer(data: Mapping[Any, Any], places: dict[KeyPath, str], folder: Path) -> ConfigLayer:
@@ -182,7 +208,14 @@ def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:
     data = base.data
     if isinstance(data.get("sweep"), dict):
         data = {**data, "sweep": {k: v for k, v in data["sweep"].items() if not has(top.data, k)}}
-    return ConfigLayer(merge(data, top.data), {**base.places, **top.places, (): base.places[()]})
+    # Places are kept in the order in which they were written. A list is replaced with its items.
+    lists = [tuple(key.split(".")) for key, x in flatten(top.data).items() if isinstance(x, list)]
+    kept = {
+        keys: place
+        for keys, place in base.places.items()
+        if keys not in top.places and not any(keys[: len(path)] == path for path in lists)
+    }
+    return ConfigLayer(merge(data, top.data), {**kept, **top.places, (): base.places[()]})
 
 
 def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:

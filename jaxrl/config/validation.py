@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.ambiguity import ambiguities_in
 from jaxrl.config.definitions import section_for
-from jaxrl.config.hints import unknown_key
-from jaxrl.config.layers import ConfigLayer, place_of
+from jaxrl.config.hints import foreign_value, unknown_key
+from jaxrl.config.layers import ConfigLayer, culprit_of, place_of
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Conflict
 from jaxrl.config.values import shown
@@ -28,9 +28,7 @@ def validate(layer: ConfigLayer) -> Config:
     except ValidationError as error:
         # An unknown key is often why another is missing, so it comes first.
         found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        problems = [_describe(problem, layer) for problem in found[:_MAX_PROBLEMS]]
-        lines = [f"{place_of(layer.places, key)}: {key}: {text}" for key, text in problems]
-        raise ConfigError("\n".join(s if s[-1] in ".?" else f"{s}." for s in lines)) from None
+        raise ConfigError("\n".join(_line(p, layer) for p in found[:_MAX_PROBLEMS])) from None
     config._places = layer.places
     return config
 
@@ -41,6 +39,13 @@ def _agent_section(layer: ConfigLayer) -> type[AgentConfig]:
         if (section := section_for(layer.data.get("agent"), layer.imports)).definition:
             return section
     return section_for({"name": "ppo"})
+
+
+def _line(problem: Mapping[str, Any], layer: ConfigLayer) -> str:
+    key, text = _describe(problem, layer)
+    sentences = filter(None, (text, foreign_value(key, problem["input"])))
+    text = " ".join(s if s[-1] in ".?" else f"{s}." for s in sentences)
+    return f"{culprit_of(layer.places, key)}: {key}: {text}"
 
 
 def _describe(problem: Mapping[str, Any], layer: ConfigLayer) -> tuple[str, str]:
@@ -75,5 +80,5 @@ def located(config: Config) -> Iterator[None]:
     except ConfigError as error:
         key = str(error).partition(": ")[0]
         if key.split(".")[0] in Config.model_fields and " " not in key:
-            error.args = (f"{place_of(config._places, key)}: {error}",)
+            error.args = (f"{culprit_of(config._places, key, key.split('.')[0])}: {error}",)
         raise
