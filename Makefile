@@ -17,9 +17,11 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# The suites bring many packages and pins of their own, so they get their own environment.
-test-suites: $(VENV)-suites/installed
-	$(VENV)-suites/bin/pytest -q -m suites $(ARGS)
+# The suites bring many packages and pins of their own, so they get their own environments.
+# Brax's own envs need MuJoCo 3, and some of Playground's tasks need MuJoCo 4.
+test-suites: $(VENV)-suites/installed $(VENV)-playground/installed
+	$(VENV)-suites/bin/pytest -q -m suites -k "not every_task and not envpool" $(ARGS)
+	$(VENV)-playground/bin/pytest -q -m suites -k "every_task or envpool" $(ARGS)
 
 bench: $(VENV)/installed-bench
 	$(VENV)/bin/python bench/speed.py $(ARGS)
@@ -46,4 +48,8 @@ $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
 
 $(VENV)-suites/installed: pyproject.toml | $(VENV)-suites/bin/python
 	$(VENV)-suites/bin/python -m pip install -q -e ".[dev,brax,craftax,jumanji,navix,playground]"
+	touch $@
+
+$(VENV)-playground/installed: pyproject.toml | $(VENV)-playground/bin/python
+	$(VENV)-playground/bin/python -m pip install -q -e ".[dev,playground]" envpool
 	touch $@

@@ -122,4 +122,4 @@ def test_envpool_itself():
     assert built.time_limit({}) == 500
     changes = {"env": env, "num_seeds": 2, "collect.num_envs": 12, "stop.iterations": 2}
     summary = jaxrl.train(config_for("ppo", changes), progress=False).summary
-    assert [member["iteration"] for member in summary] == [2, 2]
+    assert [member["iterations"] for member in summary] == [2, 2]
