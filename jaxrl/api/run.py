@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.build.agents import make_actor
 from jaxrl.config.loading import Overrides, Source
+from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
 from jaxrl.errors import ConfigError
 from jaxrl.running import training
@@ -74,8 +75,19 @@ class Run:
                 it was never evaluated.
         """
         saved = self._policies.get(member, best)
-        actor = make_actor(self._policies.members[member].config, saved.spec)
+        actor = make_actor(self._configs[member], saved.spec)
         return Policy(actor, saved.weights(actor), saved.settings, saved.bounds)
+
+    @functools.cached_property
+    def _configs(self) -> list[Config]:
+        """Each member's config with its network's classes, which a later edit does not change."""
+        configs = {id(member.config): member.config for member in self._policies.members}
+        for key, config in configs.items():
+            network = config.network
+            own = {"torso": network.has_custom_torso, "core": network.has_custom_core}
+            found = {n: resolve(getattr(network, n), f"network.{n}") for n in own if own[n]}
+            configs[key] = config.model_copy(update={"network": network.model_copy(update=found)})
+        return [configs[id(member.config)] for member in self._policies.members]
 
     def __repr__(self) -> str:
         return f"Run({len(self.summary)} members, path={self.path})"
@@ -87,6 +99,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    accept_edits: bool = False,
     callbacks: Sequence[Callback | str] = (),
     progress: bool = True,
 ) -> Run:
@@ -103,6 +116,7 @@ def train(
             `["agent.gamma=0.9"]`.
         out: The run folder to write. Without one, the results stay in memory.
         resume: Continue from the newest checkpoint in `out`, or start if there is none.
+        accept_edits: Resume although your code has changed since. Every env is then built anew.
         callbacks: Functions that are called with a `Progress` at each log point, after those that
             the config names. One that returns True stops the run.
         progress: Print the plan, and show a progress bar.
@@ -111,16 +125,24 @@ def train(
         The run, finished or stopped by a callback.
 
     Raises:
-        ConfigError: The config or a callback cannot work, or `out` holds a run already and
-            `resume` is not set. This is found out before training.
+        ConfigError: The config or a callback cannot work, `out` holds a run already and
+            `resume` is not set, or that run's code has been edited. This is found out before
+            training.
     """
     if resume and out is None:
         raise ConfigError("resume needs the run's folder. Pass it as out=.")
     folder = None if out is None else RunFolder(out)
     outcome = training.run(
-        config, overrides, folder, resume=resume, callbacks=callbacks, progress=progress
+        config,
+        overrides,
+        folder,
+        resume=resume,
+        accept_edits=accept_edits,
+        callbacks=callbacks,
+        progress=progress,
     )
     run = Run(outcome.summary, outcome.policies, folder.metrics if folder else outcome.metrics)
+    _ = run._configs  # now, while the code is that of this run
     if outcome.error:
         vars(outcome.error)["run"] = run
         raise outcome.error

@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxrl.build import runtime
 from jaxrl.build.groups import make_groups
+from jaxrl.build.idle_keys import idle_key_warnings
 from jaxrl.build.programs import Builder, MemberBatch, devices_for
-from jaxrl.config.loading import Overrides, Source, load_config
+from jaxrl.build.startup import load_to_run
+from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import config_warnings, located
+from jaxrl.config.validation import located
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
 from jaxrl.errors import ConfigError
@@ -74,9 +76,7 @@ class Trainer:
     """
 
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
-        self.config = load_config(config, overrides)
-        for text in config_warnings(self.config):
-            Display().warn(text)
+        self.config = load_to_run(config, overrides)
         runtime.start(self.config.runtime)
         builder, self._batches = Builder(), list[MemberBatch]()
         with located(self.config):
@@ -86,7 +86,8 @@ class Trainer:
                     count, devices_for(group)[:shards], shards, together=True
                 )
                 self._batches.append(builder.batch(group, count, unpadded))
-        for text in dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings):
+        of_kernels = dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings)
+        for text in (*idle_key_warnings(self._batches), *of_kernels):
             Display().warn(text)
         self._hparams = [
             batch.program.population.place(batch.group.hparams()) for batch in self._batches

@@ -2,35 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from jaxrl.build import cluster
 from jaxrl.build.groups import configs_of, settings_of, time_limit
+from jaxrl.build.idle_keys import idle_key_warnings
 from jaxrl.build.interface import images, interface_warnings, network_warnings
 from jaxrl.build.programs import MemberBatch
 from jaxrl.build.regimes import planner_for
+from jaxrl.build.regimes.planner import PlannedCounts
 from jaxrl.build.totals import totals
 from jaxrl.build.warnings import warnings_for
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import to_data
-from jaxrl.config.validation import config_warnings
 from jaxrl.config.values import Schedule
 from jaxrl.learning.losses import function_name
 from jaxrl.learning.updates import BoundUpdate
 
+Entry = Mapping[str, Any]  # one member's part of `summary.json`
+Counting = Callable[[Config, bool], PlannedCounts]
 
-def make_plan(batches: Sequence[MemberBatch]) -> dict[str, Any]:
-    groups = [_describe(batch) for batch in batches]
+
+def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> dict[str, Any]:
+    """`saved` holds the summary of each member that resumes from a checkpoint."""
+    counts = _counts(batches, {entry["member"]: entry for entry in saved})
+    groups = [_describe(batch, counts) for batch in batches]
     warnings = [
         text
         for batch in batches
         for c in configs_of(batch.group.members)
-        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c))
+        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c, counts(c, False)))
     ]
     warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
     warnings += [text for batch in batches for text in network_warnings(batch.actor)]
+    distributed = batches[0].group.config.runtime.distributed
+    unused = cluster.own_gpus().note if distributed and distributed.detect else None
+    warnings = [*filter(None, [unused]), *idle_key_warnings(batches), *warnings]
     return {
         "members": sum(len(batch.group.members) for batch in batches),
         "compiles": len({id(batch.program) for batch in batches}),
@@ -38,11 +50,27 @@ def make_plan(batches: Sequence[MemberBatch]) -> dict[str, Any]:
         "device_kind": jax.devices()[0].device_kind,
         "memory_bytes": max(batch.estimate.stated for batch in batches),
         "groups": groups,
-        "warnings": [*config_warnings(batches[0].group.config), *dict.fromkeys(warnings)],
+        "warnings": list(dict.fromkeys(warnings)),
     }
 
 
-def _describe(batch: MemberBatch) -> dict[str, Any]:
+def _counts(batches: Sequence[MemberBatch], saved: Mapping[int, Entry]) -> Counting:
+    """Return `totals`, counted for each config from the one of its members that has most left."""
+    entries = collections.defaultdict(list)
+    for member in (member for batch in batches for member in batch.group.members):
+        entry = saved.get(member.number, {})
+        if entry.get("stopped_by") != "diverged":
+            entries[id(member.config)].append(entry)
+
+    def counts(config: Config, skips_steps: bool) -> PlannedCounts:
+        entry = min(entries[id(config)] or [{}], key=lambda each: each.get("iterations", 0))
+        done = PlannedCounts(*(entry.get(name) for name in PlannedCounts._fields[:-1]))
+        return totals(config, skips_steps, done if done.iterations else None)
+
+    return counts
+
+
+def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
     group, config, spec = batch.group, batch.group.config, batch.group.env.spec
     swept = {id(member.config): member.settings for member in group.members}
     return {
@@ -58,7 +86,9 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
         "time_limit": time_limit(config, group.env),
         "notes": [*group.env.notes, *planner_for(config).memory_notes(batch.program.setup.regime)],
         "iteration": _iteration(config),
-        "settings": [_point(each, swept[id(each)], batch) for each in configs_of(group.members)],
+        "settings": [
+            _point(each, swept[id(each)], batch, counts) for each in configs_of(group.members)
+        ],
         "pbt": to_data(config.pbt),
         "updates": [_update(update) for update in batch.step.updates],
         "untrained": [
@@ -75,7 +105,9 @@ def _describe(batch: MemberBatch) -> dict[str, Any]:
     }
 
 
-def _point(config: Config, swept: dict[str, Any], batch: MemberBatch) -> dict[str, Any]:
+def _point(
+    config: Config, swept: dict[str, Any], batch: MemberBatch, counts: Counting
+) -> dict[str, Any]:
     settings = settings_of(config, batch.group.env).items()
     searched = config.pbt.space if config.pbt else {}
     return {
@@ -87,7 +119,7 @@ def _point(config: Config, swept: dict[str, Any], batch: MemberBatch) -> dict[st
             for k, v in settings
             if isinstance(v, Schedule) and f"agent.{k}" not in searched
         },
-        "totals": totals(config, batch.group.env.skips_steps)._asdict(),
+        "totals": counts(config, batch.group.env.skips_steps)._asdict(),
     }
 
 
@@ -100,7 +132,7 @@ def _update(update: BoundUpdate) -> dict[str, Any]:
     return {
         "networks": list(update.loss.trained),
         "optimizer": update.optimizer.name,
-        "kwargs": to_data(getattr(update.optimizer.factory, "keywords", {})),
+        "kwargs": masked(to_data(getattr(update.optimizer.factory, "keywords", {}))),
         "learning_rate": update.learning_rate,
         "every": update.every,
         "extra_loss": update.loss.extra and function_name(update.loss.extra),

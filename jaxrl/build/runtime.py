@@ -12,21 +12,20 @@ import sys
 import threading
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
 
+from jaxrl.build import cluster, compile_cache
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
 from jaxrl.speedups import CPU_FLAGS
 
 _NEVER = 10**6  # seconds
-_cache_suspended = False  # by a run with `compile_cache: false`, until the next run
 
 
 def start(runtime: RuntimeConfig) -> None:
-    _use_cache(runtime.compile_cache)
+    compile_cache.use(runtime.compile_cache)
     set_cpu_flags()
     # Every result is waited for at once, and handing a tiny step to a thread costs more than it.
     # JAX reads no variable for this option, and the only other value is its default.
@@ -67,25 +66,6 @@ def _own_flags() -> str | None:
         return None
 
 
-def _prefer(option: str, value: Any, *, to: Any) -> None:
-    """Set one of JAX's options, unless the user has. `to` is JAX's own default."""
-    if option.upper() not in os.environ and jax.config.values[option] == to:
-        jax.config.update(option, value)
-
-
-def _use_cache(wanted: bool) -> None:
-    global _cache_suspended
-    allowed = _cache_suspended or jax.config.values["jax_enable_compilation_cache"]
-    _cache_suspended = allowed and not wanted
-    jax.config.update("jax_enable_compilation_cache", allowed and wanted)
-    if allowed and wanted and jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError, RuntimeError):  # no home to write to: compile each time
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-    _prefer("jax_persistent_cache_min_compile_time_secs", 0.1, to=1.0)
-
-
 def _join(config: DistributedConfig) -> None:
     """JAX aborts the process when its own wait for the others ends, so the wait is timed here."""
     joining, seconds = _begin_joining(config), config.timeout_seconds
@@ -113,7 +93,7 @@ def _join(config: DistributedConfig) -> None:
 @functools.cache  # a second try goes on waiting for the first, which cannot be cancelled
 def _begin_joining(config: DistributedConfig) -> Future[None]:
     # JAX's own service would take SIGTERM from the trainer, which saves on it.
-    _prefer("jax_enable_preemption_service", False, to=True)
+    compile_cache.prefer("jax_enable_preemption_service", False, to=True)
     loopback = (config.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
     bind = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or (loopback and config.coordinator)
     joining: Future[None] = Future()
@@ -124,6 +104,7 @@ def _begin_joining(config: DistributedConfig) -> Future[None]:
                 coordinator_address=config.coordinator,
                 num_processes=config.num_processes,
                 process_id=config.process_id,
+                local_device_ids=cluster.own_gpus().ids if config.detect else None,
                 cluster_detection_method=None if config.detect else "deactivate",
                 coordinator_bind_address=bind or None,
                 initialization_timeout=_NEVER,

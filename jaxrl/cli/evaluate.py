@@ -26,11 +26,14 @@ def evaluate(
 
     from jaxrl.cli.tables import table
     from jaxrl.config.values import label
+    from jaxrl.running.code import env_notes
     from jaxrl.running.display import Display
     from jaxrl.running.resuming import open_policies
     from jaxrl.running.scoring import score
 
     policies = open_policies(found, Display().warn)
+    for text in env_notes(found.path, overrides or []):
+        Display().warn(text)
     results = score(
         policies,
         overrides or [],

@@ -5,9 +5,9 @@ from jaxrl.cli.arguments import AsJson, ConfigArgument, Overrides
 
 def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what a config will do, with its warnings. Trains nothing."""
-    from jaxrl.config.loading import load_config
+    from jaxrl.build.startup import load_to_run
 
-    loaded = load_config(config, overrides)
+    loaded = load_to_run(config, overrides, join=False)
 
     from jaxrl.build import explanation, runtime
     from jaxrl.build.plan import make_plan

@@ -43,8 +43,14 @@ def render(
 
     from jaxrl.api.animation import animate
     from jaxrl.api.run import load
+    from jaxrl.build import runtime
+    from jaxrl.running.code import env_notes
+    from jaxrl.running.display import Display
 
     run, changes = load(folder), overrides or []
+    runtime.start(run.config.runtime)
+    for text in env_notes(RunFolder(folder).path, changes):
+        Display().warn(text)
     animation = animate(
         run, suffix, changes, member=member, best=best, greedy=greedy, seed=seed, steps=steps
     )

@@ -13,6 +13,10 @@ from jaxrl.errors import ConfigError
 from jaxrl.storage.folder import RunFolder
 
 DIVERGED = 3
+AcceptEdits = Annotated[
+    bool,
+    typer.Option("--accept-edits", help="Resume although your code has changed, with new envs."),
+]
 
 
 def new_folder(config: str) -> Path:
@@ -29,36 +33,36 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue if DIR has a checkpoint, else start.")
     ] = False,
+    accept_edits: AcceptEdits = False,
 ) -> None:
     """Train a population and write its run folder."""
-    from jaxrl.config.loading import load_config
+    from jaxrl.build.startup import load_to_run
 
     if resume and out is None:
         raise ConfigError("--resume needs the run's folder. Add --out DIR.")
     folder = RunFolder(out or new_folder(config))
-    if (
-        not (resume and folder.holds_run)
-        and load_config(config, overrides).runtime.distributed
-        and not out
-    ):
-        raise ConfigError("All processes of a run share one folder. Add --out DIR.")
     folder.require_unused(resume)
-    _run(config, overrides, folder, resume)
+    is_new = not (resume and folder.holds_run)
+    if is_new and load_to_run(config, overrides, join=bool(out)).runtime.distributed and not out:
+        raise ConfigError("All processes of a run share one folder. Add --out DIR.")
+    _run(config, overrides, folder, resume, accept_edits)
 
 
-def resume(folder: Folder, overrides: Overrides = None) -> None:
+def resume(folder: Folder, overrides: Overrides = None, accept_edits: AcceptEdits = False) -> None:
     """Continue a run from its newest checkpoint. A larger stop.KEY extends it."""
     found = RunFolder.existing(folder)
-    _run(str(found.config), overrides, found, True)
+    _run(str(found.config), overrides, found, True, accept_edits)
 
 
-def _run(config: str, overrides: list[str] | None, folder: RunFolder, resume: bool) -> None:
+def _run(
+    config: str, overrides: list[str] | None, folder: RunFolder, resume: bool, accept_edits: bool
+) -> None:
     import jax
 
     from jaxrl.cli.tables import closing_table
     from jaxrl.running import training
 
-    outcome = training.run(config, overrides, folder, resume=resume)
+    outcome = training.run(config, overrides, folder, resume=resume, accept_edits=accept_edits)
     if outcome.error:
         raise outcome.error
     members = outcome.summary["members"]

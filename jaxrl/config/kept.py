@@ -1,8 +1,9 @@
-"""`code.json`, a run's record of the user's files, and comparing the records of several runs."""
+"""`code.json`, a run's record of the user's files: reading it, and comparing those of runs."""
 
 from __future__ import annotations
 
 import collections
+import hashlib
 import posixpath
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ class KeptCode(BaseModel):
         files: The SHA-256 of each file, by name.
         search: The folders on Python's search path in which the files were found, below `root`.
         uses: For each thing that the config names, its own file and then those that it imports.
+        named: For each name in `config.yaml`, such as `package.module:Name`, its entry in `uses`.
         earlier: What `files` was before each edit that the user accepted, oldest first.
     """
 
@@ -34,14 +36,21 @@ class KeptCode(BaseModel):
     files: dict[str, str]
     search: list[str]
     uses: dict[str, list[str]]
+    named: dict[str, str] = {}
     earlier: list[dict[str, str]] = []
+
+
+def digest_of(text: bytes) -> str:
+    """The hash of a file's text, whichever line endings a checkout has given it."""
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def kept_code(folder: Path) -> KeptCode | None:
     """Read a folder's record, or return None if it has none, as with earlier releases."""
     try:
         record = KeptCode.model_validate_json((folder / RECORD).read_bytes())
-        if all(names and {*names} <= {*record.files} for names in record.uses.values()):
+        whole = all(names and {*names} <= {*record.files} for names in record.uses.values())
+        if whole and {*record.named.values()} <= {*record.uses}:
             return record
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config import imports
 from jaxrl.config.files import read_file
 from jaxrl.config.layers import ConfigLayer, make_layer, place_of, stack
 from jaxrl.config.schema import Config
@@ -29,6 +30,8 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(source: Source, overrides: Overrides | None = None) -> Config:
+    """The config for a new run, which takes the user's files as they are now."""
+    imports.renew()
     return validate_with_sweep(load_layer(source, overrides))
 
 

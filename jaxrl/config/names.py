@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib
-import importlib.util
 import os
 import sys
 import traceback
@@ -13,10 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl.config import imports
 from jaxrl.config.values import suggestion
 from jaxrl.errors import ConfigError
-
-_FILE_MODULE = "jaxrl_file_"
 
 
 def names_file(name: Any) -> bool:
@@ -45,13 +42,14 @@ def resolve(name: Any, key: str) -> Any:
 
 def import_module(where: str, key: str) -> ModuleType:
     """Import a file, or a module that is installed or lies in the working directory."""
-    if where.endswith(".py") and not Path(where).is_file():
+    file = Path(where).resolve() if where.endswith(".py") else None
+    if file and file not in imports.known.checked and not file.is_file():
         raise ConfigError(f"{key}: there is no file {where}. Correct the path.")
     try:
-        if where.endswith(".py"):
-            return _import_file(Path(where).resolve())
-        _search(os.getcwd())
-        return importlib.import_module(where)
+        if file:
+            return imports.from_file(file)
+        imports.add_to_search(Path.cwd())
+        return imports.from_project(where, imports.working_homes(where))
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
             raise ConfigError(
@@ -73,7 +71,7 @@ def name_of(target: Any) -> str:
         found = getattr(found, part, None)
     if module.__name__ == "__main__" or found != target:
         return f"<{name}>"
-    from_file = module.__name__.startswith(_FILE_MODULE)
+    from_file = module.__name__.startswith((imports.FILE, imports.FOLDER))
     return f"{module.__file__ if from_file else module.__name__}:{name}"
 
 
@@ -83,24 +81,3 @@ def user_traceback(error: BaseException) -> str:
     ours = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen importlib", importlib.__file__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format()).rstrip()
-
-
-def _search(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.append(folder)
-
-
-def _import_file(path: Path) -> ModuleType:
-    # The name depends on the path alone, so that every process unpickles the same classes.
-    name = _FILE_MODULE + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        _search(str(path.parent))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

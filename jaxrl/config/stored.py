@@ -6,7 +6,6 @@ import filecmp
 import io
 import itertools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from jaxrl.config.ambiguity import AmbiguousValue, is_free, mark_ambiguous, read_word
+from jaxrl.config import moved
+from jaxrl.config.ambiguity import doubt_about, is_free
 from jaxrl.config.bounds import MAX_BYTES, MAX_VALUES, size_of
-from jaxrl.config.layers import flatten, map_paths
+from jaxrl.config.layers import flatten
 from jaxrl.config.names import names_file
 from jaxrl.config.objects import UNSAVED, Tagged, Unsaved, usable
 from jaxrl.config.sections import EnvConfig
@@ -55,8 +55,8 @@ class _Representer(SafeRepresenter):
 
 
 def _needs_quotes(text: str) -> bool:
-    """Whether, without them, the text would read back with a warning or as an unsaved value."""
-    return isinstance(read_word(text), AmbiguousValue) or bool(UNSAVED.fullmatch(text))
+    """Whether, without them, the text would be refused or read back as an unsaved value."""
+    return bool(doubt_about(text) or UNSAVED.fullmatch(text))
 
 
 def readable_yaml(data: dict[str, Any]) -> str:
@@ -91,21 +91,7 @@ def reopened(data: dict[str, Any], file: Path) -> dict[str, Any]:
         for key, default in (("mode", "online"), ("project", "jaxrl")):
             if wandb.get(key) == default:
                 wandb[key] = None
-    return map_paths(data, lambda path: _followed(path, file))
-
-
-def _followed(old: str, file: Path) -> str:
-    """Where a file or a run that the config names is now, if it has moved along with the config."""
-    if os.path.exists(old) or not (old.startswith("/") or old[1:3] == ":\\"):
-        return old
-    parts = re.split(r"[/\\]", old)[1:][-32:]
-    places = [*file.resolve().parents, Path.cwd()]
-    for start, place in itertools.product(range(len(parts)), places):
-        new = place.joinpath(*parts[start:])
-        # A shared folder such as /tmp can hold anybody's code.
-        if os.path.exists(new) and new.stat().st_uid == file.stat().st_uid:
-            return mark_ambiguous(str(new), f"{old} is gone, so {new} is used.", anywhere=True)
-    return old
+    return moved.followed(data, file)
 
 
 def usable_env(config: EnvConfig) -> EnvConfig:
@@ -118,12 +104,20 @@ def usable_env(config: EnvConfig) -> EnvConfig:
     return config.model_copy(update={"kwargs": kwargs, "params": params, "wrappers": wrappers})
 
 
-def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+def changed_keys(
+    before: Mapping[str, Any], after: Mapping[str, Any], recorded: bool = False
+) -> list[str]:
     """The dotted keys in which two results of `resolved_data` describe different runs.
 
-    It is no change to give a value again that could not be saved, or a file's new place.
+    It is no change to give a value again that could not be saved, or a file's new place. If the
+    run's code is `recorded`, it is checked by that record, and the places of its files do not
+    count here.
     """
     old, new = flatten(before), flatten(after)
+    if recorded:
+        for keys in (old, new):
+            names = {key: value for key, value in keys.items() if not is_free(key.split("."))}
+            keys.update(moved.map_names(names, moved.without_place))
     unsaved = tuple(f"{key}." for key, value in old.items() if _is_unsaved(value))
     return [
         key

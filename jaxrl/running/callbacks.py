@@ -69,8 +69,12 @@ def offering(progress: Progress, policy: Callable[[int], Policy]) -> Iterator[No
 
 def callbacks_of(config: Config, given: Iterable[Any] | Callback = ()) -> list[Callback]:
     """Import and check the config's callbacks and the `given` ones, and list them in that order."""
-    more = [given] if callable(given) or isinstance(given, str) else given or ()
-    return [_checked(resolve(name, "callbacks")) for name in (*config.callbacks, *more)]
+    return [_checked(resolve(name, "callbacks")) for name in (*config.callbacks, *listed(given))]
+
+
+def listed(given: Iterable[Any] | Callback | None) -> list[Any]:
+    """The callbacks that a user has given, of which one alone needs no list."""
+    return [given] if callable(given) or isinstance(given, str) else list(given or ())
 
 
 def _checked(callback: Any) -> Callback:

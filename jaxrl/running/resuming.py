@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,15 +17,22 @@ import numpy as np
 from jaxrl.build.groups import settings_of
 from jaxrl.build.paths import Recorded
 from jaxrl.build.programs import MemberBatch
-from jaxrl.config.layers import ConfigLayer, flatten, merge
-from jaxrl.config.loading import Overrides, Source, load_layer, load_record
+from jaxrl.build.startup import before_own_agent
+from jaxrl.config import imports
+from jaxrl.config.kept import kept_code
+from jaxrl.config.layers import ConfigLayer, flatten, stack
+from jaxrl.config.loading import Overrides, Source, load_layer, load_record, override_layer
 from jaxrl.config.schema import Config, has_budget
+from jaxrl.config.secrets import masked
 from jaxrl.config.sections import Budget, RuntimeConfig
 from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import resolved_data, validate_with_sweep
-from jaxrl.config.values import Schedule, shown
+from jaxrl.config.values import Schedule, is_null, shown
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.ops import tables
+from jaxrl.running import code
 from jaxrl.running.history import MemberHistory
 from jaxrl.running.saved import Policies, unpack_envs
 from jaxrl.storage import documents, trees
@@ -35,45 +48,110 @@ _MAY_CHANGE = (
     "schedule_budget.",
     "log.",
     "checkpoint.",
-    "evaluate.episodes",
-    "evaluate.every_iterations",
+    "evaluate.",
     "tune",
     "callbacks",
     "env.workers",
     *(f"runtime.{key}" for key in RuntimeConfig.model_fields if key != "env_shards"),
 )
 _BUDGETS = tuple(Budget.model_fields)
+_LAYOUT = {
+    "members": "The groups of members",
+    "spec": "The env's spaces",
+    "parameters": "The shapes of the network",
+    "settings": "The agent's or the env's numeric settings",
+}
+ENVS, SCORES = "envs", "scores"  # the envs' states, and the returns of evaluations
 
 
 def continued(folder: RunFolder, source: Source, overrides: Overrides | None) -> Config:
-    """The config with which a run goes on. `fraction` schedules keep the budget that they had."""
-    old, layer = _stored_config(folder), load_layer(source, overrides)
-    if _is_edited(folder):
-        old = load_record(folder.config_lock)
-    stop, pinned = (layer.data.get(name) for name in ("stop", "schedule_budget"))
-    before = old.schedule_budget if has_budget(old.schedule_budget) else old.stop
+    """The config with which a run goes on."""
+    imports.renew()
+    stored, old = _stored_config(folder), _last_used(folder)
+    base, changes = load_layer(source), override_layer(overrides or {})
+    own = isinstance(source, str | os.PathLike) and Path(source).resolve() in (
+        folder.path.resolve(),
+        folder.config.resolve(),
+    )
+    layer = stack(code.with_edited_project(base, folder.path) if own else base, changes)
+    before_own_agent(layer)
+    inherited = own and stored.schedule_budget == old.schedule_budget
+    stated = "schedule_budget" in (changes if inherited else layer).data
+    new = validate_with_sweep(layer) if stated else _with_schedule_budget(folder, old, layer)
     swept = [key for key in _BUDGETS if f"stop.{key}" in old.sweep]
-    if (
-        has_budget(before)
-        and not swept
-        and isinstance(stop, dict)
-        and not (isinstance(pinned, dict) and any(pinned.values()))
-    ):
-        budget = {key: getattr(before, key) for key in _BUDGETS}
-        new = validate_with_sweep(
-            ConfigLayer(merge(layer.data, {"schedule_budget": budget}), layer.places)
-        )
-        if has_budget(old.schedule_budget) or any(
-            getattr(new.stop, key) != budget[key] for key in _BUDGETS
-        ):
-            return _checked(folder, old, new)
-    new = validate_with_sweep(layer)
     if swept and any(getattr(new.stop, key) != getattr(old.stop, key) for key in _BUDGETS):
         raise ConfigError(
             f"stop.{swept[0]}: this run sweeps its budget, so that cannot change. Start a new run "
             "with init_from."
         )
     return _checked(folder, old, new)
+
+
+def _with_schedule_budget(folder: RunFolder, old: Config, layer: ConfigLayer) -> Config:
+    """The config of a layer that gives no `schedule_budget`. The run keeps one that it had.
+
+    Earlier releases set that key when a run was extended. Where that stops all learning, it goes.
+    """
+
+    def referring_to(budget: Budget) -> Config:
+        given = {key: getattr(budget, key) for key in _BUDGETS}
+        return validate_with_sweep(layer._replace(data=layer.data | {"schedule_budget": given}))
+
+    if has_budget(old.schedule_budget):
+        new = referring_to(old.schedule_budget)
+        if kept_code(folder.path) or not _outlasts_its_rate(new):
+            return new
+        return referring_to(Budget())
+    stop = layer.data.get("stop")
+    open_ended = isinstance(stop, dict) and all(is_null(stop.get(key)) for key in _BUDGETS)
+    swept = any(f"stop.{key}" in old.sweep for key in _BUDGETS)
+    return referring_to(old.stop if open_ended and not swept else Budget())
+
+
+def _outlasts_its_rate(config: Config) -> bool:
+    """Whether a run goes on after a schedule in `fraction` has brought a learning rate to 0."""
+    unit, end = config.fraction_budget()
+    iterations, steps = config.iterations_of(config.stop) or 0, config.steps_per_iteration or 0
+    longer = end < (
+        iterations if unit == "iterations" else config.stop.env_steps or iterations * steps
+    )
+    return longer and any(
+        isinstance(rate, Schedule) and rate.unit == "fraction" and rate.knots[-1][1] == 0
+        for name, rate in config.settings.items()
+        if name.endswith("learning_rate")
+    )
+
+
+def _last_used(folder: RunFolder) -> Config:
+    return load_record(folder.config_lock if _is_edited(folder) else folder.config)
+
+
+def outdated(folder: RunFolder, config: Config, code_edited: bool) -> list[str]:
+    """What the run's checkpoints hold that is void under a new config or code.
+
+    Returns:
+        Any of `ENVS` and `SCORES`.
+    """
+    keys = changed_keys(resolved_data(_last_used(folder)), resolved_data(config), True)
+    keys = [key.removeprefix("sweep.") for key in keys]
+    if code_edited:
+        return [ENVS, SCORES]
+    others = ("evaluate.every_iterations", "evaluate.test_env")
+    return [SCORES] * any(k.startswith("evaluate.") and not k.startswith(others) for k in keys)
+
+
+def check_layout(folder: RunFolder, saved: Sequence[Any], now: Sequence[Any]) -> None:
+    """Raise unless the batches are those of `run.json`. Both are as `layout_of` returns them."""
+    for old, new in itertools.zip_longest(saved, json.loads(json.dumps(now)), fillvalue={}):
+        for key, what in _LAYOUT.items():
+            before, after = old.get(key), new.get(key)
+            if key == "spec":
+                before, after = EnvSpec.from_json(before), EnvSpec.from_json(after)
+            if before != after:
+                raise ConfigError(
+                    f"{what} differ from those in {folder.layout}. Restore the code that the run "
+                    "was started with, or start a new run."
+                )
 
 
 def _is_edited(folder: RunFolder) -> bool:
@@ -84,7 +162,7 @@ def _is_edited(folder: RunFolder) -> bool:
 
 def _stored_config(folder: RunFolder) -> Config:
     """`config.yaml`, unless an edit would make it misdescribe the saved policies."""
-    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.", "evaluate.")
+    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
     if _is_edited(folder) and (
         changes := _forbidden_changes(load_record(folder.config_lock), config, free)
     ):
@@ -96,19 +174,21 @@ def _stored_config(folder: RunFolder) -> Config:
     return config
 
 
-def _forbidden_changes(old: Config, new: Config, free: tuple[str, ...]) -> str:
+def _forbidden_changes(
+    old: Config, new: Config, free: tuple[str, ...], recorded: bool = False
+) -> str:
     """A line for each changed key, except for those that start with one of `free`."""
     data = resolved_data(old), resolved_data(new)
-    before, after = map(flatten, data)
+    before, after = masked([flatten(each) for each in data])
     return "".join(
         f"\n  {key}: {shown(before.get(key))} -> {shown(after.get(key))}"
-        for key in changed_keys(*data)
+        for key in changed_keys(*data, recorded)
         if not key.startswith(free)
     )
 
 
 def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
-    changes = _forbidden_changes(old, new, _MAY_CHANGE)
+    changes = _forbidden_changes(old, new, _MAY_CHANGE, bool(kept_code(folder.path)))
     if not changes and list(old.sweep) != list(new.sweep):
         raise ConfigError(
             f"sweep: its order numbers the members, and in {folder.path} it is "
@@ -175,12 +255,22 @@ def check_settings(batch: MemberBatch, checkpoint: Checkpoint) -> None:
 def restored(
     checkpoint: Checkpoint, batch: MemberBatch, hparams: HParams, warn: Callable[[str], None]
 ) -> tuple[State, MemberHistory]:
-    """A batch's state on this run's devices, with its Python envs as they were."""
+    """A batch's state on this run's devices, with its envs as they were unless they are void."""
     program, count = batch.program, len(batch.group.members)
     like, rows = (
         program.shapes(hparams),
         np.minimum(np.arange(program.population.padded), count - 1),
     )
+    void = checkpoint.manifest.get("outdated") or ()
+    history = MemberHistory.from_named(
+        checkpoint.arrays("ledger."), count, batch.actor.weight_shapes
+    )
+    if SCORES in void:
+        _score_again(history, checkpoint, batch, hparams, rows)
+    new_envs = None
+    if ENVS in void and isinstance(batch.group.env, JaxEnv):
+        like, new_envs = like._replace(envs=None), program.init(hparams).envs
+        program.close()  # this frees the rest of that state
 
     def place(spec: Any, wanted: Any, x: Any) -> Any:
         if isinstance(wanted, tables.HostTable):
@@ -196,11 +286,39 @@ def restored(
             "state", checkpoint.stored("state."), tables.contents(like), count
         )
         state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), like, stored)
-    history = MemberHistory.from_named(
-        checkpoint.arrays("ledger."), count, batch.actor.weight_shapes
-    )
+    state = trees.data_as_keys(state, like)
+    if new_envs is not None:
+        return state._replace(envs=new_envs), history
+    if ENVS in void:
+        return program.restore_envs(state, hparams, None, lambda _: None), history
     envs = unpack_envs(checkpoint.arrays("host."))
-    return program.restore_envs(trees.data_as_keys(state, like), hparams, envs, warn), history
+    return program.restore_envs(state, hparams, envs, warn), history
+
+
+def _score_again(
+    history: MemberHistory,
+    checkpoint: Checkpoint,
+    batch: MemberBatch,
+    hparams: HParams,
+    rows: np.ndarray,
+) -> None:
+    """Evaluate the best policies as this run now does, so that later ones are compared fairly.
+
+    `rows` gives the member for each row of the padded population.
+    """
+    program, evaluate = batch.program, batch.group.config.evaluate
+    history.evaluated[:], history.eval_return[:] = -1, np.nan
+    kept = np.isfinite(history.best_return)
+    if not (kept.any() and evaluate.episodes):
+        return
+    settings = checkpoint.arrays("policy.settings")["policy.settings"]
+    own = (history.best, np.maximum(history.best_iteration, 0).astype(np.int32), settings)
+    weights, iterations, values = program.population.place(jax.tree.map(lambda x: x[rows], own))
+    with contextlib.closing(program):  # some envs can be open only once
+        result = program.evaluate(
+            weights, hparams.seed, iterations, values, evaluate.episodes, evaluate.greedy
+        )
+    history.best_return[kept] = result.mean[: len(kept)][kept]
 
 
 def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
@@ -210,4 +328,11 @@ def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
         changes := _forbidden_changes(load_record(folder.config_lock), config, _MAY_CHANGE)
     ):
         warn(f"{folder.config} has been edited since training, and these edits apply:{changes}")
-    return Policies.in_folder(folder, config, layout, warn)
+
+    def as_trained() -> Config:
+        imports.renew()
+        layer = code.with_trained_networks(load_layer(folder.config), folder.path)
+        return validate_with_sweep(layer._replace(imports=False))
+
+    policies = Policies.in_folder(folder, config, layout, warn)
+    return dataclasses.replace(policies, as_trained=as_trained)

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.build.groups import EnvCache, first_bounds
+from jaxrl.build.groups import EnvCache
 from jaxrl.build.plan import parameter_shapes
 from jaxrl.build.programs import MemberBatch
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
-from jaxrl.core.actions import action_frame
-from jaxrl.core.spaces import EnvSpec, box_size
+from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learning.actor import NetworkActor
@@ -111,18 +110,6 @@ class SavedPolicy(NamedTuple):
         """Return a cache that builds envs which take this policy's actions as its own env did."""
         return EnvCache(self.spec.revision, self.rescaled)
 
-    def starting_weights(self, batch: MemberBatch) -> Weights:
-        """Return the weights for a new run, adjusted if that run rescales actions differently."""
-        weights, then, now = self.weights(batch.actor), self.spec.action, batch.actor.spec.action
-        if box_size(then) != box_size(now) or self.rescaled == getattr(now, "rescaled", False):
-            return weights
-        if self.rescaled:
-            assert self.bounds is not None
-            return batch.actor.remapped(weights, *action_frame(then, self.bounds))
-        centre, half = action_frame(now, first_bounds(batch.group.config.env, batch.group.env))
-        half = np.where(half > 0, half, 1)
-        return batch.actor.remapped(weights, -centre / half, 1 / half)
-
     def weights(self, actor: NetworkActor) -> Weights:
         """Return the weights, or raise if they do not fit the actor's network."""
         saved, wanted = self.layout["parameters"], parameter_shapes(actor.shapes)
@@ -143,11 +130,15 @@ class SavedPolicy(NamedTuple):
 
 @dataclasses.dataclass
 class Policies:
-    """A run's policies. `read(index)` gives one batch's arrays, or None if it has none yet."""
+    """A run's policies. `read(index)` gives one batch's arrays, or None if it has none yet.
+
+    `as_trained()` gives `config` with the code that the agent and the network had in training.
+    """
 
     config: Config
     layout: list[dict[str, Any]]
     read: Callable[[int], Arrays | None]
+    as_trained: Callable[[], Config] | None = None
 
     @classmethod
     def in_folder(
@@ -168,7 +159,7 @@ class Policies:
 
     @functools.cached_property
     def members(self) -> list[Member]:
-        return members(self.config)
+        return members(self.as_trained() if self.as_trained else self.config)
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[int, int]]:

@@ -18,9 +18,8 @@ from jaxrl.config.layers import ConfigLayer, flatten, merge
 from jaxrl.config.loading import Overrides, override_layer
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import config_warnings, located
+from jaxrl.config.validation import located
 from jaxrl.errors import ConfigError
-from jaxrl.running.display import Display
 from jaxrl.running.saved import Policies, SavedPolicy
 from jaxrl.training.setup import ENV_PARAM
 
@@ -44,8 +43,6 @@ def changed_members(policies: Policies, numbers: list[int], overrides: Overrides
     for member in (policies.members[number] for number in numbers):
         if id(member.config) not in configs:
             configs[id(member.config)] = _changed(member.config, change)
-    for text in config_warnings(next(iter(configs.values()))):
-        Display().warn(text)
     return [
         policies.members[n]._replace(config=configs[id(policies.members[n].config)])
         for n in numbers

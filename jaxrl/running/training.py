@@ -14,16 +14,21 @@ from jax.experimental import multihost_utils
 
 from jaxrl.build import runtime
 from jaxrl.build.explanation import explain
+from jaxrl.build.groups import configs_of
 from jaxrl.build.plan import make_plan
 from jaxrl.build.programs import Builder, MemberBatch
+from jaxrl.build.startup import load_to_run
+from jaxrl.config import imports
 from jaxrl.config.loading import Overrides, Source, load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
+from jaxrl.config.uses import Use, uses_of
 from jaxrl.config.validation import located
-from jaxrl.errors import ConfigError, JaxrlError, StorageError
-from jaxrl.running import resuming, saved
-from jaxrl.running.callbacks import Callback, callbacks_of
+from jaxrl.config.values import in_words
+from jaxrl.errors import JaxrlError, StorageError
+from jaxrl.running import code, resuming, saved
+from jaxrl.running.callbacks import Callback, callbacks_of, listed
 from jaxrl.running.context import RunContext
 from jaxrl.running.display import Display
 from jaxrl.running.driver import Driver, stop_rules
@@ -33,6 +38,11 @@ from jaxrl.running.warm_start import first_weights
 from jaxrl.storage import documents, files, table
 from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl.storage.folder import RunFolder
+
+_ACCEPT = (
+    "add --accept-edits (in Python, accept_edits=True) to go on with the new code and new envs; or "
+    "start a new run"
+)
 
 
 @dataclasses.dataclass
@@ -52,6 +62,7 @@ def run(
     folder: RunFolder | None,
     *,
     resume: bool = False,
+    accept_edits: bool = False,
     callbacks: Sequence[Callback | str] = (),
     progress: bool = True,
     interruption: Interruption | None = None,
@@ -63,6 +74,7 @@ def run(
         overrides: Keys to change in it.
         folder: Where the run is written, or None to keep it in memory.
         resume: Whether to continue the run that `folder` holds, if it holds one.
+        accept_edits: Whether to continue it although the user's code has changed.
         callbacks: Functions to call at each log point, after the config's own.
         progress: Whether to print the plan and the progress.
         interruption: The caller's record of signals, if it already listens for them.
@@ -71,30 +83,41 @@ def run(
     config = (
         resuming.continued(resumed, source, overrides)
         if resumed
-        else load_config(source, overrides)
+        else load_to_run(source, overrides)
     )
     if folder:
         folder.require_unused(resume)
     runtime.start(config.runtime)
     primary = jax.process_index() == 0
     display = Display(progress=progress and primary, warnings=primary)
-    with located(config), contextlib.ExitStack() as stack:
-        checked = callbacks_of(config, callbacks)
+    with located(config), imports.held(), contextlib.ExitStack() as stack:
+        callbacks = listed(callbacks)
+        checked, everyone = callbacks_of(config, callbacks), members(config)
         layout = documents.read(resumed.layout, documents.RunLayout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
-        batches = Builder(saved.envs_of(layout), paths).batches(members(config), starts)
+        batches = Builder(saved.envs_of(layout), paths).batches(everyone, starts)
+        named = [each for each in callbacks if isinstance(each, str)]
+        uses = uses_of([*configs_of(everyone), {"callbacks": named}]) if folder else {}
+        edited = code.edits(resumed.path, uses) if resumed else []
+        if resumed and not accept_edits:
+            code.refuse_edits(resumed.path, edited, _ACCEPT)
+        void = resuming.outdated(resumed, config, bool(edited)) if resumed else []
         if resumed and primary:
             stack.enter_context(resumed.locked())
         if resumed:
             table.check_log(resumed.metrics)
-        checkpoints = _checkpoints(resumed, batches, layout, display)
+        checkpoints = [
+            each and each.outdated(void) for each in _checkpoints(resumed, batches, layout, display)
+        ]
         weights = [
             None if c else first_weights(b, display.warn)
             for b, c in zip(batches, checkpoints, strict=True)
         ]
-        plan = make_plan(batches)
+        plan = make_plan(batches, (e for c in checkpoints if c for e in c.manifest["members"]))
         display.say(explain({**plan, "warnings": []}, short=True))
+        if edited:
+            display.say(f"Going on with new envs and the edited {in_words([*map(str, edited)])}.")
         for text in plan["warnings"][:12]:
             display.warn(text)
         if jax.process_count() > 1:
@@ -103,7 +126,9 @@ def run(
         if folder and primary:
             if not resumed:  # only now, so that bad input leaves no folder behind
                 stack.enter_context(folder.locked())
-            _write_start(folder, config, batches, resumed is not None)
+            for index in range(len(batches)) if void else ():
+                Checkpoints(folder.checkpoints(index)).outdate(void)
+            _write_start(folder, config, batches, uses, resumed is not None)
         interruption = Interruption() if interruption is None else interruption
         with interruption.listening():
             return train_batches(
@@ -117,12 +142,7 @@ def _checkpoints(
     """Return each batch's newest checkpoint or None, after checking that it can be resumed."""
     if folder is None:
         return [None] * len(batches)
-    if layout != saved.layout_of(batches):
-        raise ConfigError(
-            f"The env's spaces or the network differ from those in {folder.layout}. Restore the "
-            "code "
-            "that the run was started with, or start a new run."
-        )
+    resuming.check_layout(folder, layout, saved.layout_of(batches))
     found = []
     for index, batch in enumerate(batches):
         store = Checkpoints(folder.checkpoints(index))
@@ -137,11 +157,16 @@ def _checkpoints(
 
 
 def _write_start(
-    folder: RunFolder, config: Config, batches: list[MemberBatch], resumed: bool
+    folder: RunFolder,
+    config: Config,
+    batches: list[MemberBatch],
+    uses: dict[str, Use],
+    resumed: bool,
 ) -> None:
     if not resumed:
         folder.require_unused(False)  # again, now that no other process can start here
         files.write_json(folder.layout, {"groups": saved.layout_of(batches)})
+    code.keep(folder.path, uses)
     # How processes find each other belongs to one launch, not to the run.
     text = resolved_yaml(load_config(config, {"runtime.distributed": None})).encode()
     files.replace(folder.config, text)

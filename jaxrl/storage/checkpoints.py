@@ -8,7 +8,7 @@ import itertools
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,12 @@ class Checkpoint:
                     raise ValueError(f"{name} has changed")
             checkpoint.stored("")
         return checkpoint
+
+    def outdated(self, parts: Sequence[str]) -> Checkpoint:
+        """The same checkpoint with some parts marked as void. Its run is then not finished."""
+        parts = sorted({*parts, *self.manifest.get("outdated", ())})
+        marks = {"outdated": parts, "finished": None} if parts else {}
+        return Checkpoint(self.path, self.manifest | marks)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -112,6 +118,13 @@ class Checkpoints:
                 "copy, or move the checkpoints elsewhere to train these members from the start."
             )
         return None
+
+    def outdate(self, parts: Sequence[str]) -> None:
+        """Note `Checkpoint.outdated` in each checkpoint, for whichever process resumes from it."""
+        for path in self._numbered():
+            with contextlib.suppress(ConfigError):  # a damaged one is never resumed from
+                checkpoint = Checkpoint(path, documents.read(path / MANIFEST, documents.Manifest))
+                files.write_json(path / MANIFEST, checkpoint.outdated(parts).manifest)
 
     def set_aside_damaged(self) -> None:
         """So that they do not count among those that are kept. None is ever removed."""

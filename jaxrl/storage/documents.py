@@ -84,6 +84,7 @@ class Manifest(Summary):
     arrays: list[str]
     checksums: dict[str, int] = Field(min_length=1)
     amendment: str | None = None
+    outdated: list[str] = []
 
 
 class StudyMarker(BaseModel):

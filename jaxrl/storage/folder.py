@@ -20,6 +20,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.config_lock = self.path / "config.lock.yaml"  # the config as jaxrl last wrote it
         self.layout = self.path / "run.json"
+        self.code = self.path / "code.json"
         self.metrics = self.path / "metrics.csv"
         self.summary = self.path / "summary.json"
         if not self.holds_run:
@@ -105,9 +106,10 @@ class RunFolder:
         """Make room for a file that is made from this run, and must not replace a part of it."""
         refuse_url(path)
         target = path.resolve()
-        parts = (self.config, self.config_lock, self.layout, self.metrics, self.summary)
+        parts = (self.config, self.config_lock, self.layout, self.code, self.metrics, self.summary)
         own = [file.resolve() for file in parts]
-        if target in own or target.is_relative_to((self.path / "checkpoints").resolve()):
+        folders = [(self.path / name).resolve() for name in ("checkpoints", "code")]
+        if target in own or any(map(target.is_relative_to, folders)):
             raise ConfigError(f"{path} is part of the run. Choose another --out.")
         if os.path.isdir(target):
             raise ConfigError(f"{path} is a folder. Give --out a file name.")

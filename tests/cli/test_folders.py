@@ -99,11 +99,11 @@ def test_eval_names_the_edits_to_the_env_that_it_follows(cli, run):
     assert status == 0 and "env.max_episode_steps: null -> 2" in err
 
 
-def test_a_budget_that_is_raised_in_the_file_leaves_schedules_their_course(cli, run):
+def test_a_budget_that_is_raised_in_the_file_is_what_fractions_refer_to(cli, run):
     edit(run / "config.yaml", "iterations: 4", "iterations: 5")
     assert cli("resume", run).status == 0
     config = jaxrl.load(run).config
-    assert (config.stop.iterations, config.schedule_budget.iterations) == (5, 4)
+    assert (config.stop.iterations, config.schedule_budget.iterations) == (5, None)
 
 
 @pytest.mark.parametrize(

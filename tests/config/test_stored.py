@@ -159,11 +159,10 @@ def evaluate(capsys, folder, *overrides):
     return [member["mean_return"] for member in json.loads(out)["members"]] if out else None, err
 
 
-def test_eval_gets_a_swept_date_and_warns_of_its_overrides(project, capsys):
+def test_eval_gets_a_swept_date(project, capsys):
     sweep = {"sweep.env.kwargs.start": [DAY]}
     jaxrl.train(project / "a.toml", sweep, out=project / "run", progress=False)
-    returns, errors = evaluate(capsys, project / "run", "env.kwargs.flag=no")
-    assert returns == [31] and "env.kwargs.flag: no is passed on as text" in errors
+    assert evaluate(capsys, project / "run")[0] == [31]
 
 
 def test_a_run_with_a_table_opens_and_resumes_once_it_is_given(project, capsys):
@@ -185,7 +184,7 @@ def saved_in(project, **changes):
     return resolved_data(config)
 
 
-def test_paths_follow_a_moved_project(project):
+def test_paths_without_a_record_follow_a_moved_project(project):
     (project / "runs/first").mkdir(parents=True)
     (project / "parts").mkdir()
     for name in ("parts/net.py", "net.py"):
@@ -199,10 +198,14 @@ def test_paths_follow_a_moved_project(project):
         f"{moved}/parts/net.py:Net",
         f"{moved}/runs/first",
     )
-    assert (
-        f"calendar_env.py is gone, so {moved}/calendar_env.py is used" in config_warnings(config)[0]
-    )
     assert not changed_keys(before, resolved_data(config))
+
+
+def test_a_file_that_lay_above_the_project_is_not_taken_for_its_own(project):
+    before = saved_in(project)
+    project.with_name("calendar_env.py").touch()
+    (project / "calendar_env.py").unlink()
+    assert load_config(project / "runs/a").env.id == before["env"]["id"]
 
 
 def test_a_copy_of_a_file_is_no_change_but_other_code_is(project):

@@ -132,28 +132,34 @@ def test_a_run_saved_on_two_devices_goes_on_on_one(finished, copy):
         np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=name)
 
 
-def test_a_larger_budget_extends_a_run_and_schedules_keep_their_course(copy, capsys):
-    run = resume(copy, ["stop.iterations=6"])
-    assert "The learning rate is 0 from 4 of 6 iterations" in capsys.readouterr().err
-    assert run.metrics.query("member == 0").learning_rate.tolist() == pytest.approx(
-        [0.01, 0.0075, 0.005, 0.0025, 0, 0]
-    )
-    run = resume(copy, ["stop.iterations=8", "schedule_budget.iterations=8"])
-    assert run.metrics.query("member == 0").learning_rate.tolist()[-2:] == pytest.approx(
-        [0.0025, 0.00125]
-    )
-    assert (jaxrl.load(copy).config.stop.iterations, run.summary[1]["env_steps"]) == (8, 64)
+def test_fractions_refer_to_an_extended_budget_unless_another_is_given(copy):
+    resume(copy, ["stop.iterations=5"])
+    resume(copy, ["stop.iterations=6", "schedule_budget.iterations=10"])
+    run = resume(copy, ["stop.iterations=7"])
+    rates = run.metrics.query("member == 0").learning_rate.tolist()
+    assert rates == pytest.approx([0.01, 0.0075, 0.005, 0.0025, 0.002, 0.005, 0.004])
+    assert (jaxrl.load(copy).config.stop.iterations, run.summary[1]["env_steps"]) == (7, 56)
 
 
-def test_a_step_budget_that_cut_an_iteration_extends_exactly(tmp_path):
-    jaxrl.train(config_of("dqn", {"stop": {"iterations": None, "env_steps": 13}}), out=tmp_path)
+def test_the_best_policy_is_scored_again_when_the_evaluation_changes(tmp_path):
+    config = config_of("ppo", {"evaluate": {"every_iterations": 2, "episodes": 2}})
+    before = jaxrl.train(config, out=tmp_path, callbacks=[stop_at(2)]).summary[0]
+    shorter = {"evaluate": {"greedy": False, "env": {"max_episode_steps": 1}}}
+    after = resume(tmp_path, shorter).summary[0]
+    assert before["best_eval_return"] >= 5 and after["best_eval_return"] <= 2
+    assert resume(tmp_path, {"evaluate.env": {}}).summary[0]["eval_return"] >= 5  # once finished
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_step_budget_that_cut_an_iteration_extends_as_announced(tmp_path, capsys, name):
+    jaxrl.train(config_of(name, {"stop": {"iterations": None, "env_steps": 13}}), out=tmp_path)
+    capsys.readouterr()
     member = resume(tmp_path, {"stop.env_steps": 40}).summary[0]
-    assert (
-        member["env_steps"],
-        member["gradient_steps"],
-        member["target_updates"],
-        member["train_return"] >= 5,
-    ) == (40, 10, 6, True)
+    assert (member["iterations"], member["env_steps"], member["train_return"] >= 5) == (6, 40, True)
+    names = ["iterations", "env_steps", "gradient_steps", "samples_trained"]
+    announced = "".join(capsys.readouterr())
+    assert "exactly " + ", ".join(f"{member[key]} {key}" for key in names) in announced
+    assert name == "ppo" or (member["gradient_steps"], member["target_updates"]) == (10, 6)
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import pickle
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 from gymnasium.utils import EzPickle
 
+from jaxrl.config import imports
+from jaxrl.config.sources import files_of, homes_of
 from jaxrl.envs.construct import FAILURES
 
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
@@ -36,22 +40,27 @@ class _Pickler(cloudpickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, files: Sequence[ModuleType]) -> None:
         super().__init__(io.BytesIO(data))
-        self._files = files
+        self._files, self._present_name = files, functools.cache(self._look_up)
 
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except ModuleNotFoundError:
-            # A file's module is named after its path, which changes when the project moves.
-            outermost = name.partition(".")[0]
-            homes = [
+        return super().find_class(self._present_name(module, name.partition(".")[0]), name)
+
+    def _look_up(self, module: str, name: str) -> str:
+        """What the module that defined `name` is called now.
+
+        That depends on where the project lies, and on which others this process has imported.
+        """
+        if module.startswith(imports.FILE):
+            defining = [
                 file.__name__
                 for file in self._files
-                if getattr(vars(file).get(outermost), "__module__", None) == file.__name__
+                if getattr(vars(file).get(name), "__module__", None) == file.__name__
             ]
-            if len(homes) != 1:
-                raise
-            return super().find_class(homes[0], name)
+            return defining[0] if len(defining) == 1 else module
+        plain = module.partition(".")[2] if module.startswith(imports.FOLDER) else module
+        homes = [home for file in self._files for home in homes_of(Path(str(file.__file__)))]
+        homes += imports.working_homes(plain)
+        return imports.from_project(plain, homes).__name__ if files_of(plain, homes) else module
 
 
 def dumps(state: Any) -> bytes | None:
@@ -66,8 +75,8 @@ def dumps(state: Any) -> bytes | None:
 def loads(data: bytes, files: Sequence[ModuleType]) -> Any:
     """Unpickle `data`, or return None if that fails.
 
-    `files` are the modules that the config names by path. A class is looked up in them if the
-    project has moved since it was saved.
+    `files` are the modules that the config names by path. The user's classes are looked up in
+    them and in their projects, wherever those lay when `data` was saved.
     """
     with contextlib.suppress(*FAILURES):
         return _Unpickler(data, files).load()

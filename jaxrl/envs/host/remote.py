@@ -18,6 +18,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from jaxrl.config import imports
 from jaxrl.core.actions import rows_of
 from jaxrl.envs.construct import blame
 from jaxrl.envs.host.contract import Contract
@@ -91,7 +92,7 @@ class RemoteGroups:
         self.close = weakref.finalize(self, _end, self._workers)
         try:
             self._workers.extend(_Worker() for _ in orders)
-            self._call("build", orders)
+            self._call("build", [(imports.known, order) for order in orders])
         except BaseException:
             self.close()
             raise

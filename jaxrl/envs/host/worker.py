@@ -36,6 +36,7 @@ def _answer(connection: Connection) -> None:
     # These imports take a while, so they come after the signal handlers.
     import pickle
 
+    from jaxrl.config import imports
     from jaxrl.envs.construct import FAILURES
     from jaxrl.envs.host.contract import as_env_error
     from jaxrl.envs.host.group import EnvGroup
@@ -48,7 +49,8 @@ def _answer(connection: Connection) -> None:
                 return
             try:
                 if group is None:
-                    group, reply = EnvGroup.build(*pickle.loads(arguments)), None
+                    imports.adopt(arguments[0])
+                    group, reply = EnvGroup.build(*pickle.loads(arguments[1])), None
                 else:
                     reply = getattr(group, method)(*arguments)
             except FAILURES as error:
