@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl.api.settings import OpenSettings
+from jaxrl.build.config_checks import check_ahead
 from jaxrl.build.groups import CompileGroup, EnvCache, make_groups, with_every_param
 from jaxrl.build.idle_keys import idle_key_warnings
 from jaxrl.build.programs import Builder, MemberBatch
@@ -19,7 +20,7 @@ from jaxrl.build.totals import totals
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import config_warnings, located
+from jaxrl.config.validation import located
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.running.display import Display
@@ -231,10 +232,9 @@ def make(config: Source, overrides: Overrides | None = None) -> MemberProgram:
             have: Python envs, a population, several devices, or a clock.
     """
     loaded = load_config(config, overrides)
-    for text in config_warnings(loaded):
-        Display().warn(text)
     with located(loaded):
         _refuse_impure(loaded)
+        check_ahead(loaded)
         (group,) = make_groups(members(loaded), EnvCache())
         if not isinstance(group.env, JaxEnv):
             raise ConfigError(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.build import runtime
+from jaxrl.build.config_checks import check_ahead
 from jaxrl.build.groups import make_groups
 from jaxrl.build.idle_keys import idle_key_warnings
 from jaxrl.build.programs import Builder, MemberBatch, devices_for
@@ -78,6 +79,7 @@ class Trainer:
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
         self.config = load_to_run(config, overrides)
         runtime.start(self.config.runtime)
+        check_ahead(self.config)
         builder, self._batches = Builder(), list[MemberBatch]()
         with located(self.config):
             for group in make_groups(members(self.config), builder.envs):

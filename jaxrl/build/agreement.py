@@ -67,7 +67,7 @@ class _Array:
 
     def is_lost(self) -> np.ndarray:
         limit = _LOST * abs(self.expected).max() if self.tolerance else 0
-        return (self.spread > limit).any(-1)
+        return np.asarray((self.spread > limit).any(-1))
 
     def is_within(self, tolerances: float, spreads: float) -> np.ndarray:
         room = np.maximum(tolerances * self.tolerance * self.scale, spreads * _norm(self.spread))
@@ -90,7 +90,7 @@ def _leaves(findings: Findings) -> Iterator[tuple[str, str, Any, list[Any]]]:
         for name, tree in sorted(trees.items()):
             leaves = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if x.size]
             for path, x in leaves:
-                suffix = "".join(f".{jax.tree_util.keystr([key], simple=True)}" for key in path)
+                suffix = "".join(f".{jax.tree_util.keystr((key,), simple=True)}" for key in path)
                 yield field, name + suffix, x, [x for _, x in leaves]
 
 
@@ -118,7 +118,7 @@ def compare(calls: Iterable[Call]) -> Agreement:
     """Every case must be finite and roughly right, and most must be right within rounding."""
     close: dict[str, list[bool]] = {field: [] for field in _TOLERANCES}
     errors: dict[str, list[float]] = {field: [] for field in _TOLERANCES}
-    examples = {}
+    examples: dict[str, str] = {}
     for found, expected, shaken in calls:
         arrays = []
         for (field, name, x, _), (*_, y, tree) in zip(

@@ -28,6 +28,7 @@ import jax
 
 from jaxrl.build.agreement import compare
 from jaxrl.build.trials import KernelTrial
+from jaxrl.config import imports
 from jaxrl.errors import JaxrlError
 from jaxrl.kernels import KernelError
 from jaxrl.kernels.verdicts import PASSED, Verdict
@@ -136,7 +137,7 @@ def _supervise(
 
     done = {index for index, check in enumerate(checks) if check.outcome}
     try:
-        connection.send((dict(jax.config.values), plan, done))
+        connection.send((dict(jax.config.values), imports.known, plan, done))
         while connection.poll(seconds):
             match connection.recv():
                 case "refused", error:
@@ -166,7 +167,8 @@ def _supervise(
 def serve(descriptor: int) -> None:
     """The child's side of `run`."""
     connection = Connection(descriptor)
-    options, plan, done = connection.recv()
+    options, users_files, plan, done = connection.recv()
+    imports.adopt(users_files)
 
     def end_with_parent() -> None:
         connection.poll(None)
@@ -187,7 +189,8 @@ def serve(descriptor: int) -> None:
         programs = {i: compiled(trial, pool) for i, trial in trials.items()}
     for index, trial in trials.items():
         on_call = functools.partial(connection.send, ("running", index, jax.default_backend()))
-        *outcome, broken = judge(trial, *programs[index], on_call)
+        kernel, reference = programs[index]
+        *outcome, broken = judge(trial, kernel, reference, on_call)
         connection.send(("outcome", index, *outcome))
         if broken:
             break

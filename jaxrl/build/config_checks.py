@@ -52,8 +52,8 @@ def _plan(config: Config, anew: bool) -> list[tuple[Check, KernelTrial | None]]:
             raise kernels.KernelError(f"No kernel can be checked: {obstacle}.")
         for stage in paths.STAGES:
             if stage not in trials:
-                reason = declined.get(stage, paths.COVERED)
-                entries.append((Check(number, stage, outcome=reason), None))
+                why = declined.get(stage, paths.COVERED)
+                entries.append((Check(number, stage, outcome=why), None))
                 continue
             check, trial = check_process.planned(trials[stage], number)
             known = None if anew or not check.verdict else check.verdict.read()

@@ -64,7 +64,7 @@ def _counts(batches: Sequence[MemberBatch], saved: Mapping[int, Entry]) -> Count
 
     def counts(config: Config, skips_steps: bool) -> PlannedCounts:
         entry = min(entries[id(config)] or [{}], key=lambda each: each.get("iterations", 0))
-        done = PlannedCounts(*(entry.get(name) for name in PlannedCounts._fields[:-1]))
+        done = PlannedCounts(**{name: entry[name] for name in entry.keys() & PlannedCounts._fields})
         return totals(config, skips_steps, done if done.iterations else None)
 
     return counts

@@ -118,7 +118,7 @@ def _start(setup: TrainingSetup, case: Case) -> State:
     settings, action = setup.named(case.values), setup.rollout_shapes.action
     runner = RunnerState(first.obs, first.state, first.first, jnp.int32(1))
     draw = RandomDraws(None, key, tuple(env.reset(key, env_params(settings))))
-    blank = jnp.zeros(action.shape[2:], action.dtype)
+    blank: Any = jnp.zeros(action.shape[2:], action.dtype)
     after, _ = step_env(env, _GIVEN, False, runner, blank, draw, settings)
     number = jnp.arange(setup.num_envs) + jnp.int32(case.hparams.seed // 2)
     age = jnp.maximum(case.time_limit - 1 - number // 2 % _NEAR_THE_LIMIT, 0) * (number % 2 == 0)
@@ -148,13 +148,13 @@ def _rollouts(setup: TrainingSetup, case: Case) -> tuple[Findings, Any]:
         return after, ((envs, inputs, draws, rollout), (after, rollout, info))
 
     rounds = jnp.arange(-(-_FEWEST_STEPS // setup.steps))
-    _, (record, played) = lax.scan(one_round, state.envs, rounds)
-    return _of_play(setup, *played, played[1].valid), record
+    _, (record, (after, rollout, info)) = lax.scan(one_round, state.envs, rounds)
+    return _of_play(setup, after, rollout, info, rollout.valid), record
 
 
 def _follow_rollouts(setup: TrainingSetup, case: Case, record: Any, shake: Array) -> Findings:
-    played = jax.vmap(functools.partial(_follow, setup, case.weights, shake))(*record)
-    return _of_play(setup, *played, record[-1].valid)
+    envs, rollout, info = jax.vmap(functools.partial(_follow, setup, case.weights, shake))(*record)
+    return _of_play(setup, envs, rollout, info, record[-1].valid)
 
 
 def _follow(
@@ -172,7 +172,7 @@ def _follow(
     forward = actor.bind(weights)
     take = functools.partial(step_env, env, _GIVEN, bool(setup.episodes_per_env), settings=settings)
 
-    def step(loop: tuple[RunnerState, Array], given: tuple[RandomDraws, Rollout]) -> Any:
+    def step(loop: tuple[RunnerState, Array], given: tuple[RandomDraws, Any]) -> Any:
         (runners, carry), (draw, own) = loop, given
         outputs, after = forward(own.obs, own.first, own.carry)
         action = jax.vmap(actor.choose, (0, 0, 0, None))(outputs, own.obs, draw.noise, settings)
@@ -298,9 +298,10 @@ def _of_block(
     learned["loss terms"] = list(_where_valid(planned.inputs.active, sums.terms).T)
     episodes = {"returns": played.returns, "lengths": played.lengths}
     totals = jax.tree.map(lambda x: x.sum(0), _where_valid(planned.inputs.active, episodes))
-    one_round = jax.tree.map(lambda x: x[None], (envs, *merge_axes((rollouts, info)), totals))
-    findings = _of_play(setup, *one_round[:3], one_round[1].valid)
-    return findings._replace(learned=learned, final=findings.final | one_round[3])
+    one_round = envs, *merge_axes((rollouts, info)), totals
+    envs, rollout, info, totals = jax.tree.map(lambda x: x[None], one_round)
+    findings = _of_play(setup, envs, rollout, info, rollout.valid)
+    return findings._replace(learned=learned, final=findings.final | totals)
 
 
 VALUES, LEARNING = Stage(_values), Stage(_learning)

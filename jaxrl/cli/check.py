@@ -18,9 +18,9 @@ def check(
 
         return check_process.serve(serve)
 
-    from jaxrl.config.loading import load_config
+    from jaxrl.build.startup import load_to_run
 
-    loaded = load_config(config, overrides)
+    loaded = load_to_run(config, overrides, join=False)
 
     from jaxrl.build import runtime
     from jaxrl.build.config_checks import check_anew

@@ -10,6 +10,7 @@ def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson
     loaded = load_to_run(config, overrides, join=False)
 
     from jaxrl.build import explanation, runtime
+    from jaxrl.build.config_checks import check_ahead
     from jaxrl.build.plan import make_plan
     from jaxrl.build.programs import Builder
     from jaxrl.config.sweeps import members
@@ -18,6 +19,7 @@ def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson
     from jaxrl.storage.files import json_text
 
     runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
+    check_ahead(loaded)
     with located(loaded):
         callbacks_of(loaded)
         plan = make_plan(Builder().batches(members(loaded)))

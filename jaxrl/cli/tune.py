@@ -13,9 +13,10 @@ from jaxrl.storage.folder import RunFolder
 
 def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = None) -> None:
     """Search tune.space for the best settings. The same command with the same DIR continues."""
-    from jaxrl.config.loading import load_config
+    from jaxrl.build.startup import load_to_run
 
-    loaded, folder = load_config(config, overrides), RunFolder(out or new_folder(config))
+    loaded = load_to_run(config, overrides, join=False)
+    folder = RunFolder(out or new_folder(config))
     if importlib.util.find_spec("optuna") is None:
         raise ConfigError(
             'tune needs Optuna. Install the extra: pip install ".[tune]" in a clone of jaxrl.'

@@ -7,7 +7,7 @@ be given the text.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 # How much of Europe writes thousands.
@@ -22,28 +22,6 @@ _MEANT = {
 }
 
 
-class AmbiguousValue:
-    """Unless `anywhere` is set, `warning` holds only for values that no schema reads."""
-
-    plain: type
-    warning: str
-    anywhere: bool
-
-
-class _Text(AmbiguousValue, str):
-    plain = str
-
-
-def mark_ambiguous(value: str, warning: str, *, anywhere: bool = False) -> Any:
-    marked = _Text(value)
-    marked.warning, marked.anywhere = warning, anywhere
-    return marked
-
-
-def read_word(word: str) -> str:
-    return mark_ambiguous(word, "") if doubt_about(word) else word
-
-
 class DottedNumber(float):
     """A number such as 500.000, whose point may mark thousands. A key for a count refuses it."""
 
@@ -56,8 +34,6 @@ def unmarked(value: Any) -> Any:
         return {unmarked(key): unmarked(item) for key, item in value.items()}
     if isinstance(value, list):
         return [unmarked(item) for item in value]
-    if isinstance(value, AmbiguousValue):
-        return value.plain(value)
     return float(value) if isinstance(value, DottedNumber) else value
 
 
@@ -103,15 +79,3 @@ def doubt_about(word: str) -> str | None:
 def is_free(path: Sequence[str]) -> bool:
     """Whether a value under these keys goes to the user's own code."""
     return any(name in path for name in ("kwargs", "core_kwargs", "params"))
-
-
-def ambiguities_in(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, AmbiguousValue]]:
-    """The values of a config's data that deserve their warning, each with its dotted key."""
-    if isinstance(data, Mapping):
-        for key, value in data.items():
-            yield from ambiguities_in(value, (*path, *str(key).split(".")))
-    elif isinstance(data, list):
-        for value in data:
-            yield from ambiguities_in(value, path)
-    elif isinstance(data, AmbiguousValue) and (data.anywhere or is_free(path)):
-        yield ".".join(path), data

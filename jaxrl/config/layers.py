@@ -8,7 +8,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl.config.ambiguity import AmbiguousValue, mark_ambiguous
 from jaxrl.config.bounds import MAX_DEPTH, MAX_DIGITS, MAX_KEY, MAX_SIZE, size_of, too_deep
 from jaxrl.config.files import preset_folder
 from jaxrl.config.names import names_file
@@ -174,8 +173,6 @@ def _as_env(path: KeyPath) -> KeyPath:
 
 
 def _anchored(path: str, folder: Path) -> str:
-    if isinstance(path, AmbiguousValue):  # it was followed to its new place
-        return path
     try:
         beside = folder / Path(path).expanduser()
         return str((beside if beside.exists() else Path(path).expanduser()).resolve())
@@ -196,11 +193,8 @@ def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     if not names_file(value) or not (key in _NAMES or isinstance(value, Imported)):
         return value
     file, _, name = value.strip().rpartition(":")
-    named = f"{(changed := change(file))}:{name}"
-    if isinstance(value, Imported):
-        return Imported(named)
-    marked = next((x for x in (changed, value) if isinstance(x, AmbiguousValue)), None)
-    return mark_ambiguous(named, marked.warning, anywhere=True) if marked else named
+    named = f"{change(file)}:{name}"
+    return Imported(named) if isinstance(value, Imported) else named
 
 
 def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:

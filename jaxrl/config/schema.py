@@ -59,8 +59,7 @@ class Config(Section):
     collect: CollectConfig = CollectConfig()
     stop: StopConfig = StopConfig()
     schedule_budget: Budget = Budget()
-    """The budget that `fraction` schedules refer to, if not that of `stop`. Extending a run sets
-    it, so that schedules keep their course."""
+    """The budget that `fraction` schedules refer to, if not that of `stop`."""
     init_from: OptionalInitFrom = None
     """A run folder, or the keys below, whose weights and normalisers start this run."""
     seed: Annotated[int, count(0, 2**31 - 1)] = 0

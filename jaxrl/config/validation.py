@@ -9,10 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxrl.config.agents import AgentConfig
-from jaxrl.config.ambiguity import ambiguities_in
 from jaxrl.config.definitions import section_for
 from jaxrl.config.hints import foreign_value, unknown_key
-from jaxrl.config.layers import ConfigLayer, culprit_of, place_of
+from jaxrl.config.layers import ConfigLayer, culprit_of
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Conflict
 from jaxrl.config.values import shown
@@ -61,15 +60,6 @@ def _describe(problem: Mapping[str, Any], layer: ConfigLayer) -> tuple[str, str]
     if isinstance(cause, Conflict):
         return f"{key}.{cause.key}".lstrip("."), str(cause)
     return key, str(cause or problem["msg"])
-
-
-def config_warnings(config: Config) -> list[str]:
-    """Warnings about values, also swept ones, that may not be what the user meant to write."""
-    found = {id(value): (key, value.warning) for key, value in ambiguities_in(config._given)}
-    lines = (
-        f"{place_of(config._places, key)}: {key}: {warning}" for key, warning in found.values()
-    )
-    return list(dict.fromkeys(lines))[:_MAX_PROBLEMS]
 
 
 @contextmanager

@@ -39,7 +39,9 @@ class Dataflow:
         state = jax.eval_shape(lambda key: simulator.reset(key, params)[1], key)
         traced, results = jax.make_jaxpr(step, return_shape=True)(state, key)
         self.leaves, self._jaxpr = by_path(state), traced.jaxpr
-        self._numbers = jax.tree.structure(results).unflatten(range(len(traced.out_avals)))
+        self._numbers = jax.tree.unflatten(
+            jax.tree.structure(results), range(len(traced.out_avals))
+        )
 
     def sources(self, pick: Callable[[SimulatorStep], Any]) -> list[str]:
         """List the paths of the state that reach what `pick` takes from a step's results."""

@@ -24,6 +24,10 @@ _FIXES = {
     Fault.REWARD: "Check the env's rewards",
     Fault.LOSS: "Lower agent.learning_rate or agent.reward_scale, or set agent.max_grad_norm",
 }
+_OVERFLOW = (
+    " This run's kernels multiply in float16, which overflows at 65,504. To rule that out, set "
+    "runtime.kernels=off."
+)
 
 
 def scale_alerts(
@@ -109,8 +113,9 @@ def divergence_alerts(
         fault = Fault(after.fault[i])
         size = max(float(np.abs(np.float32(leaf[i])).max(initial=0)) for leaf in seen)
         advice = size_advice(size, normalized) if fault == Fault.LOSS else None
+        in_float16 = any(path.language for path in batch.kernels.paths.values())
         yield (
             f"Member {members[i].number} diverged in iteration {after.iteration[i] + 1:,}: a "
             f"non-finite {fault.name.lower()}. It stops with its last good weights. "
-            f"{advice or f'{_FIXES[fault]}.'}"
+            f"{advice or f'{_FIXES[fault]}.'}{_OVERFLOW if in_float16 else ''}"
         )

@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -142,7 +142,8 @@ def outdated(folder: RunFolder, config: Config, code_edited: bool) -> list[str]:
 
 def check_layout(folder: RunFolder, saved: Sequence[Any], now: Sequence[Any]) -> None:
     """Raise unless the batches are those of `run.json`. Both are as `layout_of` returns them."""
-    for old, new in itertools.zip_longest(saved, json.loads(json.dumps(now)), fillvalue={}):
+    none: Any = {}
+    for old, new in itertools.zip_longest(saved, json.loads(json.dumps(now)), fillvalue=none):
         for key, what in _LAYOUT.items():
             before, after = old.get(key), new.get(key)
             if key == "spec":
@@ -269,7 +270,7 @@ def restored(
         _score_again(history, checkpoint, batch, hparams, rows)
     new_envs = None
     if ENVS in void and isinstance(batch.group.env, JaxEnv):
-        like, new_envs = like._replace(envs=None), program.init(hparams).envs
+        like, new_envs = like._replace(envs=cast(Any, None)), program.init(hparams).envs
         program.close()  # this frees the rest of that state
 
     def place(spec: Any, wanted: Any, x: Any) -> Any:

@@ -13,6 +13,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from jaxrl.build import runtime
+from jaxrl.build.config_checks import check_ahead
 from jaxrl.build.explanation import explain
 from jaxrl.build.groups import configs_of
 from jaxrl.build.plan import make_plan
@@ -88,6 +89,7 @@ def run(
     if folder:
         folder.require_unused(resume)
     runtime.start(config.runtime)
+    check_ahead(config)
     primary = jax.process_index() == 0
     display = Display(progress=progress and primary, warnings=primary)
     with located(config), imports.held(), contextlib.ExitStack() as stack:

@@ -15,18 +15,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxrl.build import runtime
+from jaxrl.build.config_checks import check_ahead
 from jaxrl.build.explanation import describe_search
 from jaxrl.build.groups import CompileGroup, make_groups
 from jaxrl.build.programs import Builder, MemberBatch
+from jaxrl.config import imports
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import config_warnings, located
+from jaxrl.config.validation import located
 from jaxrl.config.values import in_words, values_of
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.running import training
+from jaxrl.running import code, training
 from jaxrl.running.callbacks import callbacks_of
 from jaxrl.running.display import Display
 from jaxrl.running.signals import Interruption
@@ -179,10 +181,9 @@ class Search:
 def tune(config: Config, folder: RunFolder) -> Result:
     """Run or continue the search in `folder`, then train the best trial on new seeds."""
     interruption = Interruption()
-    with located(config), interruption.listening():
-        for text in config_warnings(config):
-            Display().warn(text)
+    with located(config), imports.held(), interruption.listening():
         runtime.start(config.runtime.model_copy(update={"distributed": None}))  # refused below
+        check_ahead(config)
         builder = Builder()
         space = SearchSpace(config, builder.envs)
         callbacks_of(config)  # the winner's run is too late to find a mistake
@@ -195,6 +196,7 @@ def tune(config: Config, folder: RunFolder) -> Result:
                 f"{folder.path} is not empty and holds no study. Choose another --out."
             )
         with folder.locked():
+            code.hold_study(folder.path, config)
             study, began = Study(space, folder), time.perf_counter()
             search = Search(space, study, builder, interruption)
             search.run()

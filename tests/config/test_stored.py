@@ -18,7 +18,6 @@ from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.objects import usable
 from jaxrl.config.stored import changed_keys, usable_env
 from jaxrl.config.sweeps import members, resolved_data
-from jaxrl.config.validation import config_warnings
 
 DAY = datetime.date(2020, 1, 31)
 ENV = """
@@ -81,9 +80,7 @@ def test_an_argument_survives(read, value):
     again = read(resolved_yaml(config))
     assert repr(usable_env(again.env).kwargs["x"]) == repr(value)
     assert resolved_yaml(again) == resolved_yaml(config)
-    assert not changed_keys(resolved_data(again), resolved_data(config)) and not config_warnings(
-        again
-    )
+    assert not changed_keys(resolved_data(again), resolved_data(config))
 
 
 def test_an_enum_and_a_jax_array_survive(read):

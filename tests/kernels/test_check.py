@@ -18,7 +18,9 @@ from tests.probes import config_for
 CARTPOLE = {"env": {"id": "CartPole-v1", "params": None}}
 CONFIGS = {
     "cartpole": lambda: load_config("ppo_cartpole", {"network.hidden": [16]}),
-    "wide": lambda: config_for("ppo", CARTPOLE | {"network.hidden": [72], "agent.num_minibatches": 1}),
+    "wide": lambda: config_for(
+        "ppo", CARTPOLE | {"network.hidden": [72], "agent.num_minibatches": 1}
+    ),
     "gru": lambda: config_for("ppo", CARTPOLE | {"network.core": "gru"}),
     "dqn": lambda: config_for("dqn", CARTPOLE),
     "chaos": lambda: load_config(

@@ -14,7 +14,7 @@ from jaxrl.training.population import Population
 from jaxrl.training.program import Program
 from tests.probes import config_for
 
-# What every back end's compiler takes. Anything else, such as LAPACK or a kernel, is one back end's.
+# What every back end's compiler takes. Any other call, such as LAPACK's or a kernel, is not.
 PORTABLE = {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"}
 PORTABLE |= {"Qr", "ProductOfElementaryHouseholderReflectors"}
 MORE = {

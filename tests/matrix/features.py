@@ -1,0 +1,236 @@
+"""Every feature that a config can turn on, with its keys and what it can be combined with.
+
+A new config key must join a feature here, or `test_matrix.py` fails.
+"""
+
+from tests.matrix.pairs import Feature, with_options
+
+TASKS = "tests.matrix.tasks"
+DECAY = {"unit": "fraction", "linear": {0: 0.01, 1: 0.001}}
+EPOCHS = {"epochs": 2, "num_minibatches": 2}
+REPLAY = {
+    "replay_capacity": 14,
+    "batch_size": 4,
+    "warmup_env_steps": 4,
+    "env_steps_per_update": 3,
+    "target_every_env_steps": 5,
+    "target_tau": 0.5,
+}
+CRITICS = {"critic_learning_rate": 0.02, "num_critics": 2, "actor_every_updates": 3}
+
+# Sets of features, of which a case must have one if a `Feature` needs the set.
+JAX, BOXES, CHOICES = "gymnax|brax", "box|dict actions", "discrete|multi-discrete"
+IN_EPOCHS, WITH_REPLAY, WITH_CRITIC = "ppo|pqn|own agent", "dqn|sac|td3", "ppo|sac|td3"
+CORES, IMAGES = "gru|lstm|own cell", "image|dict"
+
+
+def agent(name, needs, **keys):
+    return Feature({"agent": {"name": name, **keys}}, needs)
+
+
+# A case has one feature of each of these kinds.
+KINDS = [
+    {
+        "gymnax": Feature({"env.id": f"{TASKS}:Gymnax"}),
+        "brax": Feature({"env.id": f"{TASKS}:Brax", "env.kwargs.action": "unit box"}, "box"),
+        "python": Feature({"env.id": f"{TASKS}:Python"}),
+        "vector": Feature({"env.id": f"{TASKS}:vector"}),
+    },
+    {
+        "flat": Feature({"env.kwargs.obs": "flat"}),
+        "image": Feature({"env.kwargs.obs": "image", "network.scale_images": True}),
+        "dict": Feature({"env.kwargs.obs": "dict"}),
+        "masked": Feature(
+            {"env.kwargs.obs": "masked", "env.use_action_mask": True}, f"{CHOICES}|dict actions"
+        ),
+    },
+    {
+        name: Feature({"env.kwargs.action": name})
+        for name in ("discrete", "multi-discrete", "box", "dict actions")
+    },
+    {
+        "ppo": agent(
+            "ppo",
+            "",
+            **EPOCHS,
+            **{"gae_lambda": 0.8, "clip_range": 0.3, "clip_value": False, "entropy_coef": 0.02},
+            **{"value_coef": 0.4, "normalize_advantages": True},
+        ),
+        "dqn": agent("dqn", CHOICES, **REPLAY, epsilon=0.3, double=True, loss="huber"),
+        "pqn": agent("pqn", CHOICES, **EPOCHS, q_lambda=0.5),
+        "sac": agent("sac", "box", **REPLAY, **CRITICS, target_entropy=-2, random_warmup=True),
+        "td3": agent(
+            "td3",
+            "box",
+            **REPLAY,
+            **CRITICS,
+            **{"exploration_noise": 0.2, "target_noise": 0.1, "target_noise_clip": 0.3},
+        ),
+        "own agent": agent("tests.extend.agents:Reinforce", CHOICES, **EPOCHS),
+    },
+    {
+        "no core": Feature({}),
+        "gru": Feature({"network": {"core": "gru", "core_size": 4}, "agent.sequence_length": 3}),
+        "lstm": Feature({"network": {"core": "lstm", "core_size": 3}, "agent.sequence_length": 2}),
+        "own cell": Feature(
+            {
+                "network": {"core": f"{TASKS}:Cell", "core_size": 3, "core_kwargs": {"start": 0.5}},
+                "agent.sequence_length": 2,
+            }
+        ),
+    },
+    {
+        "mlp": Feature({"network.torso": "mlp"}),
+        "cnn": Feature(
+            {
+                "network": {"torso": "cnn", "channels": [2], "kernel_sizes": [2], "strides": [2]},
+                "network.image_layout": "auto",
+            },
+            IMAGES,
+        ),
+        "own torso": Feature({"network": {"torso": f"{TASKS}:Torso", "kwargs": {"width": 5}}}),
+    },
+]
+
+# It has any number of these.
+OPTIONS = {
+    "env params": Feature(
+        {"env.params.pay": {"unit": "iterations", "step": {0: 3, 1: 1}}}, "gymnax"
+    ),
+    "random params": Feature(
+        {"env.randomize.start": {"uniform": [0, 1]}, "evaluate.env.randomize": False}, "gymnax"
+    ),
+    "random physics": Feature(
+        {"env.randomize": "tests.envs.brax_envs:draw_pay", "evaluate.env.randomize": False}, "brax"
+    ),
+    "action repeat": Feature({"env.action_repeat": 2}, "gymnax|brax|python"),
+    "time limit": Feature({"env.max_episode_steps": 2, "env.time_limit_is_terminal": False}),
+    "wrapper": Feature({"env.wrappers": [{"id": f"{TASKS}:scaled", "kwargs": {"factor": 2}}]}),
+    "frame stack": Feature({"env.frame_stack": 2}),
+    "logged info": Feature({"env.log_info": ["x"], "log.tensorboard": True}),
+    "workers": Feature({"env.workers": 1}, "python"),
+    "optimiser": Feature({"agent.optimizer": {"id": "adamw", "kwargs": {"weight_decay": 0.1}}}),
+    "extra loss": Feature({"agent.extra_loss": f"{TASKS}:penalty"}),
+    "normalised observations": Feature({"agent.normalize_observations": True}),
+    "normalised rewards": Feature({"agent.normalize_rewards": True}, IN_EPOCHS),
+    "ordered minibatches": Feature({"agent": {"minibatch_size": 6, "shuffle": False}}, IN_EPOCHS),
+    "varying epochs": Feature(
+        {"agent.epochs": {"unit": "iterations", "step": {0: 1, 3: 2}}}, IN_EPOCHS
+    ),
+    "limits on the KL": Feature({"agent": {"target_kl": 1e-3, "adaptive_kl": 1e-3}}, "ppo"),
+    "squashed policy": Feature(
+        {"agent": {"squash": True, "state_dependent_std": True, "initial_log_std": -0.5}},
+        f"ppo, {BOXES}",
+    ),
+    "n-step": Feature({"agent": {"n_step": 2, "replay_episodes": 14}}, WITH_REPLAY),
+    "priorities": Feature(
+        {"agent": {"prioritized": True, "priority_alpha": 0.5, "priority_beta": 0.6}}, WITH_REPLAY
+    ),
+    "burn-in": Feature({"agent.burn_in": 1}, f"{WITH_REPLAY}, {CORES}"),
+    "dueling": Feature({"agent.dueling": True}, "dqn"),
+    "atoms": Feature(
+        {"agent": {"distribution": "categorical", "num_atoms": 5, "value_range": [-40, 0]}},
+        WITH_REPLAY,
+    ),
+    "quantiles": Feature(
+        {"agent": {"distribution": "quantile", "num_atoms": 3}}, WITH_REPLAY, "atoms"
+    ),
+    "layer norm": Feature({"network": {"layer_norm": True, "activation": "relu"}}),
+    "bfloat16": Feature({"network.dtype": "bfloat16"}),
+    "layers in the heads": Feature({"network.head_hidden": [3]}),
+    "shared torso": Feature({"network.shared": True}, "ppo"),
+    "privileged critic": Feature(
+        {
+            "network.actor_inputs": ["image"],
+            "network": {"critic_inputs": ["image", "state"], "critic_hidden": [3]},
+        },
+        f"{WITH_CRITIC}, dict",
+        "shared torso",
+    ),
+    "whole episodes": Feature(
+        {"collect.episodes_per_env": 1, "env.max_episode_steps": 2},
+        f"{IN_EPOCHS}, gymnax|brax|python",
+    ),
+    "short last iteration": Feature(
+        {"stop.env_steps": 30, "schedule_budget.env_steps": 40}, "", "whole episodes"
+    ),
+    "other stops": Feature(
+        {
+            "stop": {"episodes": 999, "mean_return": 1, "seconds": 999},
+            "schedule_budget.iterations": 6,
+        }
+    ),
+    "sweep": Feature({"sweep": {"agent.gamma": [0.5, 0.8]}}),
+    "batches": Feature({"runtime.members_per_batch": 1}, "", "pbt"),
+    "pbt": Feature(
+        {
+            "pbt": {"every_iterations": 1, "fraction": 0.5, "perturb": 0.2},
+            "pbt.space": {"agent.max_grad_norm": {"low": 0.1, "high": 0.9}},
+        },
+        IN_EPOCHS,
+    ),
+    "callback": Feature({"callbacks": [f"{TASKS}:look_at_the_policy"]}),
+    "periodic evaluation": Feature(
+        {"evaluate.every_iterations": 1, "checkpoint.every_seconds": 99}
+    ),
+    "sampled evaluation": Feature({"evaluate.greedy": False}),
+    "test env": Feature({"evaluate.test_env": {"kwargs": {"noise": 0.0}}}),
+    "W&B": Feature({"log.wandb": {"mode": "disabled", "project": "matrix", "entity": "jaxrl"}}),
+    "env shards": Feature({"runtime": {"env_shards": 2, "devices": 2}}, JAX),
+    "kernels": Feature(
+        {"runtime.kernels": "on"},
+        "mlp, ppo|dqn|pqn|own agent, no core|gru|lstm",
+        "bfloat16|privileged critic",
+    ),
+}
+COMMON = {
+    "env.kwargs.noise": 0.5,
+    "agent": {"learning_rate": DECAY, "gamma": 0.9, "max_grad_norm": 0.7, "adam_epsilon": 1e-6},
+    "agent.reward_scale": 0.5,
+    "network.hidden": [6],
+    "collect": {"num_envs": 2, "steps_per_env": 4},
+    "stop.iterations": 4,
+    "seed": 3,
+    "num_seeds": 2,
+    "evaluate": {"episodes": 2, "env.kwargs.noise": 0.0},
+    "log.every_iterations": 1,
+    "checkpoint": {"keep": 1, "every_iterations": 3},
+    "runtime.compile_cache": True,
+}
+FEATURES = {name: each for kind in (*KINDS[1:], KINDS[0], OPTIONS) for name, each in kind.items()}
+# Between them, these have every possible pair. `test_matrix.py` names any that a new feature lacks.
+BASES = [
+    "gymnax, flat, dict actions, ppo, no core, mlp",
+    "gymnax, dict, multi-discrete, ppo, no core, mlp",
+    "gymnax, dict, multi-discrete, ppo, no core, mlp",
+    "brax, image, box, ppo, lstm, mlp",
+    "python, dict, discrete, ppo, gru, cnn",
+    "python, image, dict actions, ppo, lstm, cnn",
+    "python, dict, dict actions, ppo, own cell, cnn",
+    "python, dict, discrete, ppo, own cell, cnn",
+    "vector, masked, dict actions, ppo, gru, own torso",
+    "gymnax, masked, discrete, dqn, own cell, mlp",
+    "python, dict, multi-discrete, dqn, gru, own torso",
+    "python, flat, discrete, dqn, lstm, mlp",
+    "python, masked, discrete, dqn, lstm, mlp",
+    "vector, image, discrete, dqn, no core, cnn",
+    "vector, dict, multi-discrete, dqn, lstm, mlp",
+    "gymnax, image, multi-discrete, pqn, own cell, cnn",
+    "python, dict, discrete, pqn, lstm, own torso",
+    "vector, flat, multi-discrete, pqn, gru, mlp",
+    "vector, masked, discrete, pqn, no core, mlp",
+    "gymnax, image, box, sac, gru, mlp",
+    "brax, dict, box, sac, own cell, own torso",
+    "brax, flat, box, sac, no core, mlp",
+    "python, dict, box, sac, lstm, cnn",
+    "vector, dict, box, sac, lstm, mlp",
+    "gymnax, dict, box, td3, lstm, own torso",
+    "brax, dict, box, td3, gru, cnn",
+    "python, image, box, td3, no core, own torso",
+    "vector, flat, box, td3, own cell, mlp",
+    "gymnax, dict, multi-discrete, own agent, no core, cnn",
+    "gymnax, image, discrete, own agent, own cell, mlp",
+    "python, masked, multi-discrete, own agent, lstm, mlp",
+    "vector, flat, discrete, own agent, gru, own torso",
+]
+CASES = with_options([{*base.split(", ")} for base in BASES], OPTIONS)

@@ -1,0 +1,206 @@
+"""Every feature beside every other, through train, stop, resume, eval, export and `init_from`."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+
+import jaxrl
+from jaxrl.cli import main
+from jaxrl.config.definitions import built_in_sections
+from jaxrl.config.hints import subsection
+from jaxrl.config.layers import flatten, stack
+from jaxrl.config.loading import load_layer, override_layer
+from jaxrl.config.schema import Config
+from tests.compiler import users_environment
+from tests.matrix import pairs, tasks
+from tests.matrix.features import CASES, COMMON, FEATURES, KINDS, OPTIONS
+from tests.running.helpers import ROOT, assert_same_run, stop_at
+
+INIT_FROM = {"run": "parts", "member": 1, "best": False}
+LAUNCH = {"coordinator": "", "num_processes": 1, "process_id": 0, "detect": False}
+LAUNCH |= {"timeout_seconds": 200}
+SEARCH = {"space": {"agent.gamma": [0.1, 0.9]}, "trials": 2, "trials_per_round": 2, "seeds": 1}
+SEARCH |= {"rungs": 2, "reduction": 2, "final_seeds": 1, "storage": None, "study": "matrix"}
+
+
+def data_of(case):
+    layer = load_layer(COMMON)
+    for name, feature in FEATURES.items():
+        layer = stack(layer, override_layer(feature.keys)) if name in case else layer
+    return layer.data
+
+
+def name_of(case):
+    return "-".join(name.replace(" ", "_") for kind in KINDS for name in kind if name in case)
+
+
+def command(capsys, *words):
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*map(str, words)])
+    return capsys.readouterr().out
+
+
+def played(config, act):
+    """The return of `act(obs, carry)`, in the evaluation env as the manual describes it."""
+    env = config.env
+    task = tasks.Task(env.kwargs["obs"], env.kwargs["action"])
+    time, x, total, done, carry = 0, 0.0, 0.0, False, None
+    frames = [task.look(np, 0, 0.0)] * env.frame_stack
+    for _ in range(env.max_episode_steps or tasks.LENGTH):
+        obs = jax.tree.map(lambda *xs: np.stack(xs), *frames) if len(frames) > 1 else frames[0]
+        if task.obs == "masked":
+            obs["action_mask"] = frames[-1]["action_mask"]
+        action, carry = act(obs, carry)
+        for _ in range(0 if done else env.action_repeat):
+            time, x, reward, done = task.step(time, x, action, 0.0)
+            total += reward * (2 if env.wrappers else 1)
+        frames = [*frames[1:], task.look(np, time, x)]
+    return total
+
+
+def as_exported(call, config, carry_size):
+    """An exported policy takes batches of the actor's entries, and always a carry."""
+
+    def act(obs, carry):
+        if entries := config.network.actor_inputs:
+            obs = {name: obs[name] for name in entries}
+        carry = np.zeros((1, carry_size), np.float32) if carry is None else carry
+        *action, carry = call(jax.tree.map(lambda x: np.asarray(x)[None], obs), carry)
+        return action, carry
+
+    return act
+
+
+def load_onnx(file, config):
+    session = onnxruntime.InferenceSession(file)
+    kinds = {each.name: each.type[len("tensor(") : -1] for each in session.get_inputs()}
+
+    def call(obs, carry):
+        inputs = {}
+        for path, x in jax.tree.leaves_with_path({"obs": obs, "carry": carry}):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            inputs[name] = x.astype(kinds[name].replace("float", "float32"))
+        return session.run(None, inputs)
+
+    return as_exported(call, config, session.get_inputs()[-1].shape[1])
+
+
+def load_jax(file, config):
+    program = jax.export.deserialize(bytearray(file.read_bytes()))
+
+    def call(*inputs):
+        leaves, tree = jax.tree.flatten(inputs)
+        typed = [x.astype(kind.dtype) for x, kind in zip(leaves, program.in_avals, strict=True)]
+        return jax.tree.leaves(program.call(*tree.unflatten(typed)))
+
+    return as_exported(call, config, program.in_avals[-1].shape[1])
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
+    data, whole, parts = data_of(case), tmp_path / "whole", tmp_path / "parts"
+    reference = jaxrl.train(data, out=whole, progress=False)
+    assert {member["stopped_by"] for member in reference.summary} <= {"iterations", "env_steps"}
+    assert all(member["gradient_steps"] > 0 for member in reference.summary)
+
+    stopped = jaxrl.train(data, out=parts, callbacks=[stop_at(2)], progress=False).summary[0]
+    assert (stopped["iterations"], stopped["stopped_by"]) == (2, "interrupted")
+    command(capsys, "resume", parts)
+    assert_same_run(parts, whole, len(json.loads((whole / "run.json").read_text())["groups"]))
+
+    run, config = jaxrl.load(parts), reference.config
+    expected = played(config, run.policy(1))
+    evaluated = command(capsys, "eval", parts, "--member=1", "--episodes=2", "--greedy", "--json")
+    found = {"eval": json.loads(evaluated)["members"][0]["mean_return"]}
+    if config.evaluate.greedy:
+        found["summary"] = run.summary[1]["eval_return"]
+    for file, load in (tmp_path / "policy.bin", load_jax), (tmp_path / "policy.onnx", load_onnx):
+        command(capsys, "export", parts, "--member=1", "--out", file)
+        if file.suffix == ".bin" or "bfloat16" not in case:  # ONNX computes in float32
+            found[file.name] = played(config, load(file, config))
+
+    trainer = jaxrl.Trainer(
+        data, {"init_from": INIT_FROM | {"run": parts}, "runtime.kernels": "off"}
+    )
+    found["init_from"] = played(config, trainer.policy(trainer.init()))
+    trainer.close()
+    tolerance = 0.02 if "bfloat16" in case else 1e-4
+    assert found == pytest.approx(dict.fromkeys(found, expected), rel=tolerance)
+
+
+def test_cases_resume_exactly_in_a_new_process_with_the_compiler_that_users_have(tmp_path):
+    cases = [
+        {
+            "gymnax",
+            "flat",
+            "dict actions",
+            "ppo",
+            "normalised observations",
+            "short last iteration",
+        },
+        {"python", "flat", "discrete", "dqn", "n-step"},
+    ]
+    script = """if True:
+        import jaxrl, json, sys
+        folder, launch, *configs = sys.argv[1], *map(json.loads, sys.argv[2:])
+        for i, config in enumerate(configs):
+            if launch:
+                jaxrl.train(config, launch, out=f"{folder}/parts-{i}", resume=True)
+            else:
+                jaxrl.train(config, out=f"{folder}/whole-{i}")
+                jaxrl.train(config, out=f"{folder}/parts-{i}", callbacks=lambda p: p.iteration == 2)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch = LAUNCH | {"coordinator": f"127.0.0.1:{free.getsockname()[1]}"}
+    for changes in ({}, {"runtime.distributed": launch}):
+        words = map(json.dumps, [changes, *map(data_of, cases)])
+        line = [sys.executable, "-c", script, tmp_path, *words]
+        subprocess.run(line, cwd=ROOT, env=users_environment(), check=True)
+    for i in range(len(cases)):
+        assert_same_run(tmp_path / f"parts-{i}", tmp_path / f"whole-{i}")
+
+
+def test_a_case_can_be_searched_and_its_winner_gives_the_same_return(tmp_path, capsys):
+    case = {"python", "masked", "dict actions", "ppo", "gru", "frame stack", "test env"}
+    (tmp_path / "search.json").write_text(json.dumps(data_of(case) | {"tune": SEARCH}))
+    command(capsys, "tune", tmp_path / "search.json", "--out", tmp_path / "study")
+    result = json.loads((tmp_path / "study/result.json").read_text())
+    run = jaxrl.load(tmp_path / "study" / result["run"])
+    assert result["members"][0]["test_return"] == pytest.approx(played(run.config, run.policy()))
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        inner = subsection(field.annotation)
+        if prefix + name == "agent":
+            yield from (
+                key for each in built_in_sections().values() for key in keys_of(each, "agent.")
+            )
+        elif inner and prefix + name != "env.wrappers":
+            yield from keys_of(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def test_every_config_key_is_in_some_case():
+    steps = {"init_from": INIT_FROM, "tune": SEARCH, "runtime": {"distributed": LAUNCH}}
+    used = {f"{key}." for data in (*map(data_of, CASES), steps) for key in flatten(data)}
+    keys = sorted(set(keys_of(Config)))
+    assert len(keys) > 100
+    assert [key for key in keys if not any(each.startswith(f"{key}.") for each in used)] == []
+
+
+def test_every_two_features_that_fit_together_meet_in_a_case():
+    possible, covered = (
+        pairs.possible_pairs(KINDS, OPTIONS),
+        set().union(*map(pairs.pairs_in, CASES)),
+    )
+    assert sorted(map(sorted, possible ^ covered)) == []
+    assert set().union(*CASES) == set(FEATURES)
