@@ -73,7 +73,7 @@ def run(plan: Plan) -> list[Check]:
     """Make the checks and remember their verdicts. Raises `JaxrlError` if they cannot be listed."""
     pickled = io.BytesIO()
     try:
-        _Pickler(pickled).dump(plan)
+        _PlanPickler(pickled).dump(plan)
     except Exception as error:  # whatever the user's objects raise
         raise KernelError(f"the config cannot be sent to a process ({summary(error)})") from None
     checks: list[Check] = []
@@ -83,7 +83,7 @@ def run(plan: Plan) -> list[Check]:
     return checks
 
 
-class _Pickler(cloudpickle.Pickler):
+class _PlanPickler(cloudpickle.Pickler):
     """It leaves out an env's compiled start-up trial, which has been passed and cannot be sent."""
 
     def reducer_override(self, obj: Any) -> Any:

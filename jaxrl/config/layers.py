@@ -203,11 +203,11 @@ def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:
     if isinstance(data.get("sweep"), dict):
         data = {**data, "sweep": {k: v for k, v in data["sweep"].items() if not has(top.data, k)}}
     # Places are kept in the order in which they were written. A list is replaced with its items.
-    lists = [tuple(key.split(".")) for key, x in flatten(top.data).items() if isinstance(x, list)]
+    lists = {tuple(key.split(".")) for key, x in flatten(top.data).items() if isinstance(x, list)}
     kept = {
         keys: place
         for keys, place in base.places.items()
-        if keys not in top.places and not any(keys[: len(path)] == path for path in lists)
+        if keys not in top.places and not any(keys[:n] in lists for n in range(len(keys) + 1))
     }
     return ConfigLayer(merge(data, top.data), {**kept, **top.places, (): base.places[()]})
 

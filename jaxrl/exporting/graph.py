@@ -64,8 +64,8 @@ class Graph:
     def input(self, name: str, shape: tuple[Any, ...], dtype: Any) -> Tensor:
         """Declare an input, whose first axis is the batch."""
         self._inputs.append(_declared(name, shape, dtype))
-        stored = stored_as(dtype)
-        if np.dtype(dtype) != np.uint8:
+        dtype, stored = np.dtype(dtype), stored_as(dtype)
+        if dtype != np.uint8:
             return Tensor(name if stored == dtype else self.cast(name, stored), shape, dtype)
         real = self.cast(name, np.float32)  # TensorRT casts uint8 only to floats
         wide = self.cast(real, stored)

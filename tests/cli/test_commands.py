@@ -103,7 +103,7 @@ def test_train_prints_the_plan_and_a_table_and_exits_3_on_divergence(cli, tmp_pa
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Observations near 1000; the reward falls, so that the first policy is the best."""
+    """Observations near 1000; the reward falls."""
     folder = tmp_path_factory.mktemp("trained")
     changes = {
         "env.kwargs.continuous": True,
@@ -129,6 +129,16 @@ def played(policy, observations):
 OBSERVATIONS = [[1000.0, 0], [1001, 0], [1002, 0]]
 
 
+def test_eval_takes_the_best_policy_if_asked(cli, tmp_path):
+    """Evaluation charges for what training pays for, so the first policy is the best."""
+    evaluate = {"episodes": 1, "every_iterations": 1, "env.params.bonus": -1}
+    changes = {"env.kwargs.continuous": True, "evaluate": evaluate, "agent.gamma": 0}
+    (member,) = jaxrl.train(config_for("ppo", changes, bonus=1), out=tmp_path).summary
+    assert member["best_eval_return"] > member["eval_return"] + 0.1
+    (best,) = json.loads(cli("eval", tmp_path, "--json", "--best").out)["members"]
+    assert best["mean_return"] == pytest.approx(member["best_eval_return"], abs=1e-3)
+
+
 def test_eval(cli, trained):
     folder, run = trained
 
@@ -146,13 +156,7 @@ def test_eval(cli, trained):
     assert evaluated("env.params.reward=10", "--episodes", 131)["mean_return"] == pytest.approx(
         30 + bonus, abs=1e-3
     )
-    assert run.summary[1]["best_iteration"] == 1
-    best = played(run.policy(1, best=True), OBSERVATIONS).sum()
-    assert (
-        evaluated("--best", "--episodes", 131)["mean_return"]
-        == pytest.approx(3 + best, abs=1e-3)
-        != 3 + bonus
-    )
+    assert run.summary[1]["best_iteration"] == 4  # the earlier ones played an easier env
     sampled = evaluated("--sample", "--member", 1)
     assert sampled["std"] > 0.5
     assert np.diff(sampled["interval"]) == pytest.approx(2 * 1.984 * sampled["std"] / 10, rel=1e-3)

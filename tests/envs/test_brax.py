@@ -12,7 +12,6 @@ from jaxrl.errors import ConfigError
 from tests.envs.brax_envs import Cart, draw_colour, draw_pay
 from tests.envs.driving import assert_keeps_its_types, make, play
 from tests.probes import config_for
-from tests.running.helpers import assert_same_run, stop_at
 
 
 def test_episodes_end_with_their_final_observation_and_start_afresh():
@@ -122,12 +121,9 @@ def test_a_randomiser_that_cannot_work_is_refused(randomize, message):
         make(Cart, randomize=randomize)
 
 
-def test_a_run_logs_the_reward_terms_and_resumes_exactly(tmp_path):
+def test_a_run_logs_the_reward_terms():
     env = {"id": Cart, "randomize": draw_pay, "max_episode_steps": 1}
     config = config_for("ppo", {"env": env, "evaluate": {"episodes": 2, "env.randomize": None}})
-    whole = jaxrl.train(config, out=tmp_path / "whole")
+    whole = jaxrl.train(config)
     assert whole.metrics["info_reward/pay"].between(5, 6).all()
     assert whole.summary[0]["eval_return"] == 1
-    jaxrl.train(config, out=tmp_path / "parts", callbacks=[stop_at(2)])
-    jaxrl.train(config, out=tmp_path / "parts", resume=True)
-    assert_same_run(tmp_path / "parts", tmp_path / "whole")

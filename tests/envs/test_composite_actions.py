@@ -136,6 +136,7 @@ def test_a_python_env_is_learnt_and_the_saved_policies_give_its_dicts(tmp_path):
         "agent": {"squash": True, "state_dependent_std": True, "entropy_coef": 0},
         "collect": {"num_envs": 8, "steps_per_env": 8},
         "stop.iterations": 50,
+        "agent.learning_rate": {"unit": "fraction", "linear": {0: 0.02, 1: 0}},
     }
     run = jaxrl.train(config_for("ppo", changes), out=tmp_path, progress=False)
     assert run.metrics.action_share_gear_3.max() == 0

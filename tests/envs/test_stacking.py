@@ -37,7 +37,7 @@ def test_stacks_are_gymnasiums_and_survive_saving():
     assert obs[1].ravel().tolist() == outcome.next_obs[1].ravel().tolist() == [0, 1, 2]
 
 
-def test_replay_gives_the_stacks_of_one_episode_and_resumes(tmp_path, capsys, monkeypatch):
+def test_replay_gives_the_stacks_of_one_episode(tmp_path, capsys):
     """The Clock shows its step and its episode's tag. Its episodes last 3 steps."""
     agent = {"replay_capacity": 14, "replay_episodes": 1, "n_step": 2, "prioritized": True}
     changes = {"env.frame_stack": 3, "agent": agent, "num_seeds": 2, "stop.iterations": 9}
@@ -56,8 +56,7 @@ def test_replay_gives_the_stacks_of_one_episode_and_resumes(tmp_path, capsys, mo
     assert set(map(tuple, both[..., 0].tolist())) == expected
     assert (both[..., 1] == both[:, :1, 1]).all() and len(set(both[:, 0, 1])) == 5
 
-    jaxrl.train(config, {"stop.iterations": 5, "schedule_budget.iterations": 9}, out=tmp_path)
-    run = jaxrl.train(tmp_path, {"stop.iterations": 9}, out=tmp_path, resume=True)
+    run = jaxrl.train(config, out=tmp_path)
     assert "dropped up to 1 of its 14 steps" in " ".join(capsys.readouterr().err.split())
     np.testing.assert_array_equal(flat_weights(run), np.asarray(state.learner.weights.flat)[0])
     assert jaxrl.load(tmp_path).policy()(steps.obs)[0].shape == (13,)

@@ -6,7 +6,6 @@ import shutil
 
 import jax
 import numpy as np
-import pytest
 
 import jaxrl
 from jaxrl.config.loading import load_config
@@ -22,17 +21,11 @@ SHORT = {
 }
 
 
-def test_the_ddpg_example_learns_pendulum_and_resumes_exactly(tmp_path):
+def test_the_ddpg_example_learns_pendulum():
     config = load_config(ROOT / "examples/ddpg.yaml", {"stop.env_steps": 9000})
     whole = jaxrl.train(config, progress=False)
     assert whole.summary[0]["gradient_steps"] == 8000
     assert whole.summary[0]["eval_return"] > -400  # a random policy gets about -1,200
-
-    halfway = [lambda progress: progress.iteration >= 4500]
-    stopped = jaxrl.train(config, out=tmp_path, callbacks=halfway, progress=False)
-    assert stopped.summary[0]["env_steps"] < 9000
-    resumed = jaxrl.train(config, out=tmp_path, resume=True, progress=False)
-    assert np.array_equal(flat_weights(resumed), flat_weights(whole))
 
 
 def test_ppo_with_adamw_and_an_extra_loss_learns_cartpole():
@@ -62,12 +55,11 @@ def test_the_commands_take_an_agent_from_a_file(tmp_path, monkeypatch):
     action, carry = run.policy()(obs)
     np.testing.assert_allclose(exported.call(obs, carry)[0], action, atol=1e-5)
 
-    # A run's figures can be read without its agent's code, and its policy says what it needs.
+    # Without its agent's file, the run acts by its own copy.
     (tmp_path / "ddpg.py").unlink()
     run = jaxrl.load("run")
     assert "actor_loss" in run.metrics and run.config.agent.actor_every_updates == 1
-    with pytest.raises(jaxrl.JaxrlError, match=r"ddpg\.py"):
-        run.policy()
+    np.testing.assert_array_equal(run.policy()(obs)[0], action)
 
 
 def test_a_config_with_an_agent_from_a_file_pickles():

@@ -28,7 +28,7 @@ CONFIGS = {
     ),
 }
 STORE = "if (real) b.envs[member * ENVS + env].write(state);"
-WRITE_BACK = "  if (zero == 0) owned.store("
+WRITE_BACK = "  owned.store("
 # The config, the stage, the change to the source, and what the check must say.
 BROKEN = {
     "the envs' last state is never stored": (

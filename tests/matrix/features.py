@@ -5,12 +5,12 @@ A new config key must join a feature here, or `test_matrix.py` fails.
 
 from tests.matrix.pairs import Feature, with_options
 
-TASKS = "tests.matrix.tasks"
+TASKS, IN_JAX = "tests.matrix.tasks", "tests.matrix.jax_tasks"
 DECAY = {"unit": "fraction", "linear": {0: 0.01, 1: 0.001}}
 EPOCHS = {"epochs": 2, "num_minibatches": 2}
 REPLAY = {
     "replay_capacity": 14,
-    "batch_size": 4,
+    "batch_size": 12,
     "warmup_env_steps": 4,
     "env_steps_per_update": 3,
     "target_every_env_steps": 5,
@@ -31,8 +31,8 @@ def agent(name, needs, **keys):
 # A case has one feature of each of these kinds.
 KINDS = [
     {
-        "gymnax": Feature({"env.id": f"{TASKS}:Gymnax"}),
-        "brax": Feature({"env.id": f"{TASKS}:Brax", "env.kwargs.action": "unit box"}, "box"),
+        "gymnax": Feature({"env.id": f"{IN_JAX}:Gymnax"}),
+        "brax": Feature({"env.id": f"{IN_JAX}:Brax", "env.kwargs.action": "unit box"}, "box"),
         "python": Feature({"env.id": f"{TASKS}:Python"}),
         "vector": Feature({"env.id": f"{TASKS}:vector"}),
     },
@@ -74,7 +74,11 @@ KINDS = [
         "lstm": Feature({"network": {"core": "lstm", "core_size": 3}, "agent.sequence_length": 2}),
         "own cell": Feature(
             {
-                "network": {"core": f"{TASKS}:Cell", "core_size": 3, "core_kwargs": {"start": 0.5}},
+                "network": {
+                    "core": f"{IN_JAX}:Cell",
+                    "core_size": 3,
+                    "core_kwargs": {"start": 0.5},
+                },
                 "agent.sequence_length": 2,
             }
         ),
@@ -88,7 +92,7 @@ KINDS = [
             },
             IMAGES,
         ),
-        "own torso": Feature({"network": {"torso": f"{TASKS}:Torso", "kwargs": {"width": 5}}}),
+        "own torso": Feature({"network": {"torso": f"{IN_JAX}:Torso", "kwargs": {"width": 5}}}),
     },
 ]
 
@@ -110,7 +114,8 @@ OPTIONS = {
     "logged info": Feature({"env.log_info": ["x"], "log.tensorboard": True}),
     "workers": Feature({"env.workers": 1}, "python"),
     "optimiser": Feature({"agent.optimizer": {"id": "adamw", "kwargs": {"weight_decay": 0.1}}}),
-    "extra loss": Feature({"agent.extra_loss": f"{TASKS}:penalty"}),
+    "Adam's epsilon": Feature({"agent.adam_epsilon": 1e-6}, "", "optimiser"),
+    "extra loss": Feature({"agent.extra_loss": f"{IN_JAX}:penalty"}),
     "normalised observations": Feature({"agent.normalize_observations": True}),
     "normalised rewards": Feature({"agent.normalize_rewards": True}, IN_EPOCHS),
     "ordered minibatches": Feature({"agent": {"minibatch_size": 6, "shuffle": False}}, IN_EPOCHS),
@@ -169,7 +174,7 @@ OPTIONS = {
         },
         IN_EPOCHS,
     ),
-    "callback": Feature({"callbacks": [f"{TASKS}:look_at_the_policy"]}),
+    "callback": Feature({"callbacks": [f"{IN_JAX}:look_at_the_policy"]}),
     "periodic evaluation": Feature(
         {"evaluate.every_iterations": 1, "checkpoint.every_seconds": 99}
     ),
@@ -185,7 +190,7 @@ OPTIONS = {
 }
 COMMON = {
     "env.kwargs.noise": 0.5,
-    "agent": {"learning_rate": DECAY, "gamma": 0.9, "max_grad_norm": 0.7, "adam_epsilon": 1e-6},
+    "agent": {"learning_rate": DECAY, "gamma": 0.9, "max_grad_norm": 0.7},
     "agent.reward_scale": 0.5,
     "network.hidden": [6],
     "collect": {"num_envs": 2, "steps_per_env": 4},

@@ -73,7 +73,7 @@ def as_exported(call, config, carry_size):
             obs = {name: obs[name] for name in entries}
         carry = np.zeros((1, carry_size), np.float32) if carry is None else carry
         *action, carry = call(jax.tree.map(lambda x: np.asarray(x)[None], obs), carry)
-        return action, carry
+        return tuple(action), carry
 
     return act
 

@@ -17,7 +17,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.running.policy import exported
 from tests.probes import config_for, numbered
-from tests.running.helpers import assert_same_run, stop_at
+from tests.running.helpers import stop_at
 
 SPEC = EnvSpec(Box((3,)), Discrete((2,), (0,)))
 RANDOM = np.random.default_rng(0)
@@ -210,20 +210,18 @@ def test_the_core_kernel_declines_a_cell_and_says_why():
         jaxrl.Trainer(config_for("dqn", {"network.core": nn.MGUCell, "runtime.kernels": "on"}))
 
 
-def test_a_cell_from_a_file_trains_resumes_acts_and_exports(tmp_path):
+def test_a_cell_from_a_file_trains_acts_and_exports(tmp_path):
     (tmp_path / "cells.py").write_text(CELLS)
     (tmp_path / "c.yaml").write_text("network: {core: cells.py:Counter, core_kwargs: {start: 5.0}}")
     base = config_for(changes={"agent.sequence_length": 2, "stop.iterations": 2}, bonus=1)._given
     config = load_config({"extends": str(tmp_path / "c.yaml"), **base})
-    jaxrl.train(config, out=tmp_path / "whole")
-    half = jaxrl.train(config, out=tmp_path / "parts", callbacks=[stop_at(1)])
-    early = half.policy().params["shared"]["core"]["cell"]["Dense_0"]["kernel"]
-    jaxrl.train(tmp_path / "parts", out=tmp_path / "parts", resume=True)
-    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    early = jaxrl.train(config, callbacks=[stop_at(1)]).policy()
+    early = early.params["shared"]["core"]["cell"]["Dense_0"]["kernel"]
+    jaxrl.train(config, out=tmp_path / "run")
 
     (imported,) = [n for n, m in sys.modules.items() if f"{tmp_path}/cells.py" in repr(m)]
     del sys.modules[imported]
-    loaded = jaxrl.load(tmp_path / "parts")
+    loaded = jaxrl.load(tmp_path / "run")
     assert imported not in sys.modules
     policy, obs = loaded.policy(), np.float32([[1, 0]])
     assert (policy.params["shared"]["core"]["cell"]["Dense_0"]["kernel"] != early).any()

@@ -13,7 +13,7 @@ from jaxrl.config.kept import differing_files, kept_code
 from jaxrl.config.loading import load_config
 from tests.probes import config_for
 from tests.projects import isolated, write  # noqa: F401
-from tests.running.helpers import stop_at
+from tests.running.helpers import stop_at, write_config
 
 ENV = """
 import gymnasium, numpy as np
@@ -157,3 +157,14 @@ def test_a_policy_keeps_its_network_when_the_package_is_edited_or_gone(
     assert command(capsys, "export", folder, "--out", tmp_path / "policy.bin")[0] == 0
     assert evaluated(capsys, folder)[0] == 3
     assert resume(folder).summary[0]["episodes"] == 10
+
+
+def test_a_search_is_not_continued_on_edited_code(tmp_path, capsys):
+    project, study = paying(tmp_path / "project", 1), tmp_path / "study"
+    tune = {"space": {"agent.gamma": [0.5, 0.9]}, "trials": 1, "seeds": 1, "rungs": 1}
+    own = {"env": {"id": f"{project}/env.py:Env", "params": None}, "evaluate.episodes": 1}
+    config = write_config(tmp_path / "c.yaml", config_for("ppo", own | {"tune": tune}))
+    assert command(capsys, "tune", config, "--out", study)[0] == 0
+    paying(project, 5)
+    status, _, message = command(capsys, "tune", config, "tune.trials=2", "--out", study)
+    assert status == 2 and str(project / "rewards.py") in message and "another --out" in message

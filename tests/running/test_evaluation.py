@@ -30,8 +30,8 @@ def test_every_evaluation_takes_the_other_env_and_each_members_own_params(tmp_pa
     assert returns(run) == [20, 30]
     assert returns(run, ["env.params.max_steps_in_episode=1"]) == [10, 10]
     assert max(returns(run, ["evaluate.env=null"])) <= 6
-    with pytest.raises(ConfigError, match=r"evaluate.env.params.reward: 10 -> 11"):
-        jaxrl.train(config, {"evaluate.env.params.reward": 11}, out=tmp_path, resume=True)
+    run = jaxrl.train(config, {"evaluate.env.params.reward": 11}, out=tmp_path, resume=True)
+    assert [member["eval_return"] for member in run.summary] == [22, 33]
 
 
 def test_actions_are_drawn_unless_evaluation_is_greedy():

@@ -102,12 +102,12 @@ def test_a_callback_that_fails_saves_a_run_that_resumes_exactly(tmp_path, whole)
 
 
 def test_the_weights_are_on_disk_before_the_closing_evaluation(tmp_path, whole, monkeypatch):
-    def fail(_):
+    def fail(*_):
         np.testing.assert_array_equal(*(flat_weights(jaxrl.load(f)) for f in (tmp_path, whole)))
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Driver, "_evaluation", fail)
+        patch.setattr(Driver, "_evaluate", fail)
         with pytest.raises(MemoryError):
             jaxrl.train(CONFIG, out=tmp_path)
     assert jaxrl.load(tmp_path).summary[0]["eval_return"] is None

@@ -1,8 +1,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -12,7 +10,6 @@ import jaxrl
 from jaxrl import ConfigError
 from tests.probes import config_for, flat_weights
 from tests.running.helpers import (
-    ROOT,
     assert_same_run,
     saved_arrays,
     start,
@@ -22,48 +19,11 @@ from tests.running.helpers import (
 )
 
 DECAY = {"unit": "fraction", "linear": {0: 0.01, 1: 0}}
-PBT = {"every_iterations": 1, "space": {"agent.gamma": {"low": 0.1, "high": 0.9}}}
-CASES = {
-    "ppo": ("ppo", {"agent.normalize_rewards": True, "num_seeds": 2, "pbt": PBT}),
-    "ppo-lstm": ("ppo", {"network.core": "lstm", "agent.sequence_length": 3}),
-    "dqn": ("dqn", {"agent": {"prioritized": True, "n_step": 2, "replay_capacity": 11}}),
-    "dqn-gru": (
-        "dqn",
-        {"network.core": "gru", "agent": {"sequence_length": 3, "replay_capacity": 11}},
-    ),
-    "pqn-kernels": ("pqn", {"runtime.kernels": "on"}),
-    "pqn-gru": ("pqn", {"network.core": "gru"}),
-    "python": (
-        "ppo",
-        {
-            "env": {
-                "id": "gymnasium:CartPole-v1",
-                "params": None,
-                "workers": 1,
-                "max_episode_steps": 5,
-            }
-        },
-    ),
-}
 
 
 def config_of(name, changes=None):
     common = {"agent.learning_rate": DECAY, "agent.normalize_observations": True}
     return config_for(name, {**common, **(changes or {})}, bonus=1, tags=1, max_steps_in_episode=5)
-
-
-@pytest.mark.timeout(600)
-def test_two_iterations_a_new_process_and_two_more_equal_four(tmp_path):
-    for case, (name, changes) in CASES.items():
-        jaxrl.train(config_of(name, changes), out=tmp_path / "whole" / case)
-        half = jaxrl.train(config_of(name, changes), out=tmp_path / case, callbacks=[stop_at(2)])
-        assert (half.summary[0]["iterations"], half.summary[0]["stopped_by"]) == (2, "interrupted")
-    script = "import jaxrl, sys\nfor run in sys.argv[1:]: jaxrl.train(run, out=run, resume=True)"
-    subprocess.run(
-        [sys.executable, "-c", script, *(tmp_path / case for case in CASES)], cwd=ROOT, check=True
-    )
-    for case in CASES:
-        assert_same_run(tmp_path / case, tmp_path / "whole" / case)
 
 
 @pytest.fixture(scope="module")

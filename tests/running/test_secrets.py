@@ -118,7 +118,9 @@ def test_a_run_keeps_credentials_to_itself_and_resumes(tmp_path, monkeypatch):
     }
 
     def holding(text):
-        return {x.name for x in out.rglob("*") if x.is_file() and text in x.read_bytes()}
+        """The run's copy of this file, which defines the env, does not count."""
+        files = (x for x in out.rglob("*") if x.is_file() and x.suffix != ".py")
+        return {x.name for x in files if text in x.read_bytes()}
 
     assert holding(b"written-key") == {"config.yaml", "config.lock.yaml"}
     assert not holding(b"the-shell") | holding(b"new-value") and any(out.rglob("*.wandb"))

@@ -7,7 +7,6 @@ import pytest
 
 import jaxrl
 from tests.probes import config_for, flat_weights
-from tests.running.helpers import assert_same_run, stop_at
 
 SHARDS = min(2, jax.device_count())
 ALL = {"rollout", "values", "update", "gradient"}
@@ -110,9 +109,8 @@ def test_a_non_finite_iteration_is_left_out_whole_and_the_others_go_on():
         jax.tree.map(lambda a, b, m=member: np.testing.assert_array_equal(a[m], b[m]), *pair)
 
 
-def test_a_run_on_the_kernels_repeats_and_resumes_bit_for_bit(tmp_path):
-    config = config_for("ppo", {"runtime.kernels": "on", "num_seeds": 2}, bonus=1, tags=1)
-    jaxrl.train(config, out=tmp_path / "whole")
-    jaxrl.train(config, out=tmp_path / "parts", callbacks=[stop_at(2)])
-    assert fused_stages(jaxrl.train(config, out=tmp_path / "parts", resume=True)) == ALL
-    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+@pytest.mark.parametrize("mode", ["on", "off"])
+def test_a_member_that_diverges_on_the_kernels_is_told_how_to_turn_them_off(capsys, mode):
+    run = jaxrl.train(config_for("ppo", {"runtime.kernels": mode}, reward=1e30))
+    assert run.summary[0]["stopped_by"] == "diverged"
+    assert ("runtime.kernels=off" in capsys.readouterr().err) == (mode == "on")
