@@ -12,10 +12,10 @@ import common
 
 import jaxrl
 from jaxrl.config.loading import load_config
-from jaxrl.report import plots
-from jaxrl.report.layout import Panel
-from jaxrl.report.series import Series
-from jaxrl.report.statistics import summarize
+from jaxrl.results.report import plots
+from jaxrl.results.report.layout import Panel
+from jaxrl.results.report.series import Series
+from jaxrl.results.report.statistics import summarize
 
 
 def name_of(epochs):

@@ -48,7 +48,7 @@ def config_of(source, changes, scale=1.0):
 
 def around_training(context):
     """Put the training loop of `jaxrl.train`, after all compiling, into `context(driver)`."""
-    from jaxrl.running.driver import Driver
+    from jaxrl.run.driver import Driver
 
     train = Driver.train
 
@@ -67,7 +67,7 @@ def paths(summary):
 def device():
     import jax
 
-    from jaxrl.kernels import driver
+    from jaxrl.accel.cuda import driver
 
     found = jax.devices()[0]
     machine = f"{found.device_kind}; driver {driver.version() or 'none'}; {common.hardware()}"
@@ -80,8 +80,8 @@ def device():
 
 def check(source, changes):
     """`jaxrl check`. A kernel that fails leaves its source, its PTX and what its check printed."""
-    from jaxrl.build.config_checks import check_anew
-    from jaxrl.kernels import nvrtc
+    from jaxrl.accel.cuda.check.configs import check_anew
+    from jaxrl.accel.cuda.kernels import nvrtc
 
     config = config_of(source, changes)
     checks = [check for check in check_anew(config) if check.verdict]

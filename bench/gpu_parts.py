@@ -15,7 +15,7 @@ import numpy as np
 from gpu_runner import Job
 from scores import FIRST_SEED, MINATAR, ROWS
 
-from jaxrl.report.statistics import summarize
+from jaxrl.results.report.statistics import summarize
 
 
 class Setting(NamedTuple):
@@ -137,7 +137,7 @@ def check_jobs(setting):
         yield Job(name, "check", "check", arguments)
     names = ("translation", "gradients", "recurrent", "acting")
     for name in names[1:2] if setting.rehearse else names:
-        selection = [f"tests/kernels/test_{name}.py", *["-k", "wrong_size"] * setting.rehearse]
+        selection = [f"tests/accel/cuda/test_{name}.py", *["-k", "wrong_size"] * setting.rehearse]
         yield Job(selection[0], "check", "tests", {"selection": selection})
 
 

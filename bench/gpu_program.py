@@ -56,12 +56,12 @@ def compile_for_h100(config):
     import jax
     from jax.experimental import topologies
 
-    from jaxrl.build import paths
-    from jaxrl.build.groups import EnvCache, make_groups
+    from jaxrl.accel.cuda import choice
     from jaxrl.config.sweeps import members
+    from jaxrl.engine.population import BY_MEMBER, Population
+    from jaxrl.engine.program import Program
     from jaxrl.envs.protocol import JaxEnv
-    from jaxrl.training.population import BY_MEMBER, Population
-    from jaxrl.training.program import Program
+    from jaxrl.plan.groups import EnvCache, make_groups
 
     for group in make_groups(members(config), EnvCache()):
         if not isinstance(group.env, JaxEnv):
@@ -74,7 +74,7 @@ def compile_for_h100(config):
         described = mock.Mock(platform="gpu", compute_capability="9.0", core_count=132)
         described.device_kind = "NVIDIA H100"
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-            choice = paths.choose(group, described, population.each, check=False)
+            choice = choice.choose(group, described, population.each, check=False)
             place = population.shardings(BY_MEMBER)
             hparams = jax.tree.map(
                 lambda x, place=place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
@@ -126,7 +126,7 @@ def one_block(text, block):
 
 
 def show(choice, jaxpr, compiled, everything):
-    from jaxrl.kernels import launch, nvrtc
+    from jaxrl.accel.cuda.kernels import launch, nvrtc
 
     for stage, path in choice.paths.items():
         print(f"{stage}: {path.language or 'XLA'}" + f" ({path.reason})" * (not path.language))

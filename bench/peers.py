@@ -132,7 +132,7 @@ class PlainCore(nn.Module):
 def use_plain_core(config):
     """Make jaxrl's networks in this process take `PlainCore`."""
     import jaxrl.networks.network
-    from jaxrl.build import runtime
+    from jaxrl.plan import runtime
 
     runtime.start(config.runtime)
     jaxrl.networks.network.Core = PlainCore

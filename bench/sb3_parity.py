@@ -15,12 +15,12 @@ import torch
 from sb3 import DQN, PPO, SAC, peer_for
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from jaxrl.build.agents import make_actor, make_regime
-from jaxrl.build.regimes.planner import Backend
 from jaxrl.config.loading import load_config
 from jaxrl.config.values import values_of
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.core.types import Rollout
+from jaxrl.learn.build import make_actor, make_regime
+from jaxrl.learn.planner import Backend
 
 STEPS, ENVS = 128, 4
 FOUR = {"warmup_env_steps": 0, "env_steps_per_update": 128, "target_every_env_steps": 128}

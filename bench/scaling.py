@@ -14,8 +14,8 @@ USUAL = {"stop.env_steps": None, "stop.iterations": 50, "evaluate.episodes": 0}
 
 
 def measure(overrides):
-    from jaxrl.build.programs import Builder
     from jaxrl.config.sweeps import members
+    from jaxrl.plan.batches import Builder
 
     run, summary = common.train("ppo_cartpole", USUAL | overrides)
     peak = common.peak_memory()
@@ -62,8 +62,8 @@ def timed(spent, owner, name, clock=time.perf_counter):
 
 def overhead():
     """The share of a run that is spent outside the compiled call, closing save included."""
-    from jaxrl.running import driver, training
-    from jaxrl.training.program import Program
+    from jaxrl.engine.program import Program
+    from jaxrl.run import driver, training
 
     spent = collections.Counter()
     for owner, name in (
@@ -86,9 +86,9 @@ def overhead():
 
 def logging():
     """What 100 log points of 2,048 members cost, beside Python's own formatting of their rows."""
-    from jaxrl.running import driver
+    from jaxrl.engine.program import Program
+    from jaxrl.run import driver
     from jaxrl.storage.table import MetricsTable
-    from jaxrl.training.program import Program
 
     spent, blocks, append = collections.Counter(), [], MetricsTable.append
 

@@ -11,7 +11,7 @@ import statistics
 import common
 from scipy import stats
 
-from jaxrl.report.statistics import summarize
+from jaxrl.results.report.statistics import summarize
 
 FIRST_SEED = 1000
 CONTROL = " without a core"
@@ -63,8 +63,8 @@ CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
 def on_a_cpu():
     import jax
 
-    from jaxrl.build import runtime
     from jaxrl.config.sections import RuntimeConfig
+    from jaxrl.plan import runtime
 
     runtime.start(RuntimeConfig())  # before JAX fixes its devices
     return jax.default_backend() == "cpu"

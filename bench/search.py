@@ -13,7 +13,7 @@ from pathlib import Path
 import common
 
 from jaxrl.config.loading import load_config
-from jaxrl.report.statistics import summarize
+from jaxrl.results.report.statistics import summarize
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,4 +1,4 @@
-"""What each of the CPU speed-ups in `jaxrl/speedups` gains on the workloads that it serves.
+"""What each of the CPU speed-ups in `jaxrl/accel/cpu` gains on the workloads that it serves.
 
     python bench/speedups.py [WORKLOAD ...]
 
@@ -31,16 +31,16 @@ CASES = {
 
 def turned_off(speedup):
     """A context in which plain JAX stands in for one speed-up."""
-    from jaxrl.speedups.products import plain_products
+    from jaxrl.accel.cpu.products import plain_products
 
     return {
         "none": contextlib.nullcontext(),
-        "transcribe": mock.patch("jaxrl.speedups.transcribe", return_value=None),
-        "jit_small": mock.patch("jaxrl.speedups.inlining.available", return_value=False),
-        "convolution": mock.patch("jaxrl.speedups.convolutions.is_plain", return_value=True),
-        "keep_freed_memory": mock.patch("jaxrl.speedups.keep_freed_memory"),
+        "transcribe": mock.patch("jaxrl.accel.cpu.transcribe", return_value=None),
+        "jit_small": mock.patch("jaxrl.accel.cpu.inlining.available", return_value=False),
+        "convolution": mock.patch("jaxrl.accel.cpu.convolutions.is_plain", return_value=True),
+        "keep_freed_memory": mock.patch("jaxrl.accel.cpu.keep_freed_memory"),
         "product": plain_products(),
-        "CPU_FLAGS": mock.patch("jaxrl.build.runtime.set_cpu_flags"),
+        "CPU_FLAGS": mock.patch("jaxrl.plan.runtime.set_cpu_flags"),
     }[speedup]
 
 

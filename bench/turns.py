@@ -11,11 +11,11 @@ def training(source, overrides, steps):
     import jax
     import numpy as np
 
-    from jaxrl.build import runtime
-    from jaxrl.build.programs import Builder
     from jaxrl.config.loading import load_config
     from jaxrl.config.sweeps import members
-    from jaxrl.training.program import StatusPoint
+    from jaxrl.engine.program import StatusPoint
+    from jaxrl.plan import runtime
+    from jaxrl.plan.batches import Builder
 
     config = load_config(source, {"stop.env_steps": 10**8, **overrides})
     runtime.start(config.runtime)

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from jaxrl.api.run import Run, load, train
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
-    from jaxrl.exporting.files import export
-    from jaxrl.running.callbacks import Progress
-    from jaxrl.running.policy import Policy
+    from jaxrl.results.export.files import export
+    from jaxrl.results.policy import Policy
+    from jaxrl.run.callbacks import Progress
 
 __version__ = VERSION
 __all__ = [
@@ -37,11 +37,11 @@ __all__ = [
 _HOMES = {
     "Config": "config.schema",
     "MemberProgram": "api.member",
-    "Policy": "running.policy",
-    "Progress": "running.callbacks",
+    "Policy": "results.policy",
+    "Progress": "run.callbacks",
     "Run": "api.run",
     "Trainer": "api.trainer",
-    "export": "exporting.files",
+    "export": "results.export.files",
     "load": "api.run",
     "make": "api.member",
     "train": "api.run",

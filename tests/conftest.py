@@ -25,7 +25,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():
-    from jaxrl.build import runtime
+    from jaxrl.plan import runtime
 
     runtime.set_cpu_flags()  # as in a process that jaxrl starts, so that the bits are equal
     gc.set_threshold(100_000)

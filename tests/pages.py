@@ -22,11 +22,11 @@ import typer
 from markdown_it import MarkdownIt
 
 from jaxrl import cli
-from jaxrl.build.plan import make_plan
-from jaxrl.build.programs import Builder
 from jaxrl.config.layers import has
 from jaxrl.config.loading import load_config, load_layer
 from jaxrl.config.sweeps import members
+from jaxrl.plan.batches import Builder
+from jaxrl.plan.description import make_plan
 
 ROOT = Path(__file__).parents[1]
 GENERATED = "<!-- `make docs` writes the rest"

@@ -10,13 +10,13 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-from jaxrl.build.agents import make_actor, make_regime
-from jaxrl.build.regimes import planner_for
-from jaxrl.build.regimes.planner import Backend
 from jaxrl.config.loading import load_config
 from jaxrl.config.values import values_of
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.core.types import Rollout
+from jaxrl.learn.build import make_actor, make_regime
+from jaxrl.learn.planner import Backend
+from jaxrl.learn.regimes import planner_for
 
 
 @struct.dataclass

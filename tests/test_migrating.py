@@ -5,8 +5,8 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from jaxrl.build.totals import totals
 from jaxrl.config.loading import load_config
+from jaxrl.plan.totals import totals
 from tests.pages import ROOT
 
 ROWS = re.findall(r"(?m)^\| ((?:SB3|Brax) [A-Z].*)\|$", (ROOT / "docs/migrating.md").read_text())

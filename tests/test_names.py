@@ -1,4 +1,4 @@
-"""Each class name has one meaning. The exception is `jaxrl.kernels`, which reuses some."""
+"""Each class name has one meaning. The exception is the CUDA kernels, which reuse some."""
 
 import ast
 import collections

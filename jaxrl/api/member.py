@@ -11,26 +11,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.accel.cuda.check.configs import check_ahead
 from jaxrl.api.settings import OpenSettings
-from jaxrl.build.config_checks import check_ahead
-from jaxrl.build.groups import CompileGroup, EnvCache, make_groups, with_every_param
-from jaxrl.build.idle_keys import idle_key_warnings
-from jaxrl.build.programs import Builder, MemberBatch
-from jaxrl.build.totals import totals
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
 from jaxrl.config.validation import located
+from jaxrl.engine import member
+from jaxrl.engine.population import Population
+from jaxrl.engine.setup import env_params
+from jaxrl.engine.state import HParams, State
+from jaxrl.engine.varying import unchecked
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
-from jaxrl.running.display import Display
-from jaxrl.running.policy import Policy
-from jaxrl.running.warm_start import first_weights
-from jaxrl.training import member
-from jaxrl.training.population import Population
-from jaxrl.training.setup import env_params
-from jaxrl.training.state import HParams, State
-from jaxrl.training.varying import unchecked
+from jaxrl.plan.batches import Builder, MemberBatch
+from jaxrl.plan.groups import CompileGroup, EnvCache, make_groups, with_every_param
+from jaxrl.plan.idle_keys import idle_key_warnings
+from jaxrl.plan.totals import totals
+from jaxrl.results.policy import Policy
+from jaxrl.run.display import Display
+from jaxrl.run.warm_start import first_weights
 
 
 class MemberState(NamedTuple):

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl.build.agents import make_actor
 from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
 from jaxrl.errors import ConfigError
-from jaxrl.running import training
-from jaxrl.running.callbacks import Callback
-from jaxrl.running.display import Display
-from jaxrl.running.policy import Policy
-from jaxrl.running.resuming import open_policies
-from jaxrl.running.saved import Policies
+from jaxrl.learn.build import make_actor
+from jaxrl.results.policy import Policy
+from jaxrl.results.saved import Policies
+from jaxrl.run import training
+from jaxrl.run.callbacks import Callback
+from jaxrl.run.display import Display
+from jaxrl.run.resuming import open_policies
 from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.table import read_metrics

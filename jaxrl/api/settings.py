@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.build.groups import CompileGroup, settings_of
 from jaxrl.config.layers import flatten, has
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import NumberLimits, Schedule, is_null, shown, suggestion, values_of
 from jaxrl.core import schedules
+from jaxrl.engine.setup import ENV_PARAM
 from jaxrl.errors import ConfigError
-from jaxrl.training.setup import ENV_PARAM
+from jaxrl.plan.groups import CompileGroup, settings_of
 
 
 class OpenSettings:

@@ -10,25 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.build import runtime
-from jaxrl.build.config_checks import check_ahead
-from jaxrl.build.groups import make_groups
-from jaxrl.build.idle_keys import idle_key_warnings
-from jaxrl.build.programs import Builder, MemberBatch, devices_for
-from jaxrl.build.startup import load_to_run
+from jaxrl.accel.cuda.check.configs import check_ahead
 from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.sweeps import members
 from jaxrl.config.validation import located
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
+from jaxrl.engine.population import Population
+from jaxrl.engine.program import MemberStats, StatusPoint
+from jaxrl.engine.setup import env_params
+from jaxrl.engine.state import State
 from jaxrl.errors import ConfigError
-from jaxrl.running.display import Display
-from jaxrl.running.policy import Policy
-from jaxrl.running.warm_start import first_weights
-from jaxrl.training.population import Population
-from jaxrl.training.program import MemberStats, StatusPoint
-from jaxrl.training.setup import env_params
-from jaxrl.training.state import State
+from jaxrl.plan import runtime
+from jaxrl.plan.batches import Builder, MemberBatch, devices_for
+from jaxrl.plan.groups import make_groups
+from jaxrl.plan.idle_keys import idle_key_warnings
+from jaxrl.plan.loading import load_to_run
+from jaxrl.results.policy import Policy
+from jaxrl.run.display import Display
+from jaxrl.run.warm_start import first_weights
 
 
 @dataclasses.dataclass(frozen=True)

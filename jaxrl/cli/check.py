@@ -14,17 +14,17 @@ def check(
 ) -> None:
     """Compare a config's GPU kernels with XLA anew. On a CPU they are emulated."""
     if serve is not None:
-        from jaxrl.build import check_process
+        from jaxrl.accel.cuda.check import child
 
-        return check_process.serve(serve)
+        return child.serve(serve)
 
-    from jaxrl.build.startup import load_to_run
+    from jaxrl.plan.loading import load_to_run
 
     loaded = load_to_run(config, overrides, join=False)
 
-    from jaxrl.build import runtime
-    from jaxrl.build.config_checks import check_anew
+    from jaxrl.accel.cuda.check.configs import check_anew
     from jaxrl.config.validation import located
+    from jaxrl.plan import runtime
 
     runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
     with located(loaded):

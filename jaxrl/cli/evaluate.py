@@ -26,10 +26,10 @@ def evaluate(
 
     from jaxrl.cli.tables import table
     from jaxrl.config.values import label
-    from jaxrl.running.code import env_notes
-    from jaxrl.running.display import Display
-    from jaxrl.running.resuming import open_policies
-    from jaxrl.running.scoring import score
+    from jaxrl.results.scoring import score
+    from jaxrl.run.display import Display
+    from jaxrl.run.resuming import open_policies
+    from jaxrl.storage.code import env_notes
 
     policies = open_policies(found, Display().warn)
     for text in env_notes(found.path, overrides or []):

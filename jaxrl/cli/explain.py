@@ -5,17 +5,17 @@ from jaxrl.cli.arguments import AsJson, ConfigArgument, Overrides
 
 def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what a config will do, with its warnings. Trains nothing."""
-    from jaxrl.build.startup import load_to_run
+    from jaxrl.plan.loading import load_to_run
 
     loaded = load_to_run(config, overrides, join=False)
 
-    from jaxrl.build import explanation, runtime
-    from jaxrl.build.config_checks import check_ahead
-    from jaxrl.build.plan import make_plan
-    from jaxrl.build.programs import Builder
+    from jaxrl.accel.cuda.check.configs import check_ahead
     from jaxrl.config.sweeps import members
     from jaxrl.config.validation import located
-    from jaxrl.running.callbacks import callbacks_of
+    from jaxrl.plan import explanation, runtime
+    from jaxrl.plan.batches import Builder
+    from jaxrl.plan.description import make_plan
+    from jaxrl.run.callbacks import callbacks_of
     from jaxrl.storage.files import json_text
 
     runtime.start(loaded.runtime.model_copy(update={"distributed": None}))

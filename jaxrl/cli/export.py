@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jaxrl.cli.arguments import Best, Folder, MemberNumber
-from jaxrl.exporting import files
+from jaxrl.results.export import files
 
 
 def export(

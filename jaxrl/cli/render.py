@@ -41,11 +41,11 @@ def render(
         )
     RunFolder.existing(folder).prepare_output(out)
 
-    from jaxrl.api.animation import animate
     from jaxrl.api.run import load
-    from jaxrl.build import runtime
-    from jaxrl.running.code import env_notes
-    from jaxrl.running.display import Display
+    from jaxrl.plan import runtime
+    from jaxrl.results.animation import animate
+    from jaxrl.run.display import Display
+    from jaxrl.storage.code import env_notes
 
     run, changes = load(folder), overrides or []
     runtime.start(run.config.runtime)

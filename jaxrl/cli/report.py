@@ -13,7 +13,7 @@ from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
 
 if TYPE_CHECKING:
-    from jaxrl.report.series import Series
+    from jaxrl.results.report.series import Series
 
 
 class Axis(enum.StrEnum):
@@ -60,10 +60,10 @@ def report(
         run.prepare_output(out)
 
     from jaxrl.cli.tables import table
-    from jaxrl.report import layout, page, plots
-    from jaxrl.report.differences import shown_config
-    from jaxrl.report.series import results_table
-    from jaxrl.report.statistics import METHOD
+    from jaxrl.results.report import layout, page, plots
+    from jaxrl.results.report.differences import shown_config
+    from jaxrl.results.report.series import results_table
+    from jaxrl.results.report.statistics import METHOD
 
     series, differences = _read(runs)
     panels = layout.grid(series, layout.chosen_metrics(series, patterns), x.value)
@@ -98,8 +98,8 @@ def _begins_on_disk(path: Path) -> bool:
 def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:
     """The series of these runs, and the table of how they differ, with its header."""
     from jaxrl.config.kept import differing_files
-    from jaxrl.report.differences import differences, env_names, keys_by_member
-    from jaxrl.report.series import NEEDED, split_run
+    from jaxrl.results.report.differences import differences, env_names, keys_by_member
+    from jaxrl.results.report.series import NEEDED, split_run
     from jaxrl.storage import documents
     from jaxrl.storage.table import read_metrics
 

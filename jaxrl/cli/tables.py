@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl.config.secrets import masked_members
 from jaxrl.config.values import by_setting
-from jaxrl.report.statistics import METHOD, return_names, summarize
+from jaxrl.results.report.statistics import METHOD, return_names, summarize
 
 SummaryEntry = Mapping[str, Any]
 

@@ -36,7 +36,7 @@ def train(
     accept_edits: AcceptEdits = False,
 ) -> None:
     """Train a population and write its run folder."""
-    from jaxrl.build.startup import load_to_run
+    from jaxrl.plan.loading import load_to_run
 
     if resume and out is None:
         raise ConfigError("--resume needs the run's folder. Add --out DIR.")
@@ -60,7 +60,7 @@ def _run(
     import jax
 
     from jaxrl.cli.tables import closing_table
-    from jaxrl.running import training
+    from jaxrl.run import training
 
     outcome = training.run(config, overrides, folder, resume=resume, accept_edits=accept_edits)
     if outcome.error:

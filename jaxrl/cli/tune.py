@@ -13,7 +13,7 @@ from jaxrl.storage.folder import RunFolder
 
 def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = None) -> None:
     """Search tune.space for the best settings. The same command with the same DIR continues."""
-    from jaxrl.build.startup import load_to_run
+    from jaxrl.plan.loading import load_to_run
 
     loaded = load_to_run(config, overrides, join=False)
     folder = RunFolder(out or new_folder(config))
@@ -23,7 +23,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
         )
 
     from jaxrl.config.values import label
-    from jaxrl.report.statistics import summarize
+    from jaxrl.results.report.statistics import summarize
     from jaxrl.tuning import search
 
     result = search.tune(loaded, folder)

@@ -21,6 +21,6 @@ def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
 
 def list_envs() -> list[str]:
     """Return the ids of the gymnax envs that need no download."""
-    from jaxrl.envs.gymnax_env import gymnax_ids
+    from jaxrl.envs.jax.gymnax_env import gymnax_ids
 
     return gymnax_ids()

@@ -13,14 +13,14 @@ import numpy as np
 
 from jaxrl.core.spaces import map_leaves
 from jaxrl.envs.construct import blame
-from jaxrl.envs.host import contract
-from jaxrl.envs.host.env import PythonEnv
-from jaxrl.envs.host.layers import attribute, layers
-from jaxrl.envs.host.pool import Pool
+from jaxrl.envs.jax.simulated import SimulatedEnv
+from jaxrl.envs.jax.simulator import Pose
 from jaxrl.envs.protocol import Env, Params
+from jaxrl.envs.python import contract
+from jaxrl.envs.python.env import PythonEnv
+from jaxrl.envs.python.layers import attribute, layers
+from jaxrl.envs.python.pool import Pool
 from jaxrl.envs.repeat import Repeated
-from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Pose
 from jaxrl.envs.stacking import Stacked
 from jaxrl.errors import ConfigError
 

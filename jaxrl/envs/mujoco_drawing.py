@@ -15,7 +15,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from jaxrl.envs.simulator import Pose
+from jaxrl.envs.jax.simulator import Pose
 from jaxrl.errors import ConfigError
 
 _HEIGHT, _WIDTH = 368, 480

@@ -8,19 +8,20 @@ from typing import Any
 from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
-from jaxrl.envs import brax_env, suites
+from jaxrl.envs import suites
 from jaxrl.envs.construct import instantiate, is_instance, label, takes
-from jaxrl.envs.host.autoreset import is_vector
-from jaxrl.envs.host.env import PythonEnv
-from jaxrl.envs.host.group import close
-from jaxrl.envs.host.recipe import GYMNASIUM
-from jaxrl.envs.host.vector_env import (
+from jaxrl.envs.jax import brax_env
+from jaxrl.envs.protocol import HostEnv, JaxEnv
+from jaxrl.envs.python.autoreset import is_vector
+from jaxrl.envs.python.env import PythonEnv
+from jaxrl.envs.python.group import close
+from jaxrl.envs.python.recipe import GYMNASIUM
+from jaxrl.envs.python.vector_env import (
     TRIAL_ENVS,
     VectorPythonEnv,
     check_size,
     refuse_other_batches,
 )
-from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.repeat import repeated
 from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.stacking import with_frame_stack
@@ -50,7 +51,7 @@ def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
         if colon and prefix in suites.NAMES:
             return _without_workers(config, suites.make(prefix, rest, config))
         if not colon:
-            from jaxrl.envs.gymnax_env import from_id
+            from jaxrl.envs.jax.gymnax_env import from_id
 
             return _without_workers(config, from_id(config))
     return _from_target(config, resolve(name, "env.id"))
@@ -93,7 +94,7 @@ def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
         )
     if is_brax:
         return _without_workers(config, brax_env.adapt(made, config, trusted=False))
-    from jaxrl.envs.gymnax_env import from_object
+    from jaxrl.envs.jax.gymnax_env import from_object
 
     return _without_workers(config, from_object(config, made))
 

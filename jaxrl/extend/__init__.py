@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.config.definitions import built_in
 from jaxrl.config.keys import Key
-from jaxrl.learning.agent import Agent, EpochAgent, Network, ReplayAgent, Update
+from jaxrl.learn.agent import Agent, EpochAgent, Network, ReplayAgent, Update
 
 if TYPE_CHECKING:
+    from jaxrl.core.distributions import Categorical, EpsilonGreedy, Gaussian, Hybrid
     from jaxrl.core.spaces import Box, Discrete
     from jaxrl.extend.conformance import check_agent
-    from jaxrl.learning.batch import Batch, Networks, Observations
-    from jaxrl.ops.distributions import Categorical, EpsilonGreedy, Gaussian, Hybrid
+    from jaxrl.learn.batch import Batch, Networks, Observations
 
 __all__ = [
     "Agent",
@@ -43,8 +43,8 @@ __all__ = [
 _HOMES = {
     "core.spaces": ("Box", "Discrete"),
     "extend.conformance": ("check_agent",),
-    "learning.batch": ("Batch", "Networks", "Observations"),
-    "ops.distributions": ("Categorical", "EpsilonGreedy", "Gaussian", "Hybrid"),
+    "learn.batch": ("Batch", "Networks", "Observations"),
+    "core.distributions": ("Categorical", "EpsilonGreedy", "Gaussian", "Hybrid"),
 }
 
 

@@ -14,9 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.api.run import Run, train
-from jaxrl.build.agents import make_actor, make_regime
-from jaxrl.build.regimes.planner import Backend
-from jaxrl.build.totals import totals
 from jaxrl.config.definitions import section_for
 from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config
@@ -25,7 +22,10 @@ from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.core.types import Rollout
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.extend.probe_envs import Fussy, MatchTheSign
-from jaxrl.running.policy import exported
+from jaxrl.learn.build import make_actor, make_regime
+from jaxrl.learn.planner import Backend
+from jaxrl.plan.totals import totals
+from jaxrl.results.policy import exported
 
 CHECKS = ("padding", "termination", "time_limit", "learning", "resume", "export", "python_env")
 _SMALL: dict[str, dict[str, Any]] = {

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.accel.cpu import product
 from jaxrl.core.differentiation import is_differentiable
-from jaxrl.speedups import product
 
 Arrays = tuple[Array, ...]
 Cell = Callable[[Arrays, Arrays, Arrays], Arrays]

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.accel.cpu import convolution
 from jaxrl.core.control import select
 from jaxrl.errors import ConfigError
 from jaxrl.networks.torsos import flatten
-from jaxrl.speedups import convolution
 
 LOSSES = "losses"  # the Flax collection in which a module sows what is to be added to the loss
 

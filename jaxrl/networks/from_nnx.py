@@ -12,9 +12,9 @@ import jax
 from flax import nnx, traverse_util
 from jax import Array
 
+from jaxrl.accel.cpu import convolution
 from jaxrl.errors import ConfigError
 from jaxrl.networks.custom import LOSSES
-from jaxrl.speedups import convolution
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.accel.cpu import product
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.custom import CustomCore, CustomModules, with_fast_convolutions
-from jaxrl.speedups import product
 
 
 def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.accel.cpu import convolution
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.errors import ConfigError
 from jaxrl.networks.images import ImageLayout, layouts
-from jaxrl.speedups import convolution
 
 _LARGE_IMAGE = 36  # the smallest that the network of Mnih et al. 2015 fits
 _IMPALA_CHANNELS = (16, 32, 32)

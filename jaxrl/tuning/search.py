@@ -14,11 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrl.build import runtime
-from jaxrl.build.config_checks import check_ahead
-from jaxrl.build.explanation import describe_search
-from jaxrl.build.groups import CompileGroup, make_groups
-from jaxrl.build.programs import Builder, MemberBatch
+from jaxrl.accel.cuda.check.configs import check_ahead
 from jaxrl.config import imports
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
@@ -28,12 +24,16 @@ from jaxrl.config.sweeps import Member, layer_of, point_at
 from jaxrl.config.validation import located
 from jaxrl.config.values import in_words, values_of
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.running import code, training
-from jaxrl.running.callbacks import callbacks_of
-from jaxrl.running.display import Display
-from jaxrl.running.signals import Interruption
-from jaxrl.running.warm_start import first_weights
-from jaxrl.storage import files
+from jaxrl.plan import runtime
+from jaxrl.plan.batches import Builder, MemberBatch
+from jaxrl.plan.explanation import describe_search
+from jaxrl.plan.groups import CompileGroup, make_groups
+from jaxrl.run import training
+from jaxrl.run.callbacks import callbacks_of
+from jaxrl.run.display import Display
+from jaxrl.run.signals import Interruption
+from jaxrl.run.warm_start import first_weights
+from jaxrl.storage import code, files
 from jaxrl.storage.folder import RunFolder
 from jaxrl.tuning.space import SearchSpace
 from jaxrl.tuning.study import Study, Trial

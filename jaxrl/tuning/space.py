@@ -9,7 +9,6 @@ from typing import Any
 
 from optuna import distributions
 
-from jaxrl.build.groups import EnvCache
 from jaxrl.config.layers import flatten, place_of
 from jaxrl.config.names import resolve
 from jaxrl.config.regimes import ReplayConfig
@@ -19,6 +18,7 @@ from jaxrl.config.sections import TuneConfig
 from jaxrl.config.sweeps import WHOLE_RUN, layer_of, point_at, to_data
 from jaxrl.config.values import Range, Schedule
 from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.plan.groups import EnvCache
 
 # For each kind of argument, the key that names the code which takes it.
 _TAKEN_BY = {

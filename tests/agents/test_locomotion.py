@@ -12,9 +12,9 @@ from scipy.stats import norm
 import jaxrl
 from jaxrl.core.actions import env_action
 from jaxrl.core.spaces import Box, EnvSpec
-from jaxrl.learning.batch import Sample
-from jaxrl.learning.steering import Steering
-from jaxrl.running.policy import exported
+from jaxrl.learn.batch import Sample
+from jaxrl.learn.steering import Steering
+from jaxrl.results.policy import exported
 from tests.probes import agent_for, config_for, new_learner, rollout_of, targets_of
 
 SENSES = EnvSpec({"state": Box((2,)), "privileged": Box((5,))}, Box((1,)))

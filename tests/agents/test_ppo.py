@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl.core.types import Minibatch
-from jaxrl.learning.updates import Objective
+from jaxrl.learn.updates import Objective
 from tests.probes import agent_for, new_learner, ppo_samples, rollout_of, targets_of, with_params
 
 KEY = jax.random.key(0)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.engine import iteration
+from jaxrl.engine.collect import collect
 from jaxrl.networks import cores
-from jaxrl.training import iteration
-from jaxrl.training.collect import collect
 from tests.probes import config_for, numbered, targets_of
 
 CORES = ["gru", "lstm"]

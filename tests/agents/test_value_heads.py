@@ -10,10 +10,10 @@ import pytest
 import jaxrl
 from jaxrl.agents import value_heads
 from jaxrl.agents.value_heads import CategoricalHead, QuantileHead
-from jaxrl.build.agents import make_actor
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import resolved_data
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.learn.build import make_actor
 from tests.agents.test_learning import DECAY
 from tests.probes import agent_for, config_for
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as Spec
 
 import jaxrl
 from jaxrl.core.differentiation import differentiable, with_safe_roots
-from jaxrl.training.varying import unchecked
+from jaxrl.engine.varying import unchecked
 from tests.probes import config_for
 
 KEY = jax.random.key(0)

@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 
 import jaxrl
 from tests.probes import config_for
-from tests.running.helpers import ROOT, write_config
+from tests.run.helpers import ROOT, write_config
 
 
 def python(script, *arguments, cwd=ROOT):

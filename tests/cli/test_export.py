@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import jaxrl
-from tests.running.helpers import ROOT
+from tests.run.helpers import ROOT
 
 RUN = ROOT / "tests/samples/format-1-own-envs/dqn"
 

@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl.cli.tables import closing_table
 from tests.probes import config_for, flat_weights
-from tests.running.helpers import ROOT
+from tests.run.helpers import ROOT
 
 NAME = "lr[0.1]/t?a{y}%25"
 

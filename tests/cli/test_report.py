@@ -8,9 +8,9 @@ from PIL import Image
 from scipy import stats
 
 from jaxrl.config.kept import KeptCode
-from jaxrl.report import layout, plots
-from jaxrl.report.series import Series
-from jaxrl.report.statistics import interquartile_mean
+from jaxrl.results.report import layout, plots
+from jaxrl.results.report.series import Series
+from jaxrl.results.report.statistics import interquartile_mean
 
 
 @pytest.mark.parametrize("seeds", [2, 7, 40])

@@ -10,16 +10,16 @@ import optuna
 import pytest
 
 import jaxrl
-from jaxrl.build.groups import EnvCache
 from jaxrl.config.loading import load_config
-from jaxrl.running import training
+from jaxrl.engine import iteration
+from jaxrl.plan.groups import EnvCache
+from jaxrl.run import training
 from jaxrl.storage.folder import RunFolder
-from jaxrl.training import iteration
 from jaxrl.tuning.search import Search
 from jaxrl.tuning.space import SearchSpace
 from jaxrl.tuning.study import Study
 from tests.probes import Numbered, config_for
-from tests.running.helpers import write_config
+from tests.run.helpers import write_config
 
 SECRET = "hunter22"
 # The return is 3 times the reward, so the best trial is known. A bad observation fails it.

@@ -9,7 +9,7 @@ from jaxrl.config import imports
 from jaxrl.config.names import resolve
 from jaxrl.config.sources import part_of_script
 from jaxrl.config.uses import uses_of
-from jaxrl.envs.host import pickling
+from jaxrl.envs.python import pickling
 from tests.projects import isolated, write  # noqa: F401
 
 ENV = """

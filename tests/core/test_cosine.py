@@ -1,4 +1,4 @@
-"""Cosine schedules. tests/training/test_counting.py trains with one."""
+"""Cosine schedules. tests/engine/test_counting.py trains with one."""
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +7,12 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
-from jaxrl.build.totals import totals
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sweeps import members
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters, schedules
+from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.totals import totals
 from tests.probes import config_for
 
 STEPS = np.arange(120)

@@ -11,17 +11,17 @@ from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 from gymnax.environments import spaces
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.core.actions import cast_action, env_action
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.running import scoring
-from jaxrl.running.policy import exported
+from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.results import scoring
+from jaxrl.results.policy import exported
 from tests.envs import jax_envs
 from tests.envs.driving import make, play
 from tests.probes import config_for
-from tests.running.helpers import ROOT
+from tests.run.helpers import ROOT
 
 SAMPLE = ROOT / "tests/samples/format-1-own-envs/ppo"
 SEEN = np.ones(1, np.float32)

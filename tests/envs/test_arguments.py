@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.envs.construct import own_copy
+from jaxrl.plan.groups import EnvCache, make_groups
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play
 from tests.probes import Clock, config_for

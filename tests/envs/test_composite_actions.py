@@ -15,12 +15,12 @@ from gymnax.environments import spaces
 from scipy.stats import norm
 
 import jaxrl
-from jaxrl.build.agents import make_actor
 from jaxrl.core.actions import env_action
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.exporting.policies import to_onnx
 from jaxrl.extend import Hybrid
-from jaxrl.running.policy import exported
+from jaxrl.learn.build import make_actor
+from jaxrl.results.export.policies import to_onnx
+from jaxrl.results.policy import exported
 from tests.envs.driving import make
 from tests.envs.python_envs import Adder
 from tests.pages import plan_of

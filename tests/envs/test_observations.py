@@ -7,14 +7,14 @@ import pytest
 from gymnasium.spaces import Box
 
 import jaxrl
-from jaxrl.build.explanation import explain
-from jaxrl.build.groups import EnvCache, make_groups
-from jaxrl.build.interface import interface_warnings
-from jaxrl.build.plan import make_plan
-from jaxrl.build.programs import Builder
 from jaxrl.config.sweeps import members
 from jaxrl.core import spaces
 from jaxrl.errors import ConfigError
+from jaxrl.plan.batches import Builder
+from jaxrl.plan.description import make_plan
+from jaxrl.plan.explanation import explain
+from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.interface import interface_warnings
 from tests.envs import jax_envs
 from tests.envs.driving import make, play
 from tests.probes import agent_for, config_for

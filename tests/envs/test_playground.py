@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.envs.drawing import record_episode
-from jaxrl.envs.simulator import Pose
+from jaxrl.envs.jax.simulator import Pose
 from jaxrl.errors import ConfigError
+from jaxrl.plan.groups import EnvCache, make_groups
 from tests import pages
 from tests.envs.driving import assert_keeps_its_types, make, play
 

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.sweeps import members
 from jaxrl.errors import ConfigError
+from jaxrl.plan.groups import EnvCache, make_groups
 from tests.envs.driving import make
 from tests.probes import config_for
 

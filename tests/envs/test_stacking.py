@@ -5,13 +5,13 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl.build.plan import make_plan
-from jaxrl.build.programs import Builder
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs import make_env
 from jaxrl.envs.drawing import record_episode
 from jaxrl.networks.images import layouts
+from jaxrl.plan.batches import Builder
+from jaxrl.plan.description import make_plan
 from tests.probes import Masked, Numbered, config_for, flat_weights
 
 
@@ -86,7 +86,7 @@ class Screen(Numbered):
 
 
 def test_a_million_steps_of_four_frames_take_a_million_frames(monkeypatch):
-    monkeypatch.setattr("jaxrl.build.memory.MemoryEstimate.share", 0)
+    monkeypatch.setattr("jaxrl.plan.memory.MemoryEstimate.share", 0)
     source = {"env": {"id": Screen}, "agent": {"name": "dqn", "replay_capacity": 10**6}}
     wrapper = {"id": "gymnasium.wrappers:FrameStackObservation", "kwargs": {"stack_size": 4}}
     ours, wrapped = (

@@ -11,11 +11,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 import jaxrl
-from jaxrl.build.groups import EnvCache, make_groups
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs.drawing import record_episode
 from jaxrl.errors import ConfigError
+from jaxrl.plan.groups import EnvCache, make_groups
 from tests.envs.driving import make
 from tests.probes import config_for
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.learning.batch import Networks
+from jaxrl.learn.batch import Networks
 from tests.probes import agent_for, new_learner, rollout_of
 
 

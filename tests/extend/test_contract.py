@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.build.explanation import explain
 from jaxrl.extend import Key, Network, ReplayAgent, Update
+from jaxrl.plan.explanation import explain
 from tests.extend.agents import Reinforce, variant
 from tests.pages import plan_of
 from tests.probes import Masked, config_for

@@ -20,7 +20,7 @@ from jaxrl.config.schema import Config
 from tests.compiler import users_environment
 from tests.matrix import pairs, tasks
 from tests.matrix.features import CASES, COMMON, FEATURES, KINDS, OPTIONS
-from tests.running.helpers import ROOT, assert_same_run, stop_at
+from tests.run.helpers import ROOT, assert_same_run, stop_at
 
 INIT_FROM = {"run": "parts", "member": 1, "best": False}
 LAUNCH = {"coordinator": "", "num_processes": 1, "process_id": 0, "detect": False}

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxrl.accel.cpu import convolution, convolutions
 from jaxrl.config.sections import NetworkConfig
+from jaxrl.core.jaxprs import nested
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.networks.torsos import ImageTorso
-from jaxrl.speedups import convolution, convolutions
-from jaxrl.speedups.jaxprs import nested
 from tests.probes import agent_for
 
 NHWC = ("NHWC", "HWIO", "NHWC")

@@ -11,13 +11,13 @@ import pytest
 from flax import nnx
 
 import jaxrl
-from jaxrl.build.agents import make_actor
-from jaxrl.build.plan import parameter_shapes
 from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.running.policy import exported
+from jaxrl.learn.build import make_actor
+from jaxrl.plan.description import parameter_shapes
+from jaxrl.results.policy import exported
 from tests.probes import config_for, numbered
-from tests.running.helpers import stop_at
+from tests.run.helpers import stop_at
 
 SPEC = EnvSpec(Box((3,)), Discrete((2,), (0,)))
 RANDOM = np.random.default_rng(0)

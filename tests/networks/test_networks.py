@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from jaxrl import ConfigError
-from jaxrl.build.plan import parameter_shapes
+from jaxrl.accel.cpu import product
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.networks.cores import Core, TimeLoops
 from jaxrl.networks.images import layouts
-from jaxrl.speedups import product
+from jaxrl.plan.description import parameter_shapes
 from tests.probes import Torso, agent_for
 
 

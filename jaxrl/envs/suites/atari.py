@@ -20,9 +20,9 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.envs import suites
 from jaxrl.envs.construct import blame
-from jaxrl.envs.host.seeding import Response
-from jaxrl.envs.host.vector_env import VectorPythonEnv, VectorRecipe
 from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED
+from jaxrl.envs.python.seeding import Response
+from jaxrl.envs.python.vector_env import VectorPythonEnv, VectorRecipe
 from jaxrl.errors import ConfigError
 
 _TAKEN = {  # ale-py's arguments that jaxrl sets, each with what to do instead

@@ -6,9 +6,9 @@ import mujoco
 from brax import envs
 
 from jaxrl.config.sections import EnvConfig
-from jaxrl.envs.brax_env import adapt
 from jaxrl.envs.construct import call
-from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.envs.jax.brax_env import adapt
+from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
 

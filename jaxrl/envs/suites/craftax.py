@@ -11,8 +11,8 @@ from craftax.craftax_env import make_craftax_env_from_name
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.envs.construct import call
-from jaxrl.envs.gymnax_env import BareGymnax, from_object
-from jaxrl.envs.simulated import SimulatedEnv
+from jaxrl.envs.jax.gymnax_env import BareGymnax, from_object
+from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 
 _NAMES = [

@@ -15,9 +15,9 @@ from gymnasium import spaces as gym
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.spaces import ACTION_MASK, Box, SpaceTree
 from jaxrl.envs.construct import call
+from jaxrl.envs.jax.simulated import SimulatedEnv
+from jaxrl.envs.jax.simulator import Simulator, SimulatorStep
 from jaxrl.envs.revisions import revision_of
-from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, SimulatorStep
 from jaxrl.envs.spaces import plain, stored_dtype
 from jaxrl.envs.suites import check_name, wrapped
 

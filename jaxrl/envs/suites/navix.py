@@ -14,9 +14,9 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.core.spaces import Box, SpaceTree
 from jaxrl.envs.construct import blame, call
+from jaxrl.envs.jax.simulated import SimulatedEnv
+from jaxrl.envs.jax.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.revisions import revision_of
-from jaxrl.envs.simulated import SimulatedEnv
-from jaxrl.envs.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.suites import check_name, wrapped
 from jaxrl.errors import ConfigError
 

@@ -11,10 +11,10 @@ from mujoco_playground._src.mjx_env import MENAGERIE_PATH
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import shown, suggestion
-from jaxrl.envs.brax_env import adapt
 from jaxrl.envs.construct import blame
+from jaxrl.envs.jax.brax_env import adapt
+from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.revisions import refuse_if_new
-from jaxrl.envs.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
 

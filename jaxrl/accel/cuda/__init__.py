@@ -1,0 +1,1 @@
+"""CUDA kernels in place of the stages of an iteration."""

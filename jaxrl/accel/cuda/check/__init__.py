@@ -1,0 +1,1 @@
+"""The comparison with XLA that a kernel must pass before it is used."""

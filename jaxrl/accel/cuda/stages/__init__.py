@@ -1,0 +1,1 @@
+"""Each kernel in the form of the stage that it replaces."""

@@ -1,0 +1,159 @@
+"""A block's loop as one kernel, which runs a given number of iterations and watches for no stop.
+
+The stops are found afterwards, from its records. If a member has run past one, the block is run
+again from its start, up to the stop. That gives the same iterations, and a member stops only once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl.core.control import for_any_member
+from jaxrl.core.rows import merge_axes
+from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.engine import iteration, metrics, stopping
+from jaxrl.engine.blocks import BlockPlan, BlockState, Record
+from jaxrl.engine.collect import Info, RunnerState, step_env
+from jaxrl.engine.metrics import Played
+from jaxrl.engine.setup import TrainingSetup
+from jaxrl.engine.state import EnvStates, Fault, HParams, State
+from jaxrl.envs.protocol import JaxEnv
+
+
+class _StepRecord(NamedTuple):
+    """What one step of one env leaves."""
+
+    step: Rollout
+    info: Info
+    episode_return: Array  # 0 unless the episode ended
+    episode_length: Array
+    observation_size: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelLoop:
+    """`blocks.loop` on a `kernel`, which is a `KernelReplay`."""
+
+    kernel: Any
+
+    def __call__(
+        self, setup: TrainingSetup, hparams: HParams, start: BlockState, planned: BlockPlan
+    ) -> tuple[BlockState, Record]:
+        run, count = self.launcher(setup, start, planned), planned.inputs.active.sum()
+        found = run(count)
+        rollouts, _, played = by_iteration(setup, planned, found.records)
+        records = Record(played, found.sums)
+        end = _stop(setup, hparams, start, count, rollouts, records)
+
+        def again(_: Any) -> Any:
+            shorter = run(end.iterations)
+            return False, shorter.learner, shorter.envs
+
+        overran = for_any_member(end.iterations < count)
+        with jax.named_scope("again"):  # by which the bench knows that it rarely runs
+            _, learner, envs = lax.while_loop(
+                lambda x: x[0], again, (overran, found.learner, found.envs)
+            )
+        kept = jnp.arange(len(rollouts.valid)) < end.iterations
+        steps = found.records.step._replace(valid=merge_axes(rollouts.valid & kept[:, None, None]))
+        memory = self.kernel.remember(start.memory, steps, jnp.where(kept, found.lost, 0))
+        return end._replace(learner=learner, memory=memory, envs=envs), records
+
+    def launcher(
+        self, setup: TrainingSetup, start: BlockState | State, planned: BlockPlan
+    ) -> Callable[[Array], Any]:
+        """The function that runs the first so many planned iterations in the kernel."""
+        values, valid = planned.inputs.values, _valid(setup, planned)
+        settings = {
+            name: jnp.broadcast_to(x[:, None, None], valid.shape)
+            for name, x in setup.named(values.T).items()
+        }
+        draws = merge_axes((planned.draws, valid, settings))
+        step = functools.partial(_step, setup, start.learner.weights)
+
+        @jax.jit  # so that it is translated once
+        def run(count: Array) -> Any:
+            before = setup.rollout_shapes, start.learner, start.memory, start.envs
+            functions = setup.named, lambda env: env.obs, step
+            return self.kernel.run(*functions, *before, values, draws, planned.due, count)
+
+        return run
+
+
+def by_iteration(
+    setup: TrainingSetup, planned: BlockPlan, records: _StepRecord
+) -> tuple[Rollout, Info, Played]:
+    """The kernel's `records` `[K * T, N, ...]` as those of each iteration, `[K, ...]`."""
+    valid = _valid(setup, planned)
+    records = jax.tree.map(lambda x: x.reshape(*valid.shape, *x.shape[2:]), records)
+    records = records._replace(step=records.step._replace(valid=valid))
+    return records.step, records.info, jax.vmap(_played)(records)
+
+
+def _valid(setup: TrainingSetup, planned: BlockPlan) -> Array:
+    """Which steps `[K, T, N]` are to be taken."""
+    return jnp.arange(setup.steps)[:, None] < planned.inputs.quota[:, None]
+
+
+def _step(
+    setup: TrainingSetup, weights: Weights, env: EnvStates, outputs: Outputs, draw: Any
+) -> tuple[EnvStates, _StepRecord]:
+    """`step_env` and `metrics.follow`, for one step of one env."""
+    assert isinstance(setup.env, JaxEnv)
+    random, valid, settings = draw
+    runner = RunnerState(env.obs, env.state, env.first, jnp.int32(valid))
+    runner, (step, info) = step_env(
+        setup.env, setup.regime.actor, False, runner, outputs, random, settings
+    )
+    sums = jnp.stack([env.episode_return, env.episode_length])
+    sums += jnp.where(valid, jnp.stack([step.reward, 1.0]), 0.0)
+    ended = valid & step.done
+    after = EnvStates(*runner[:3], env.carry, *jnp.where(ended, 0.0, sums))
+    size = metrics.observation_size(setup, weights, runner.obs, ())
+    total, length = jnp.where(ended, sums, 0.0)
+    return after, _StepRecord(step._replace(carry=env.carry), info, total, length, size)
+
+
+def _played(records: _StepRecord) -> Played:
+    """From the records of one iteration, `[T, N, ...]`."""
+    step, info, returns, lengths, size = records
+    ended = step.valid & step.done
+    return Played(step.reward, ended, step.action, info, returns.sum(0), lengths.sum(0), size[-1])
+
+
+def _stop(
+    setup: TrainingSetup,
+    hparams: HParams,
+    start: BlockState,
+    count: Array,
+    rollouts: Rollout,
+    records: Record,
+) -> BlockState:
+    """`start` with the iterations that count, of the `count` that ran, and with any fault."""
+    number = jnp.arange(len(rollouts.valid))
+    faults = jax.vmap(functools.partial(iteration.env_fault, setup))(rollouts)
+    faults = jnp.where((faults == 0) & ~jnp.isfinite(records.sums.terms).all(1), Fault.LOSS, faults)
+    episodes = records.played.ended.sum((1, 2))
+    may_begin = (number < count) & (jnp.cumsum(episodes) - episodes < start.episodes_left)
+    returns = jax.vmap(metrics.returns_row)(records.played)
+
+    def recent_before(k: Array) -> Array:
+        assert start.recent is not None
+        return stopping.remember_all(start.recent, jnp.where(number[:, None] < k, returns, 0))
+
+    if start.recent is not None:
+        reached = jax.vmap(lambda k: stopping.return_reached(recent_before(k), hparams.limits))
+        may_begin &= ~reached(number)
+    done = jnp.where(may_begin & (faults == 0), len(number), number).min()
+    return start._replace(
+        iterations=done,
+        fault=start.fault + jnp.where((number == done) & may_begin, faults, 0).sum(),
+        recent=None if start.recent is None else recent_before(done),
+    )

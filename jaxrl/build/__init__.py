@@ -1,1 +1,0 @@
-"""From a config to the envs, networks, agents and programs that it describes."""

@@ -1,0 +1,238 @@
+"""What an agent's targets and losses are given: experience, and networks to call on it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.config.values import suggestion
+from jaxrl.core import returns
+from jaxrl.core.reductions import Shards
+from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.learn.actor import NetworkActor, on_single_steps
+from jaxrl.learn.epochs.values import Valuation
+from jaxrl.networks.custom import LOSSES
+
+
+class Predecessors(NamedTuple):
+    """The steps that lead up to some successors, which a core must see first."""
+
+    obs: Any
+    first: Array
+    pick: Callable[[Array], Array]  # from a value for each step to one for each successor
+
+
+@dataclasses.dataclass(frozen=True)
+class Observations:
+    """Observations to call a network on. They know their place in their episodes, for a core.
+
+    Attributes:
+        raw: As the env gave them, `[L, B, ...]`.
+        mask: The allowed choices `[L, B, sum(sizes)]`, or None if the env has no action mask.
+    """
+
+    raw: Any
+    mask: Array | None
+    _first: Array
+    _predecessors: Predecessors | None = None
+
+    @classmethod
+    def _of(cls, actor: NetworkActor, obs: Any, first: Array) -> Observations:
+        return cls(obs, actor.mask(obs), first)
+
+    @classmethod
+    def _after(
+        cls, actor: NetworkActor, obs: Any, shape: tuple[int, ...], steps: Predecessors
+    ) -> Observations:
+        # A final observation keeps its old episode's carry.
+        return cls(obs, actor.mask(obs), jnp.zeros(shape, bool), steps)
+
+
+class RolloutContext(NamedTuple):
+    """What the methods that need a whole rollout read."""
+
+    rollout: Rollout
+    valuation: Valuation
+    obs: Observations  # like the next, as the batch was made: an agent may replace a batch's own
+    next_obs: Observations
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Experience with time as the first axis: a rollout `[T, N]`, or a draw from replay `[L, B]`.
+
+    `reward + discount * V(next_obs)` is the bootstrapped target, also at a time limit. A copy from
+    `dataclasses.replace` works like the original, with its new fields.
+
+    Attributes:
+        obs: The observations.
+        action: `[L, B, A]`, as the agent's `act` returned it.
+        reward: `[L, B]`, scaled as the config says. With `n_step`, the discounted sum.
+        discount: `[L, B]`: gamma (with `n_step`, its power), or 0 after a termination.
+        next_obs: The true successors, never the start of the next episode.
+        done: `[L, B]`: whether the episode ended at this step, for either reason.
+        valid: `[L, B]`: false for padding, which jaxrl leaves out of every loss.
+    """
+
+    obs: Observations
+    action: Array
+    reward: Array
+    discount: Array
+    next_obs: Observations
+    done: Array
+    valid: Array
+    _shards: Shards
+    _context: RolloutContext | None = None
+
+    def lambda_returns(self, next_value: Array, lambda_: Array | float) -> Array:
+        """A rollout's TD(lambda) returns `[T, N]`. Less the values, they are GAE's advantages.
+
+        They are made of the batch's `reward`, `discount`, `done` and `valid`. The trace is cut
+        where an episode or the rollout ends. Only a discount of 0 stops the bootstrap.
+
+        Args:
+            next_value: The value of each step's successor, `[T, N]`.
+            lambda_: From 0, for one-step targets, to 1, for whole returns.
+        """
+        recurrence = self._whole("Batch.lambda_returns").valuation.recurrence
+        discount = jnp.broadcast_to(self.discount, self.valid.shape)
+        return returns.lambda_returns(
+            self.reward, next_value, discount, self.done, self.valid, lambda_, recurrence
+        )
+
+    def variance(self, values: Array) -> Array:
+        """The variance over the valid steps, on all env shards.
+
+        Args:
+            values: `[L, B]`.
+        """
+        return self._shards.moments(values, self.valid)[2]
+
+    def _whole(self, user: str) -> RolloutContext:
+        if self._context is None:
+            raise TypeError(f"{user} takes a whole rollout, in an EpochAgent's targets.")
+        return self._context
+
+
+class Networks:
+    """An agent's networks with their weights.
+
+    `networks(obs)` calls the acting network, and `networks["critic"](obs, action)` calls any
+    network by its name, with the same arguments.
+    """
+
+    def __init__(
+        self, actor: NetworkActor, weights: Weights, carry: Array, params: Any = None
+    ) -> None:
+        self._actor, self._weights, self._carry = actor, weights, carry
+        self._params = actor.by_network(actor.params(weights.flat)) if params is None else params
+        self._sown: list[tuple[str, tuple[int, ...], Array]] = []  # network, leading axes, loss
+
+    def __call__(self, obs: Any, *inputs: Array) -> Outputs:
+        """Call the acting network, which returns a dict with each head as `[L, B, K]`.
+
+        Args:
+            obs: An `Observations`. Raw observations with any leading axes also do, and a
+                recurrent core then takes each as the start of an episode.
+            *inputs: The further inputs of a network that has some, each `[L, B, ...]`.
+        """
+        return self._call(self._actor.acting, obs, *inputs)
+
+    def __getitem__(self, name: str) -> Callable[..., Outputs]:
+        if name not in self._params:
+            known = suggestion(name, self._params) or f" It has {', '.join(self._params)}."
+            raise LookupError(f"The agent has no network {name!r}.{known}")
+        return functools.partial(self._call, name)
+
+    def values(self, batch: Batch) -> tuple[Outputs, Array, Array]:
+        """The acting network's outputs on a rollout, and its values of each step and successor.
+
+        The values are the agent's `value`, `[T, N]`. This takes one pass over the rollout where
+        calls on `batch.obs` and `batch.next_obs` would take two. Unless you have replaced one of
+        those, the value of a successor means nothing after a termination.
+
+        Args:
+            batch: The rollout that an `EpochAgent`'s `targets` is given.
+        """
+        context = batch._whole("Networks.values")
+        if batch.obs is context.obs and batch.next_obs is context.next_obs:
+            return context.valuation.values(self._actor, self._weights, context.rollout)
+        outputs, value = self(batch.obs), self._actor.agent.value
+        next_value = value(self(batch.next_obs), batch.next_obs.mask)
+        return outputs, value(outputs, batch.obs.mask), next_value
+
+    def _call(self, name: str, obs: Any, *inputs: Array) -> Outputs:
+        actor, apply = self._actor, functools.partial(self._apply, name)
+        size = actor.models[name].carry_size
+        if not isinstance(obs, Observations):
+            first = jnp.ones(self._leading_axes(obs), bool)
+            carry, joined = jnp.zeros((*first.shape, size)), self._joined(name, first.shape, inputs)
+            return on_single_steps(apply, first, carry, obs, joined)[0]
+        first, before, start = obs._first, obs._predecessors, actor.carry_of(name, self._carry)
+        joined = self._joined(name, first.shape, inputs)
+        if before is None:
+            return apply(first, start, obs.raw, joined)[0]
+        carry = jnp.zeros((*first.shape, 0))
+        if size:
+            carry = before.pick(apply(before.first, start, before.obs, None)[1])
+        return on_single_steps(apply, first, carry, obs.raw, joined)[0]
+
+    def _apply(
+        self, name: str, first: Array, carry: Array, obs: Any, inputs: Array | None
+    ) -> tuple[Outputs, Array]:
+        features, variables = (
+            self._actor.features(self._weights, obs),
+            {"params": self._params[name]},
+        )
+        model = self._actor.models[name]
+        result, sown = model.apply(variables, features, first, carry, inputs, mutable=LOSSES)
+        self._sown += [(name, first.shape, loss) for loss in jax.tree.leaves(sown)]
+        return result
+
+    def _leading_axes(self, obs: Any) -> tuple[int, ...]:
+        space, part = jax.tree.leaves(self._actor.spec.observation)[0], jax.tree.leaves(obs)[0]
+        return part.shape[: part.ndim - len(space.shape)]
+
+    def _joined(self, name: str, lead: tuple[int, ...], inputs: tuple[Array, ...]) -> Array | None:
+        wanted, shapes = self._actor.models[name].inputs, [jnp.shape(x) for x in inputs]
+        parts = [jnp.reshape(x, (*lead, -1)) for x in inputs if jnp.shape(x)[: len(lead)] == lead]
+        if len(parts) < len(inputs) or sum(part.shape[-1] for part in parts) != wanted:
+            raise TypeError(
+                f"The network {name!r} has inputs={wanted}, so after the observations it takes "
+                f"{f'arrays that join to the shape {(*lead, wanted)}' if wanted else 'nothing'}; "
+                f"got {', '.join(map(str, shapes)) or 'nothing'}."
+            )
+        return jnp.concatenate(parts, -1, jnp.float32) if parts else None
+
+
+@jax.tree_util.register_pytree_node_class
+class Sample:
+    """The entries that an agent's `targets` returned, as `sample.name` or `sample["name"]`."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        entries = vars(self).get("_entries", {})
+        if name not in entries:
+            raise AttributeError(f"The sample has no entry {name!r}. It has {', '.join(entries)}.")
+        return entries[name]
+
+    def __repr__(self) -> str:
+        return f"Sample({self._entries})"
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self._entries,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Any]) -> Sample:
+        return cls(*children)

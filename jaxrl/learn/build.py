@@ -1,0 +1,162 @@
+"""A config's agent: its networks, and the regime that trains them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+from pydantic import ValidationError
+
+from jaxrl.config.origins import set_by_user
+from jaxrl.config.regimes import RANDOM_ACTIONS
+from jaxrl.config.schema import Config
+from jaxrl.config.sections import NetworkConfig
+from jaxrl.config.values import suggestion
+from jaxrl.core.spaces import Composite, EnvSpec, box_size
+from jaxrl.core.types import Regime
+from jaxrl.envs.construct import blame
+from jaxrl.errors import ConfigError
+from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.agent import Agent, Network, StaticKeys
+from jaxrl.learn.contract import calling, checked_networks, refuse
+from jaxrl.learn.planner import Backend
+from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.rehearsal import make_gradient_step
+from jaxrl.networks.cores import TimeLoops
+from jaxrl.networks.lookup import with_custom_modules
+from jaxrl.networks.network import Model
+
+
+def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> NetworkActor:
+    """The agent with its networks. This needs no env, only its spaces."""
+    agent = _agent(config, spec)
+    if spec.revision >= 3:  # an earlier run goes on with the defaults that it has
+        _check_required(config, agent)
+    models = {
+        name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
+        for name, network in checked_networks(agent).items()
+    }
+    actor = NetworkActor(spec, config.agent, agent, models)
+    features = jax.eval_shape(lambda: actor.encoded(spec.zeros(), {}))
+    _check_roles(config, models.values(), features)
+    actor = dataclasses.replace(
+        actor, models={name: with_custom_modules(model, features) for name, model in models.items()}
+    )
+    with calling(agent, "networks(), or building what it returned,"):
+        _ = actor.shapes
+    return actor
+
+
+def make_regime(
+    config: Config, actor: NetworkActor, backend: Backend, kernel: Any = None
+) -> Regime:
+    """What trains the actor. `kernel` is a `GradientKernel` in place of autodiff."""
+    step, diagnostics = make_gradient_step(config, actor)
+    return planner_for(config).build(dataclasses.replace(step, kernel=kernel), backend, diagnostics)
+
+
+def _agent(config: Config, spec: EnvSpec) -> Agent:
+    definition, is_box = config.agent.definition, box_size(spec.action) > 0
+    name, kind = config.agent.label, config.agent.actions
+    if kind not in ("any", "discrete", "choice", "bounded", "squashed"):
+        raise ConfigError(
+            f'agent.name: {name}.actions is {kind!r}. Set it to "any", "discrete", "choice" (one '
+            'discrete element), "bounded" or "squashed". The last two are for a finite Box.'
+        )
+    if isinstance(spec.action, Composite):
+        if not definition.composite_actions:
+            raise ConfigError(
+                f"agent.name: {name} takes no Dict or Tuple actions, and the env's are "
+                f"{spec.action}. Use ppo, or make them one space with a wrapper in env.wrappers."
+            )
+        if RANDOM_ACTIONS in config.settings:
+            raise ConfigError(
+                "agent.random_warmup: this takes no Dict or Tuple actions. Turn it off."
+            )
+    if kind != "any" and is_box == (kind in ("discrete", "choice")):
+        wanted, others = ("discrete", "sac or td3") if is_box else ("continuous", "dqn or pqn")
+        fix = "Turn it off" if kind == "squashed" else f"Use ppo, {others}"
+        raise ConfigError(
+            f"{config.agent.action_rule} needs {wanted} actions, and the env's are {spec.action}. "
+            f"{fix}."
+        )
+    if kind == "choice" and len(getattr(spec.action, "sizes", ())) != 1:
+        raise ConfigError(
+            f"agent.name: {name} makes a single choice, and the env's actions are {spec.action}. "
+            "Use ppo, or make them one Discrete with a wrapper in env.wrappers."
+        )
+    if is_box and RANDOM_ACTIONS in config.settings and kind != "bounded":
+        raise ConfigError(
+            f"agent.random_warmup: {name} does not act from -1 to 1, so its actions have no "
+            'uniform distribution. Turn this off, or set its actions to "bounded".'
+        )
+    with blame("agent.name", f"the call {name}(config, observation_space, action_space)"):
+        return definition(StaticKeys(config.agent), spec.observation, spec.action)
+
+
+def _check_required(config: Config, agent: Agent) -> None:
+    """Refuse the default of a key that has none for every env, if the agent reads that key."""
+    keys = config.agent
+    for name, switch in keys.required_with.items():
+        field, needs = type(keys).model_fields[name], keys.needs.get(name)
+        # A stored config has the default filled in, which counts only if that run read it.
+        inherited = name in keys.model_fields_set and not set_by_user(config, f"agent.{switch}")
+        chosen = getattr(keys, name) != field.default or set_by_user(config, f"agent.{name}")
+        if (needs is None or needs[1](agent)) and not (chosen or inherited):
+            raise ConfigError(
+                f"agent.{name}: set this key, since no default suits every env. {field.description}"
+            )
+
+
+def _check_roles(config: Config, models: Collection[Model], features: Any) -> None:
+    """Refuse inputs that the observation lacks, and a critic's keys where there is no critic."""
+    for model, key in itertools.product(models, ("actor_inputs", "critic_inputs")):
+        names = getattr(model.config, key) or ()
+        if names and not isinstance(features, dict):
+            raise ConfigError(
+                f"network.{key}: this chooses entries of a Dict observation, and the env's is not "
+                "one. Remove it."
+            )
+        for name in names:
+            if name not in features:
+                hint = suggestion(name, features) or f" It has {', '.join(features)}."
+                raise ConfigError(f"network.{key}: the observation has no entry {name}.{hint}")
+    if not any(model.critic or "critic" in model.separable for model in models):
+        for key in ("critic_hidden", "critic_inputs"):
+            if getattr(config.network, key) is not None:
+                raise ConfigError(f"network.{key}: {config.agent.label} has no critic. Remove it.")
+
+
+def _model(
+    agent: Agent, section: NetworkConfig, network: Network, loops: TimeLoops, stack: int
+) -> Model:
+    if network.config:
+        # Arguments go with their module.
+        dropped = {"kwargs": "torso", "core_kwargs": "core"}
+        kept = {name: x for name, x in section if dropped.get(name) not in network.config}
+        try:
+            section = NetworkConfig.model_validate({**kept, **network.config})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem.get("ctx", {}).get("error", None) or (
+                f"the network section has no such key.{suggestion(str(problem['loc'][0]), kept)}"
+            )
+            refuse(agent, f"networks: config {'.'.join(map(str, problem['loc']))}: {cause}")
+    heads = {name: int(size) for name, size in network.heads.items()}
+    vectors = {name: tuple(np.asarray(x, float).tolist()) for name, x in network.vectors.items()}
+    inputs, gains, towers = int(network.inputs), network.gains, network.towers
+    return Model(
+        section,
+        heads,
+        inputs,
+        vectors,
+        gains,
+        towers,
+        loops,
+        critic=network.critic,
+        frame_stack=stack,
+    )

@@ -1,0 +1,117 @@
+"""The epochs regime: make targets from a rollout, train on it for some epochs, and drop it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core import normalization, returns
+from jaxrl.core.reductions import tally
+from jaxrl.core.types import Learner, Report, Rollout, Settings, Weights
+from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.agent import EpochAgent
+from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors, RolloutContext, Sample
+from jaxrl.learn.epochs.descent import Epochs
+from jaxrl.learn.epochs.values import Valuation
+from jaxrl.learn.updates import AGENT_KEYS, GradientStep
+
+
+@dataclasses.dataclass(frozen=True)
+class EpochRegime:
+    agent: EpochAgent
+    epochs: Epochs
+    valuation: Valuation
+    diagnostics: tuple[str, ...] = ()  # the names that the agent's method of that name returns
+
+    @property
+    def step(self) -> GradientStep:
+        return self.epochs.step
+
+    @property
+    def actor(self) -> NetworkActor:
+        return self.step.actor
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return (*self.epochs.metrics, *self.diagnostics)
+
+    def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
+        return self.step.init(key, weights, settings)
+
+    def init_memory(self, rollout: Rollout) -> Array | None:
+        """Each env's discounted return so far, by whose spread rewards are normalised."""
+        normalizes = self.agent.config.normalize_rewards
+        return jnp.zeros(rollout.valid.shape[1]) if normalizes else None
+
+    def learn(
+        self,
+        key: Array,
+        learner: Learner,
+        memory: Array | None,
+        rollout: Rollout,
+        settings: Settings,
+        record: int = 0,
+        share: Array | float = 1.0,
+    ) -> tuple[Learner, Array | None, Report]:
+        weights, shards = learner.weights, self.step.shards
+        if self.agent.observe_first:
+            weights = self.actor.observe(weights, rollout, shards)
+        weights, memory, reward = self.scale_rewards(weights, memory, rollout, settings)
+        batch, targets = self.targets(key, weights, rollout._replace(reward=reward), settings)
+        samples = self.step.samples(targets, rollout.obs)
+        learner, report = self.epochs.run(
+            key, learner._replace(weights=weights), rollout, samples, settings, record, share
+        )
+        for name, value in self.agent.diagnostics(batch, Sample(targets)).items():
+            report.metrics[name] = tally(value, ~jnp.isnan(value))
+        if not self.agent.observe_first:
+            learner = learner._replace(weights=self.actor.observe(learner.weights, rollout, shards))
+        return learner, memory, report
+
+    def scale_rewards(
+        self, weights: Weights, so_far: Array | None, rollout: Rollout, settings: Settings
+    ) -> tuple[Weights, Array | None, Array]:
+        """The rewards to learn from, after the statistics and the returns so far that they move."""
+        scale = self.actor.config.reward_scale
+        if weights.returns is None or so_far is None:
+            return weights, so_far, rollout.reward * scale
+        sums, so_far = returns.running_sums(
+            rollout.reward,
+            rollout.done,
+            rollout.valid,
+            so_far,
+            settings["gamma"],
+            self.valuation.recurrence,
+        )
+        shards = self.step.shards
+        moments = normalization.update_moments(weights.returns, sums, rollout.valid, shards)
+        moments = normalization.with_room_for(moments, rollout.reward, rollout.valid, shards)
+        reward = rollout.reward / normalization.deviation(moments)
+        reward = reward.clip(-normalization.CLIP, normalization.CLIP) * scale
+        return weights._replace(returns=moments), so_far, reward
+
+    def targets(
+        self, key: Array, weights: Weights, rollout: Rollout, settings: Settings
+    ) -> tuple[Batch, dict[str, Any]]:
+        """A rollout with scaled rewards as the agent sees it, and the agent's targets for it."""
+        steps = Predecessors(rollout.obs, rollout.first, lambda x: x)
+        obs = Observations._of(self.actor, rollout.obs, rollout.first)
+        next_obs = Observations._after(self.actor, rollout.next_obs, rollout.valid.shape, steps)
+        batch = Batch(
+            obs,
+            rollout.action,
+            rollout.reward,
+            jnp.where(rollout.terminated, 0.0, settings["gamma"]),
+            next_obs,
+            rollout.done,
+            rollout.valid,
+            self.step.shards,
+            RolloutContext(rollout, self.valuation, obs, next_obs),
+        )
+        networks = Networks(self.actor, weights, rollout.carry[0])
+        key = jax.random.fold_in(key, AGENT_KEYS)
+        return batch, self.agent.targets(networks, batch, key, settings)

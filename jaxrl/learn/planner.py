@@ -1,0 +1,160 @@
+"""The questions that the builder asks of a regime."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from jaxrl.config.schema import Config
+from jaxrl.core.types import Learner, Regime, Rollout, Settings
+from jaxrl.learn.epochs.descent import Epochs
+from jaxrl.learn.epochs.values import Valuation
+from jaxrl.learn.updates import GradientStep
+
+Plan = Mapping[str, Any]  # a part of what `jaxrl explain --json` prints
+
+
+class PlannedCounts(NamedTuple):
+    """The counts that a member will end with. None where one depends on what happens in the run."""
+
+    iterations: int | None = None
+    env_steps: int | None = None
+    episodes: int | None = None
+    gradient_steps: int | None = None
+    samples_trained: int | None = None
+    target_updates: int | None = None
+    exact: bool = False  # otherwise something may end the run or its epochs sooner
+
+
+class Backend(NamedTuple):
+    """Where a regime runs. Kernels may replace `make_epochs` and `valuation`."""
+
+    platform: str = "cpu"
+    fixed_epochs: int | None = None  # the count, if it is the same for every member and iteration
+    make_epochs: Callable[..., Epochs] = Epochs
+    valuation: Valuation = Valuation()
+    time_limit: int | None = None  # of the env
+    skips_steps: bool = False  # as the env's attribute of that name
+    spills: bool = False  # the regime's memory does not fit the accelerator
+
+
+class Planner(abc.ABC):
+    """One regime's counts, memory, warnings and construction, for one config."""
+
+    has_target_networks: ClassVar[bool]
+    trains_on_rollouts: ClassVar[bool]  # so the kernel for values can apply
+    update_covers: ClassVar[tuple[str, ...]] = ("gradient",)  # other stages, in the update kernel
+    # A CPU core is fastest on one member at a time, which stays in its cache, unless taking turns
+    # would copy much out and back.
+    members_take_turns: ClassVar[bool]
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    def build(self, step: GradientStep, backend: Backend, diagnostics: Sequence[str]) -> Regime:
+        """The regime that makes such gradient steps. `diagnostics` are from `example_targets`."""
+
+    @abc.abstractmethod
+    def example_targets(
+        self, step: GradientStep, learner: Learner, rollout: Rollout, settings: Settings
+    ) -> tuple[dict[str, Any], Sequence[str]]:
+        """Call the agent's `targets` on a rollout of `example_steps` steps.
+
+        Returns them, checked, and the names of what else the agent logs.
+        """
+
+    @abc.abstractmethod
+    def check_terms(self, step: GradientStep) -> None:
+        """Raise `ConfigError` unless the updates log all that the regime reads."""
+
+    @abc.abstractmethod
+    def training_counts(
+        self, counts: PlannedCounts, done: PlannedCounts | None = None
+    ) -> PlannedCounts:
+        """`counts`, whose iterations and env steps are known, with those of training.
+
+        `done` holds the counts of a checkpoint, from which at least one iteration is left.
+        """
+
+    @abc.abstractmethod
+    def warnings(self, counts: PlannedCounts) -> Iterator[str]:
+        """Of settings that are valid but are known to stop an agent from learning."""
+
+    @abc.abstractmethod
+    def iteration(self) -> dict[str, Any]:
+        """What an iteration trains, for the plan."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def explain(iteration: Plan, points: Sequence[Plan]) -> Iterator[str]:
+        """The same in words. `points` are the plan's settings."""
+
+    @abc.abstractmethod
+    def most_samples(self, steps: int) -> float:
+        """How many samples an iteration that collects that many steps can train on."""
+
+    @abc.abstractmethod
+    def forward_passes(self, steps: int, num_envs: int) -> int:
+        """The samples whose activations one shard holds at once, given its rollout's size."""
+
+    @property
+    def example_steps(self) -> int:
+        """The length of the batch that the agent's `targets` is given."""
+        return self.config.window_length
+
+    @property
+    def may_stop_early(self) -> bool:
+        """Whether an iteration may train less than the config's counts."""
+        return False
+
+    @property
+    def batch_key(self) -> str:
+        """The key that sets the size of what is trained on at once."""
+        episodes = self.config.collect.episodes_per_env
+        return "env.max_episode_steps" if episodes else "collect.steps_per_env"
+
+    def memory_notes(self, regime: Regime) -> Iterator[str]:
+        """What `explain` says of the memory that the regime keeps between iterations."""
+        yield from ()
+
+    def memory_advice(self) -> str | None:
+        """A way for this config to keep less memory and train the same, if there is one."""
+        return None
+
+    def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
+        """What has gone wrong in a population's `memory`. `fetch` copies parts of it to NumPy."""
+        yield from ()
+
+    def needs_lockstep(self) -> str | None:
+        """The key, if there is one, that needs every env to take each step of a rollout."""
+        return None
+
+    def fixed_epochs(self) -> int | None:
+        """The epochs of an iteration, if they are the same in all of them."""
+        return None
+
+    def block_length(self, platform: str) -> int | None:
+        """The iterations in a block, if the regime is a `BlockRegime`."""
+        return None
+
+    def samples_per_inlined_step(self) -> float:
+        """For the inlining of short iterations on a CPU; infinity where that does not gain."""
+        return math.inf
+
+    def for_trial(self, steps: int) -> tuple[Config, int]:
+        """A config and a rollout's length with which one rollout leads to some gradient steps."""
+        return self.config, steps
+
+    def for_block_trial(
+        self, regime: Regime, learner: Learner, memory: Any, rollout: Rollout, steps: int
+    ) -> tuple[Learner, Any]:
+        """A new learner and its memory, changed so that the next `steps` env steps use all of a
+        `BlockRegime`'s work. `rollout` is made-up experience."""
+        raise NotImplementedError
+
+    def trial_settings(self) -> dict[str, float]:
+        """The settings with which a kernel's trial makes a known, small number of steps."""
+        return {}

@@ -1,0 +1,14 @@
+"""What the builder needs to know about each regime of learning. Only this asks which one it has."""
+
+from __future__ import annotations
+
+from jaxrl.config.schema import Config
+from jaxrl.learn.epochs.planner import EpochPlanner
+from jaxrl.learn.planner import Planner
+from jaxrl.learn.replay.planner import ReplayPlanner
+
+PLANNERS: dict[str, type[Planner]] = {"epochs": EpochPlanner, "replay": ReplayPlanner}
+
+
+def planner_for(config: Config) -> Planner:
+    return PLANNERS[config.agent.regime](config)

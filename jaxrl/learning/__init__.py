@@ -1,1 +1,0 @@
-"""What runs an agent: its networks, its gradient steps, and the two regimes of learning."""

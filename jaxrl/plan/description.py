@@ -1,0 +1,147 @@
+"""What a run will do, as numbers, before it does it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxrl.config.schema import Config
+from jaxrl.config.secrets import masked
+from jaxrl.config.sweeps import to_data
+from jaxrl.config.values import Schedule
+from jaxrl.learn.losses import function_name
+from jaxrl.learn.planner import PlannedCounts
+from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.updates import BoundUpdate
+from jaxrl.plan import cluster
+from jaxrl.plan.batches import MemberBatch
+from jaxrl.plan.groups import configs_of, settings_of, time_limit
+from jaxrl.plan.idle_keys import idle_key_warnings
+from jaxrl.plan.interface import images, interface_warnings, network_warnings
+from jaxrl.plan.totals import totals
+from jaxrl.plan.warnings import warnings_for
+
+Entry = Mapping[str, Any]  # one member's part of `summary.json`
+Counting = Callable[[Config, bool], PlannedCounts]
+
+
+def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> dict[str, Any]:
+    """`saved` holds the summary of each member that resumes from a checkpoint."""
+    counts = _counts(batches, {entry["member"]: entry for entry in saved})
+    groups = [_describe(batch, counts) for batch in batches]
+    warnings = [
+        text
+        for batch in batches
+        for c in configs_of(batch.group.members)
+        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c, counts(c, False)))
+    ]
+    warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
+    warnings += [text for batch in batches for text in network_warnings(batch.actor)]
+    distributed = batches[0].group.config.runtime.distributed
+    unused = cluster.own_gpus().note if distributed and distributed.detect else None
+    warnings = [*filter(None, [unused]), *idle_key_warnings(batches), *warnings]
+    return {
+        "members": sum(len(batch.group.members) for batch in batches),
+        "compiles": len({id(batch.program) for batch in batches}),
+        "devices": max(batch.program.population.mesh.size for batch in batches),
+        "device_kind": jax.devices()[0].device_kind,
+        "memory_bytes": max(batch.estimate.stated for batch in batches),
+        "groups": groups,
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+
+
+def _counts(batches: Sequence[MemberBatch], saved: Mapping[int, Entry]) -> Counting:
+    """Return `totals`, counted for each config from the one of its members that has most left."""
+    entries = collections.defaultdict(list)
+    for member in (member for batch in batches for member in batch.group.members):
+        entry = saved.get(member.number, {})
+        if entry.get("stopped_by") != "diverged":
+            entries[id(member.config)].append(entry)
+
+    def counts(config: Config, skips_steps: bool) -> PlannedCounts:
+        entry = min(entries[id(config)] or [{}], key=lambda each: each.get("iterations", 0))
+        done = PlannedCounts(**{name: entry[name] for name in entry.keys() & PlannedCounts._fields})
+        return totals(config, skips_steps, done if done.iterations else None)
+
+    return counts
+
+
+def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
+    group, config, spec = batch.group, batch.group.config, batch.group.env.spec
+    swept = {id(member.config): member.settings for member in group.members}
+    return {
+        "members": [member.number for member in group.members],
+        "agent": to_data(config.agent.name),
+        "agent_class": config.agent.definition.__name__,
+        "regime": config.agent.regime,
+        "env": to_data(config.env.id),
+        "observation": str(jax.tree.map(str, spec.observation)).replace("'", ""),
+        "action": str(spec.action),
+        "action_rescaled": getattr(spec.action, "rescaled", False),
+        "images": images(config, group.env),
+        "time_limit": time_limit(config, group.env),
+        "notes": [*group.env.notes, *planner_for(config).memory_notes(batch.program.setup.regime)],
+        "iteration": _iteration(config),
+        "settings": [
+            _point(each, swept[id(each)], batch, counts) for each in configs_of(group.members)
+        ],
+        "pbt": to_data(config.pbt),
+        "updates": [_update(update) for update in batch.step.updates],
+        "untrained": [
+            name
+            for name in batch.actor.models
+            if not any(name in update.loss.trained for update in batch.step.updates)
+        ],
+        "layers": parameter_shapes(batch.actor.shapes),
+        "activation": config.network.activation,
+        "parameters": batch.actor.weight_shapes.flat.size,
+        "memory_bytes": batch.estimate.stated,
+        "member_bytes": batch.estimate.member._asdict(),
+        "kernels": batch.kernels.to_json(),
+    }
+
+
+def _point(
+    config: Config, swept: dict[str, Any], batch: MemberBatch, counts: Counting
+) -> dict[str, Any]:
+    settings = settings_of(config, batch.group.env).items()
+    searched = config.pbt.space if config.pbt else {}
+    return {
+        "swept": swept,
+        "stop": {key: value for key, value in config.stop if value is not None},
+        "epochs": to_data(config.settings.get("epochs")),
+        "schedules": {
+            k: str(v)
+            for k, v in settings
+            if isinstance(v, Schedule) and f"agent.{k}" not in searched
+        },
+        "totals": counts(config, batch.group.env.skips_steps)._asdict(),
+    }
+
+
+def _iteration(config: Config) -> dict[str, Any]:
+    sizes = {"env_steps": config.steps_per_iteration, "sequence_length": config.window_length}
+    return {**to_data(config.collect), **sizes, **planner_for(config).iteration()}
+
+
+def _update(update: BoundUpdate) -> dict[str, Any]:
+    return {
+        "networks": list(update.loss.trained),
+        "optimizer": update.optimizer.name,
+        "kwargs": masked(to_data(getattr(update.optimizer.factory, "keywords", {}))),
+        "learning_rate": update.learning_rate,
+        "every": update.every,
+        "extra_loss": update.loss.extra and function_name(update.loss.extra),
+    }
+
+
+def parameter_shapes(params: Any) -> dict[str, list[int]]:
+    """In the order of the flat vector."""
+    leaves = jax.tree.leaves_with_path(params)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): list(x.shape) for path, x in leaves
+    }

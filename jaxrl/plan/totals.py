@@ -1,0 +1,45 @@
+"""The counts that a member will end with, worked out from its config."""
+
+from __future__ import annotations
+
+import math
+
+from jaxrl.config.schema import Config
+from jaxrl.learn.planner import PlannedCounts
+from jaxrl.learn.regimes import planner_for
+
+
+def totals(
+    config: Config, skips_steps: bool = False, done: PlannedCounts | None = None
+) -> PlannedCounts:
+    """Count a member's work up to its budget.
+
+    Args:
+        config: The member's config.
+        skips_steps: The env's attribute of that name, which makes the counts inexact.
+        done: The counts of the checkpoint that it resumes from. An earlier budget may have cut an
+            iteration short, so the rest is counted from there.
+    """
+    stop, planner, per_iteration = config.stop, planner_for(config), config.steps_per_iteration
+    exact = stop.mean_return is None and stop.seconds is None and not planner.may_stop_early
+    if per_iteration is None:
+        episodes = config.collect.num_envs * (config.collect.episodes_per_env or 0)
+        by_episodes = stop.episodes and math.ceil(stop.episodes / episodes)
+        count = min(filter(None, (stop.iterations, by_episodes)), default=None)
+        return PlannedCounts(
+            count, None, count and count * episodes, exact=exact and not stop.env_steps
+        )
+    exact, made, taken = exact and not stop.episodes, 0, 0
+    if done:
+        made, taken = done.iterations or 0, done.env_steps or 0
+    by_steps = stop.env_steps and made - (taken - stop.env_steps) // per_iteration
+    iterations = min(filter(None, (stop.iterations, by_steps)), default=None)
+    if iterations is None:
+        return PlannedCounts()
+    if done and iterations <= made:
+        return done._replace(episodes=None, exact=exact)
+    steps = taken + (iterations - made) * per_iteration
+    steps = min(steps, stop.env_steps or steps)
+    if skips_steps:
+        return PlannedCounts(stop.iterations, stop.env_steps or steps, exact=False)
+    return planner.training_counts(PlannedCounts(iterations, steps, exact=exact), done)

@@ -1,0 +1,40 @@
+"""Settings that are valid but are known to stop an agent from learning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jaxrl.config.schema import Config
+from jaxrl.config.values import Schedule
+from jaxrl.learn.planner import PlannedCounts
+from jaxrl.learn.regimes import planner_for
+from jaxrl.plan.totals import totals
+
+
+def warnings_for(config: Config, counts: PlannedCounts | None = None) -> Iterator[str]:
+    """`counts` are those that the run will end with, if it goes on from a checkpoint."""
+    counts, agent = counts or totals(config), config.agent
+    yield from planner_for(config).warnings(counts)
+    epsilon = config.settings.get("epsilon")
+    if isinstance(epsilon, Schedule) and epsilon.unit != "fraction":
+        end, run = epsilon.knots[-1][0], getattr(counts, epsilon.unit)
+        if run is not None and end > run:
+            yield (
+                f"Exploration lasts {end:,} {epsilon.unit}, but the run ends after {run:,}, so "
+                f"epsilon never reaches {epsilon.knots[-1][1]:g}. End agent.epsilon's schedule "
+                "sooner."
+            )
+    rate = agent.learning_rate
+    if isinstance(rate, Schedule) and rate.knots[-1][1] == 0:
+        unit, scale = config.fraction_budget() if rate.unit == "fraction" else (rate.unit, 1)
+        end, run = round(rate.knots[-1][0] * scale), getattr(counts, unit)
+        if run is not None and end < run:
+            fix = (
+                f"Remove schedule_budget, or set schedule_budget.{unit}={run}"
+                if rate.unit == "fraction"
+                else "Move agent.learning_rate's last knot"
+            )
+            yield (
+                f"The learning rate is 0 from {end:,} of {run:,} {unit} on, and nothing is learnt "
+                f"after that. {fix}."
+            )

@@ -1,0 +1,1 @@
+"""What a trained run gives: its policies, evaluations, pictures, exports and reports."""

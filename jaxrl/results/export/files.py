@@ -1,0 +1,111 @@
+"""Writing a run's policy to a file, in the format that the file's name asks for."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import mimetypes
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxrl.errors import ConfigError
+from jaxrl.storage import files
+from jaxrl.storage.folder import RunFolder
+
+if TYPE_CHECKING:
+    from jaxrl.api.run import Run
+
+MAX_BATCH = 2**16
+# Formats of models and data that Python's table of media types lacks.
+_OTHER_FORMATS = (
+    "ort pt pth pt2 ptl pte ts torchscript pb pbtxt tflite lite litert keras hdf5 savedmodel "
+    "mlmodel mlpackage engine trt plan gguf safetensors ckpt orbax msgpack flax eqx npy npz pkl "
+    "pickle joblib dill mat parquet mlir hlo vmfb yaml yml toml md ipynb 7z zst webp"
+)
+
+
+def _is_onnx(out: Path) -> bool:
+    """Whether `out` names an ONNX file. Any other file is for JAX, and its name must allow that."""
+    suffix = out.suffix.lower()
+    if suffix == ".onnx":
+        if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            raise ConfigError(
+                f"{out}: an ONNX file needs onnx and onnxruntime. Install the extra: "
+                'pip install ".[onnx]" in a clone of jaxrl.'
+            )
+        return True
+    media, packing = mimetypes.MimeTypes().guess_type(f"policy{suffix}")
+    if suffix != ".bin" and (media or packing or suffix[1:] in _OTHER_FORMATS.split()):
+        raise ConfigError(
+            f"{out}: export writes no {suffix} file. End --out in .onnx for ONNX, or in .bin or "
+            ".jax for a program that JAX runs."
+        )
+    return False
+
+
+def export(
+    run: Run | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    member: int = 0,
+    best: bool = False,
+    batch: int | None = None,
+) -> Run:
+    """Write a member's greedy policy as a file that runs without jaxrl, as `jaxrl export` does.
+
+    Args:
+        run: A run, or the path of its folder.
+        out: The file. End it in `.onnx` for ONNX, or in `.bin` or `.jax` for `jax.export`.
+        member: The member's number.
+        best: Take the policy with the best evaluation in place of the final one.
+        batch: The number of observations that the file takes in one call. With None it takes any
+            number, which some runtimes do not support.
+
+    Returns:
+        The run.
+
+    Raises:
+        ConfigError: The run has no such policy, or it cannot be written in that format.
+    """
+    if batch is not None and (type(batch) is not int or not 1 <= batch <= MAX_BATCH):
+        raise ConfigError(f"batch: expected a whole number from 1 to {MAX_BATCH:,}, got {batch!r}.")
+    out = Path(out).expanduser()
+    folder = run if isinstance(run, str | os.PathLike) else run.path
+    if folder is not None:
+        RunFolder.existing(folder).prepare_output(out)
+    as_onnx = _is_onnx(out)
+
+    # JAX is imported only now, so that a mistake is reported at once.
+    from jaxrl.api.run import load
+    from jaxrl.results.policy import exported
+
+    run = load(run) if isinstance(run, str | os.PathLike) else run
+    policy = run.policy(member, best=best)
+    if as_onnx:
+        from jaxrl.results.export.policies import to_onnx
+
+        files.replace(out, to_onnx(policy, batch, {"run": _origin(run, member, best)}))
+    else:
+        files.replace(out, exported(policy, batch))
+    return run
+
+
+def _origin(run: Run, member: int, best: bool) -> str:
+    """Say which policy a file holds, as JSON without credentials or the machine's folders."""
+    from jaxrl.config.layers import map_paths
+    from jaxrl.config.secrets import masked
+    from jaxrl.config.sweeps import members, to_data
+
+    entry, config = run.summary[member], members(run.config, imports=False)[member].config
+    keys = {"env": config.env, "agent": config.agent, "network": config.network}
+    origin = {
+        "name": run.path and run.path.name,
+        "member": member,
+        "seed": entry["seed"],
+        "policy": "best" if best else "final",
+        "iteration": entry["best_iteration" if best else "iterations"],
+        "eval_return": entry["best_eval_return" if best else "eval_return"],
+        "config": map_paths(to_data(keys), os.path.basename),
+    }
+    return json.dumps(masked(origin))

@@ -1,0 +1,193 @@
+"""The names of a checkpoint's arrays, and reading policies from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import Member, members
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.types import Weights
+from jaxrl.engine.setup import env_params
+from jaxrl.errors import ConfigError
+from jaxrl.learn.actor import NetworkActor
+from jaxrl.plan.batches import MemberBatch
+from jaxrl.plan.description import parameter_shapes
+from jaxrl.plan.groups import EnvCache
+from jaxrl.storage import trees
+from jaxrl.storage.checkpoints import Checkpoints
+from jaxrl.storage.folder import RunFolder
+
+FINAL, BEST = "state.learner.weights", "ledger.best"
+POLICY_PREFIXES = (FINAL, "ledger.", "policy.")
+Arrays = Mapping[str, np.ndarray]
+
+
+def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
+    """Describe each batch's spaces and network, so that its policies load without the env."""
+    return [
+        {
+            "members": [member.number for member in batch.group.members],
+            "spec": batch.group.env.spec.to_json(),
+            "settings": list(batch.group.setting_names),
+            "parameters": parameter_shapes(batch.actor.shapes),
+        }
+        for batch in batches
+    ]
+
+
+def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> EnvCache:
+    """Return a cache that builds envs as the run with this layout did, or as a new run does."""
+    return EnvCache(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else EnvCache()
+
+
+def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
+    """Name the settings `[P, S]`, and the action bounds that they give, for a checkpoint."""
+    env, setup = batch.group.env, batch.program.setup
+    bounds = jax.vmap(lambda values: env.action_bounds(env_params(setup.named(values))))(settings)
+    return trees.to_named("policy", {"settings": settings, "bounds": jax.device_get(bounds)})
+
+
+def pack_envs(saved: Sequence[bytes] | None) -> dict[str, np.ndarray]:
+    """Store the pickles of Python envs as two arrays: all their bytes, and where each one ends."""
+    if not saved:
+        return {}
+    return {
+        "host.bytes": np.frombuffer(b"".join(saved), np.uint8),
+        "host.ends": np.cumsum([len(x) for x in saved]),
+    }
+
+
+def unpack_envs(arrays: Arrays) -> list[bytes] | None:
+    """Return the pickles that `pack_envs` stored, or None if there are none."""
+    if "host.bytes" not in arrays:
+        return None
+    return [part.tobytes() for part in np.split(arrays["host.bytes"], arrays["host.ends"][:-1])]
+
+
+class SavedPolicy(NamedTuple):
+    """One member's final or best policy, within the saved arrays of its batch.
+
+    Attributes:
+        arrays: The arrays of the whole batch, by name.
+        row: The member's index in their first axis.
+        layout: The batch's entry in `layout_of`.
+        prefix: `FINAL` or `BEST`.
+    """
+
+    arrays: Arrays
+    row: int
+    layout: dict[str, Any]
+    prefix: str
+
+    @property
+    def spec(self) -> EnvSpec:
+        return EnvSpec.from_json(self.layout["spec"])
+
+    @property
+    def settings(self) -> dict[str, np.float32]:
+        return dict(
+            zip(self.layout["settings"], self.arrays["policy.settings"][self.row], strict=True)
+        )
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if "policy.bounds.0" not in self.arrays:
+            return None
+        return self.arrays["policy.bounds.0"][self.row], self.arrays["policy.bounds.1"][self.row]
+
+    @property
+    def rescaled(self) -> bool:
+        return getattr(self.spec.action, "rescaled", False)
+
+    def envs(self) -> EnvCache:
+        """Return a cache that builds envs which take this policy's actions as its own env did."""
+        return EnvCache(self.spec.revision, self.rescaled)
+
+    def weights(self, actor: NetworkActor) -> Weights:
+        """Return the weights, or raise if they do not fit the actor's network."""
+        saved, wanted = self.layout["parameters"], parameter_shapes(actor.shapes)
+        if saved != wanted:
+            name = next(k for k in (*saved, *wanted) if saved.get(k) != wanted.get(k))
+            raise ConfigError(
+                f"network: the saved weights have {saved.get(name, 'nothing')} for {name}, and "
+                "this network has "
+                f"{wanted.get(name, 'nothing')}. Use the network and the spaces that they were "
+                "trained with."
+            )
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), actor.weight_shapes
+        )
+        rows = trees.from_named(self.prefix, self.arrays, like, self.row + 1)
+        return jax.tree.map(lambda x: x[self.row], rows)
+
+
+@dataclasses.dataclass
+class Policies:
+    """A run's policies. `read(index)` gives one batch's arrays, or None if it has none yet.
+
+    `as_trained()` gives `config` with the code that the agent and the network had in training.
+    """
+
+    config: Config
+    layout: list[dict[str, Any]]
+    read: Callable[[int], Arrays | None]
+    as_trained: Callable[[], Config] | None = None
+
+    @classmethod
+    def in_folder(
+        cls,
+        folder: RunFolder,
+        config: Config,
+        layout: list[dict[str, Any]],
+        warn: Callable[[str], None],
+    ) -> Policies:
+        """Read the policies from each batch's newest checkpoint, when they are asked for."""
+
+        @functools.lru_cache(maxsize=1)
+        def read(index: int) -> Arrays | None:
+            checkpoint = Checkpoints(folder.checkpoints(index)).newest(warn)
+            return None if checkpoint is None else checkpoint.arrays(*POLICY_PREFIXES)
+
+        return cls(config, layout, read)
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        return members(self.as_trained() if self.as_trained else self.config)
+
+    @functools.cached_property
+    def _places(self) -> dict[int, tuple[int, int]]:
+        return {
+            n: (index, row)
+            for index, group in enumerate(self.layout)
+            for row, n in enumerate(group["members"])
+        }
+
+    def batch_of(self, member: int) -> int:
+        """Return the index of the batch that a member belongs to."""
+        if member not in self._places:
+            raise ConfigError(
+                f"There is no member {member}. Choose one from 0 to {len(self._places) - 1}."
+            )
+        return self._places[member][0]
+
+    def get(self, member: int, best: bool = False) -> SavedPolicy:
+        """Return a member's final policy, or the one that did best in evaluation."""
+        index, row = self.batch_of(member), self._places[member][1]
+        arrays = self.read(index)
+        if arrays is None:
+            raise ConfigError(
+                f"Member {member} has no checkpoint yet. Let the run go on, or resume it."
+            )
+        if best and arrays["ledger.best_iteration"][row] < 0:
+            raise ConfigError(
+                f"Member {member} was never evaluated, so it has no best policy. Take its final "
+                "one."
+            )
+        return SavedPolicy(arrays, row, self.layout[index], BEST if best else FINAL)

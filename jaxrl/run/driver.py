@@ -1,0 +1,390 @@
+"""Training one batch of members, chunk by chunk.
+
+A chunk is one call to the device, of about half a second. The device records its status at each log
+point inside it, and another thread makes the rows from those while the next chunk runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.config.secrets import masked, variables_in
+from jaxrl.config.sweeps import to_data
+from jaxrl.config.values import Schedule
+from jaxrl.core import counters
+from jaxrl.core.types import Weights
+from jaxrl.engine.evaluation import Evaluation
+from jaxrl.engine.host import ChunkInterrupted
+from jaxrl.engine.population import fetch
+from jaxrl.engine.program import MemberStats, Program, Status, StatusPoint
+from jaxrl.engine.setup import ENV_PARAM
+from jaxrl.engine.state import State
+from jaxrl.engine.stopping import REASONS
+from jaxrl.envs.python.variables import without_variables
+from jaxrl.errors import JaxrlError
+from jaxrl.learn.replay import tables
+from jaxrl.plan.batches import EVALUATION_LIMIT, MemberBatch
+from jaxrl.plan.groups import configs_of
+from jaxrl.results import saved
+from jaxrl.run import alerts, chunks, resuming, rows
+from jaxrl.run.context import RunContext
+from jaxrl.run.history import MemberHistory
+from jaxrl.run.recorder import CLOCKS
+from jaxrl.storage import trees
+from jaxrl.storage.checkpoints import Checkpoint
+from jaxrl.storage.table import Rows
+
+
+def stop_rules(batch: MemberBatch) -> list[Any]:
+    """Return the settings that decide when a batch is finished.
+
+    A resumed run skips a batch that has already finished under the same ones.
+    """
+    return [
+        [to_data(config.stop), config.evaluate.episodes]
+        + ([masked(to_data(config.evaluate.test_env))] if config.evaluate.test_env else [])
+        for config in configs_of(batch.group.members)
+    ]
+
+
+class Driver:
+    """Trains one batch of members. Call `start`, `train` and `finish`, and `rescue` if one fails.
+
+    Args:
+        index: The batch's number within the run.
+        batch: The members and their compiled program.
+        context: What the run's batches share.
+    """
+
+    state: State
+    stats: MemberStats
+
+    def __init__(self, index: int, batch: MemberBatch, context: RunContext) -> None:
+        self.index, self.batch, self.context = index, batch, context
+        self.program, self.config, members = batch.program, batch.group.config, batch.group.members
+        self.numbers = np.array([member.number for member in members])
+        self.hparams = self.program.population.place(batch.group.hparams())
+        self.history = MemberHistory.blank(len(members), batch.actor.weight_shapes)
+        self.record = dict(context.recorder.records[index])
+        self.columns = rows.batch_columns(batch)
+        intervals = {id(config): chunks.log_interval(config) for config in configs_of(members)}
+        self.intervals = np.array([intervals[id(member.config)] for member in members])
+        limits = {
+            key: [getattr(m.config.stop, key) or np.inf for m in members]
+            for key in ("iterations", "env_steps", "episodes", "seconds")
+        }
+        self.limits = {key: np.array(values, float) for key, values in limits.items()}
+        self.sizer = chunks.ChunkSizer()
+        self._largest: dict[str, float] = {}  # see `alerts.scale_alerts`
+        # Evaluations from before a resume, which may have had other settings.
+        self._inherited = self.history.evaluated.copy()
+        self._test_returns = np.full(len(members), np.nan)
+
+    def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
+        """Restore the state from a checkpoint or make a new one, and compile the program.
+
+        A new state starts from `weights` if they are given.
+        """
+        began = time.perf_counter()
+        if checkpoint is None:
+            self.state = self.program.init(self.hparams, weights)
+        else:
+            warn = self.context.display.warn
+            self.state, self.history = resuming.restored(checkpoint, self.batch, self.hparams, warn)
+            self._inherited = self.history.evaluated.copy()
+        self._take(*self.program.warm_up(self.state, self.hparams), 1)
+        if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
+            self._play(self.program, self.state.iteration)  # so the clock leaves out its compiling
+        self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
+
+    def _take(self, state: State, status: Status, points: int) -> Status:
+        """Adopt a chunk's final state, and copy its first `points` statuses to the host."""
+        status = fetch(status, len(self.numbers), slice(points))
+        self.state, self.stats = state, MemberStats.of(self.program.setup, status.at(-1))
+        return status
+
+    @property
+    def running(self) -> np.ndarray:
+        """Which members have not stopped yet, `[P]`."""
+        return (self.stats.stop_code == 0) & (self.history.seconds < self.limits["seconds"])
+
+    def train(self) -> None:
+        """Run chunks and save checkpoints until every member stops or the run is interrupted."""
+        context, every = self.context, self.config.checkpoint
+        start = (self.record["train_seconds"], *self._work())
+        self._lap, saved_at = time.perf_counter(), start[0]
+        context.interruption.agree(0)
+        while self.running.any() and not context.interruption:
+            until = self._chunk()
+            if context.display.wants_update() or not self.running.any():
+                self._show(*start)
+            waited = self.record["train_seconds"] - saved_at >= (every.every_seconds or np.inf)
+            if (waited or chunks.is_multiple(until, every.every_iterations)) and self.running.any():
+                self._save(self._record(None))
+                saved_at = self.record["train_seconds"]
+            context.recorder.check()
+
+    def _chunk(self) -> int:
+        """Train, evaluate and log one chunk, and return the iteration at which it ends."""
+        config, running, before = self.config, self.running, self.stats
+        selection = config.pbt.every_iterations if config.pbt else None
+        evaluation = config.evaluate.every_iterations if config.evaluate.episodes else None
+        marks = self._marks(running, [evaluation, selection])
+        points = [
+            self._point(running, until, due, chunks.is_multiple(until, selection))
+            for until, due in marks
+        ]
+        # A chunk overwrites the state that it is given. If the env calls Python, which can fail
+        # midway, the chunk gets a copy so that the original can still be saved.
+        fragile = self.batch.group.env.calls_python
+        state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
+        try:
+            status = self._take(*self.program.run_chunk(state, self.hparams, points), len(points))
+        except ChunkInterrupted as cut:
+            self._count_time(before, running, self._take(cut.state, cut.status, 1))
+            raise cut.error from cut.error.__cause__
+        seconds, until = self._count_time(before, running, status), marks[-1][0]
+        for text in alerts.divergence_alerts(self.batch, before, self.stats, self.state):
+            self.context.display.warn(text)
+        try:
+            if chunks.is_multiple(until, evaluation):
+                self._evaluate(running & (self.stats.iteration == until))
+        finally:
+            self._log(points, status, seconds)
+        return until
+
+    def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
+        """Choose the next chunk's log points and its end, as `chunks.marks` lists them.
+
+        The chunk ends early wherever the host needs the state: for an evaluation or a round of
+        population-based training (the intervals in `pauses`), for a checkpoint, or for a callback.
+        """
+        checkpoint, now = self.config.checkpoint, int(self.stats.iteration[running].min())
+        seconds_left = (self.limits["seconds"] - self.history.seconds)[running].min()
+        end = min(
+            now + self.sizer.iterations(min(seconds_left, checkpoint.every_seconds or np.inf)),
+            chunks.next_multiple(now, [*pauses, checkpoint.every_iterations]),
+        )
+        most = 1 if self.context.callbacks else self.program.max_points
+        return chunks.marks(now, end, self.intervals[running], pauses, most)
+
+    def _point(self, running: np.ndarray, until: int, due: np.ndarray, select: bool) -> StatusPoint:
+        padded, rows = np.zeros((2, self.program.population.padded), np.int32), running.nonzero()[0]
+        padded[0, rows], padded[1, rows] = until, due
+        return StatusPoint(padded[0], padded[1] > 0, np.bool_(select))
+
+    def _count_time(self, before: MemberStats, running: np.ndarray, status: Status) -> np.ndarray:
+        """Add a chunk's time to the clocks, and return each member's seconds, `[P, points]`.
+
+        The time at a log point inside the chunk is interpolated by the number of iterations.
+        """
+        now = time.perf_counter()
+        seconds, self._lap = self.context.interruption.agree(now - self._lap), now
+        done = status.iteration - before.iteration[:, None]
+        shares = running[:, None] * np.maximum(done, 1) / max(done.max(), 1)
+        clocks = self.history.seconds[:, None] + seconds * shares
+        self.history.seconds = clocks[:, -1].copy()
+        self.record["train_seconds"] += seconds
+        self.sizer.measured(int(done.max()), seconds)
+        return clocks
+
+    def _log(self, points: list[StatusPoint], status: Status, seconds: np.ndarray) -> None:
+        """Send the rows that are due in a chunk to the recorder, and call the callbacks."""
+        count, history, logged = len(self.numbers), self.history, []
+        for i, point in enumerate(points):
+            going = status.stop_code[:, i] == 0
+            flushed = point.flush[:count] & going
+            going = self.running if point is points[-1] else going & (point.until[:count] > 0)
+            # A member that has stopped waits for the others' next row, so the order never varies.
+            due = flushed | (~going & (flushed.any() or not going.any()))
+            if (which := due & (status.iteration[:, i] > history.logged)).any():
+                history.logged[which] = status.iteration[which, i]
+                logged.append((i, which))
+        if not logged:
+            return
+        evaluations = history.evaluated.copy(), history.eval_return.copy()
+        make = functools.partial(self._rows, status, seconds, evaluations)
+        if not self.context.callbacks:
+            self.context.recorder.log(itertools.starmap(make, logged))
+            return
+        new = make(*logged[0])
+        self.context.recorder.log([new])
+        self.context.call_back(new, self.record["train_seconds"], self.index, self.policies)
+
+    def _rows(
+        self,
+        status: Status,
+        seconds: np.ndarray,
+        evaluations: tuple[np.ndarray, np.ndarray],
+        point: int,
+        which: np.ndarray,
+    ) -> Rows:
+        """Make one log point's rows, and give its warnings.
+
+        This may run on the recorder's thread, so it reads nothing that training changes.
+        """
+        stats = MemberStats.of(self.program.setup, status.at(point))
+        for text, topic in alerts.scale_alerts(self.batch, stats, self._largest):
+            self.context.display.warn(text, topic)
+        return rows.log_rows(
+            self.numbers, self.columns, stats, seconds[:, point], evaluations, which
+        )
+
+    def _play(self, program: Program, stream: Any) -> Evaluation:
+        """Play the policies on a program's evaluation env. `stream`, `[P]`, picks the episodes."""
+        state, evaluate = self.state, self.config.evaluate
+        result = program.evaluate(
+            state.learner.weights,
+            self.hparams.seed,
+            stream,
+            self.program.settings(state, self.hparams),
+            evaluate.episodes,
+            evaluate.greedy,
+        )
+        if program.evaluation_env.capped and result.longest.max() >= EVALUATION_LIMIT:
+            self.context.display.warn(
+                f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
+                "limit. Set env.max_episode_steps."
+            )
+        return result
+
+    def _evaluate(self, which: np.ndarray) -> None:
+        if which.any() and self.config.evaluate.episodes:
+            result = self._play(self.program, self.state.iteration)
+            weights = fetch(self.state.learner.weights, len(which))
+            self.history.note(result, self.stats.iteration, weights, which, self._contenders())
+
+    def _contenders(self) -> np.ndarray:
+        """Return which members' policies may be chosen as their best, `[P]`.
+
+        One must have learnt, and be evaluated on the env that any schedule of `env.params` ends on.
+        """
+        learnt = counters.to_int(self.stats.counts["gradient_steps"]) > 0
+        contends, fixed = learnt | bool(self.config.init_from), self.program.evaluation_env.settings
+        ends = [
+            (i, ENV_PARAM + name, value.knots[-1][1])
+            for i, member in enumerate(self.batch.group.members)
+            for name, value in member.config.env.params.items()
+            if isinstance(value, Schedule) and ENV_PARAM + name not in fixed
+        ]
+        if ends:
+            values = fetch(self.program.settings(self.state, self.hparams), len(learnt))
+            now = self.program.setup.named(values.T)
+            for i, name, end in ends:
+                contends[i] &= np.isclose(now[name][i], end)
+        return contends
+
+    def _test(self) -> None:
+        """Play the final policies on `evaluate.test_env`, if there is one."""
+        if self.batch.test_env is None:
+            return
+        self.program.close()
+        setup, population = self.program.setup, self.program.population
+        # No iteration has such a number, so no policy was chosen on these episodes.
+        stream = population.place(np.full(len(self.numbers), 2**31, np.uint32))
+        with contextlib.closing(type(self.program)(setup, population, self.batch.test_env)) as own:
+            self._test_returns = self._play(own, stream).mean[: len(self.numbers)]
+
+    def _work(self) -> tuple[int, float]:
+        """Return all members' env steps, and the share of its budget that the slowest has used."""
+        counts = {key: counters.to_int(self.stats.counts[key]) for key in ("env_steps", "episodes")}
+        used = counts | {"iterations": self.stats.iteration, "seconds": self.history.seconds}
+        shares = np.max([used[key] / limit for key, limit in self.limits.items()], 0)
+        return int(counts["env_steps"].sum()), float(np.where(self.running, shares, 1).min())
+
+    def _show(self, seconds_before: float, steps_before: int, done_before: float) -> None:
+        (steps, done), seconds = self._work(), self.record["train_seconds"] - seconds_before
+        left = seconds * (1 - done) / (done - done_before) if done > done_before else None
+        returns = self.stats.recent_return[np.isfinite(self.stats.recent_return)]
+        mean = returns.mean() if returns.size else np.nan
+        self.context.display.update(done or None, (steps - steps_before) / seconds, mean, left)
+
+    def finish(self) -> None:
+        """Save a last checkpoint, then run the final evaluation and the test.
+
+        Evaluation runs the user's code and may fail, so it waits until the checkpoint is on disk.
+        """
+        context, signal = self.context, self.context.interruption.signal
+        finished = not (self.running.any() or signal)
+        due = (self.history.evaluated != self.stats.iteration) | (
+            self.history.evaluated == self._inherited
+        )
+        tests = self.batch.test_env is not None
+        evaluates = bool((due.any() or tests) and self.config.evaluate.episodes and not signal)
+        context.display.closing()
+        self._save(self._record("interrupted", finished and not evaluates))
+        context.recorder.check(0)
+        if evaluates:
+            began = time.perf_counter()
+            self.program.close()  # some envs, such as a robot, can be open only once
+            self._evaluate(due)
+            self._test()
+            self.record["closing_seconds"] += time.perf_counter() - began
+            record = self._record("interrupted", finished)
+            context.recorder.amend(self.index, self.history.to_named(), record)
+
+    def rescue(self) -> bool:
+        """After an error, try to save what has been trained since the last checkpoint.
+
+        Returns:
+            Whether the state is still intact.
+        """
+        context = self.context
+        together = jax.process_count() == 1 or context.interruption.callback_failed
+        if not together or any(x.is_deleted() for x in jax.tree.leaves(self.state)):
+            return False
+        can_save = context.recorder.recover()
+        kept = [entry["iterations"] for entry in context.recorder.records[self.index]["members"]]
+        if can_save and kept != self.stats.iteration.tolist():
+            with contextlib.suppress(JaxrlError):  # the first error is the one to report
+                self._save(self._record("error"))
+                context.recorder.check(0)
+        return True
+
+    def policies(self) -> dict[str, np.ndarray]:
+        """Copy the members' policies to the host, for callbacks and for a run without a folder."""
+        weights = trees.to_named(saved.FINAL, fetch(self.state.learner.weights, len(self.numbers)))
+        return weights | self._host_arrays()
+
+    def _host_arrays(self) -> dict[str, np.ndarray]:
+        settings = fetch(self.program.settings(self.state, self.hparams), len(self.numbers))
+        return self.history.to_named() | saved.policy_arrays(self.batch, settings)
+
+    def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:
+        """Return the batch's summary, which is stored with a checkpoint.
+
+        `unfinished` becomes the `stopped_by` of the members that could train on.
+        """
+        reasons = [
+            REASONS[code] or (unfinished if going else "seconds")
+            for code, going in zip(self.stats.stop_code, self.running, strict=True)
+        ]
+        return {
+            **{key: self.record[key] for key in CLOCKS},
+            "members": rows.entries(
+                self.batch, self.stats, self.history, reasons, self._test_returns
+            ),
+            "logged": list(zip(self.numbers.tolist(), self.history.logged.tolist(), strict=True)),
+            "finished": stop_rules(self.batch) if finished else None,
+        }
+
+    def _save(self, record: dict[str, Any]) -> None:
+        for text in alerts.memory_alerts(self.batch, self.state):
+            self.context.display.warn(text, "replay")
+        # At a log point, the device resets its sums of metrics only for members that still run.
+        written = self.history.logged == self.stats.iteration
+        self.state = self.program.clear_windows(self.state, written)
+
+        def arrays() -> dict[str, Any]:
+            written = [value for _, value in variables_in(to_data(self.config.env))]
+            envs = saved.pack_envs(without_variables(self.program.save_envs(), written))
+            return trees.to_named("state", tables.contents(self.state)) | self._host_arrays() | envs
+
+        self.context.recorder.save(self.index, arrays, record)
