@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl.accel.cuda import kernels
 from jaxrl.accel.cuda.stages import epochs, mlp
+from jaxrl.accel.cuda.stages.block import KernelLoop
 from jaxrl.accel.cuda.stages.replay import KernelReplay
 from jaxrl.core.reductions import Shards
 from jaxrl.engine.setup import TrainingSetup
@@ -39,7 +40,7 @@ def make_setup(
     if "core" in fuse and any(model.custom.cell for model in actor.models.values()):
         raise kernels.Unsupported("the kernel takes gru and lstm, not a cell of your own")
     num_envs = config.collect.num_envs // config.runtime.env_shards
-    epochs = functools.partial(epochs.KernelEpochs, gpu=gpu, samples=structure.steps * num_envs)
+    in_kernel = functools.partial(epochs.KernelEpochs, gpu=gpu, samples=structure.steps * num_envs)
     backend = Backend(
         platform,
         structure.fixed_epochs,
@@ -56,7 +57,7 @@ def make_setup(
         _check_step(regime.step, whole="update" in fuse)
     block_length, block = planner_for(config).block_length(platform), None
     if block_length and "update" in fuse:
-        block = block.KernelLoop(KernelReplay(regime, gpu))
+        block = KernelLoop(KernelReplay(regime, gpu))
     samples = math.inf if fuse else planner_for(config).samples_per_inlined_step()
     return TrainingSetup(
         env=group.env,

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 from gymnasium.utils import EzPickle
 
+from jaxrl import migrate
 from jaxrl.config import imports
 from jaxrl.config.sources import files_of, homes_of
 from jaxrl.envs.construct import FAILURES
@@ -43,6 +44,7 @@ class _Unpickler(pickle.Unpickler):
         self._files, self._present_name = files, functools.cache(self._look_up)
 
     def find_class(self, module: str, name: str) -> Any:
+        module = migrate.module_name(module)
         return super().find_class(self._present_name(module, name.partition(".")[0]), name)
 
     def _look_up(self, module: str, name: str) -> str:

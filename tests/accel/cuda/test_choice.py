@@ -7,7 +7,8 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.accel.cuda import choice, driver
+from jaxrl.accel.cuda import choice as choosing
+from jaxrl.accel.cuda import driver
 from jaxrl.accel.cuda.check import child, gate, verdicts
 from jaxrl.accel.cuda.kernels import TargetGPU, emulator, launches
 from jaxrl.config.loading import load_config
@@ -30,7 +31,7 @@ def _own_verdicts(tmp_path, monkeypatch):
 def choose(changes=None, name="ppo", before=None, kind="NVIDIA L4", capability="8.9", **options):
     (group,) = make_groups(members(config_for(name, changes, tags=1)), EnvCache())
     gpu = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
-    return choice.choose(group, gpu, 2, before, **options)
+    return choosing.choose(group, gpu, 2, before, **options)
 
 
 def languages(choice):
@@ -136,7 +137,7 @@ DQN = {"env.id": "CartPole-v1", "agent.name": "dqn", "stop.env_steps": 100_000} 
 )
 def test_auto_leaves_to_xla_what_would_lose(source, changes, count, taken):
     (group,) = make_groups(members(load_config(source, changes)), EnvCache())
-    declined, trials = choice.candidates(group, "gpu", TargetGPU(members=count))
+    declined, trials = choosing.candidates(group, "gpu", TargetGPU(members=count))
     assert set(trials) == taken
     assert "update" in taken or declined["update"].startswith("XLA should be faster here")
 

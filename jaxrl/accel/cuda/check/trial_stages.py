@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxrl.accel.cuda.check.agreement import Findings
 from jaxrl.accel.cuda.kernels.translation import raw
+from jaxrl.accel.cuda.stages.block import by_iteration
 from jaxrl.core.control import select
 from jaxrl.core.rows import merge_axes
 from jaxrl.core.types import Learner, Rollout, Weights
@@ -253,7 +254,7 @@ def _block(setup: TrainingSetup, case: Case) -> tuple[Findings, Any]:
     planned = planned._replace(inputs=planned.inputs._replace(values=values))
     block: Any = setup.fused_block
     end = block.launcher(setup, state, planned)(count)
-    rollouts, info, played = block.by_iteration(setup, planned, end.records)
+    rollouts, info, played = by_iteration(setup, planned, end.records)
     findings = _of_block(
         setup, state, planned, end.learner, end.envs, rollouts, info, played, end.sums
     )
