@@ -52,16 +52,17 @@ class Event(NamedTuple):
 
 
 def compile_for_h100(config):
-    """For each compile group: its choice of kernels, its jaxpr and the compiled program."""
+    """For each compile group: its kernels, its block's length, its jaxpr and its program."""
     import jax
     from jax.experimental import topologies
 
-    from jaxrl.accel.cuda import choice
     from jaxrl.config.sweeps import members
+    from jaxrl.engine.jax_program import JaxProgram
     from jaxrl.engine.population import BY_MEMBER, Population
-    from jaxrl.engine.program import Program
     from jaxrl.envs.protocol import JaxEnv
+    from jaxrl.plan import acceleration
     from jaxrl.plan.groups import EnvCache, make_groups
+    from jaxrl.plan.setups import make_setup
 
     for group in make_groups(members(config), EnvCache()):
         if not isinstance(group.env, JaxEnv):
@@ -74,14 +75,15 @@ def compile_for_h100(config):
         described = mock.Mock(platform="gpu", compute_capability="9.0", core_count=132)
         described.device_kind = "NVIDIA H100"
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-            choice = choice.choose(group, described, population.each, check=False)
+            choice = acceleration.choose(group, described, population.each, check=False)
+            setup = make_setup(group, "gpu", choice.stages(group, described, population.each))
             place = population.shardings(BY_MEMBER)
             hparams = jax.tree.map(
                 lambda x, place=place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
                 group.hparams(),
             )
-            traced = Program(choice.setup, population, group.env).trace_chunk(hparams)
-            yield choice, traced.jaxpr, traced.lower().compile()
+            traced = JaxProgram(lambda setup=setup: setup, population).trace_chunk(hparams)
+            yield choice, setup.block_length, traced.jaxpr, traced.lower().compile()
 
 
 def bytes_of(shapes):
@@ -125,12 +127,12 @@ def one_block(text, block):
     return list(events({**computations, "iteration": [loop]}, "iteration", block))
 
 
-def show(choice, jaxpr, compiled, everything):
+def show(choice, block, jaxpr, compiled, everything):
     from jaxrl.accel.cuda.kernels import launch, nvrtc
 
     for stage, path in choice.paths.items():
         print(f"{stage}: {path.language or 'XLA'}" + f" ({path.reason})" * (not path.language))
-    block, memory = choice.setup.block_length or 1, compiled.memory_analysis()
+    memory = compiled.memory_analysis()
     found = [e._replace(times=e.times / block) for e in one_block(compiled.as_text(), block)]
     launches = [event for event in found if event.name != ROUND_TRIP]
     kinds = collections.Counter()
@@ -192,11 +194,11 @@ def main():
 
     source = workload(args.config, True) if args.config in WORKLOADS else args.config
     began = time.process_time()
-    for choice, jaxpr, compiled in compile_for_h100(load_config(source, args.overrides)):
+    for choice, *program in compile_for_h100(load_config(source, args.overrides)):
         seconds = time.process_time() - began
         if args.hlo:
             args.hlo.write_text(compiled.as_text())
-        show(choice, jaxpr, compiled, args.list)
+        show(choice, *program, args.list)
         print(f"\nImporting, tracing and compiling took {seconds:.0f} s of processor time.")
         began = time.process_time()
 

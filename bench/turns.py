@@ -13,7 +13,7 @@ def training(source, overrides, steps):
 
     from jaxrl.config.loading import load_config
     from jaxrl.config.sweeps import members
-    from jaxrl.engine.program import StatusPoint
+    from jaxrl.engine.status import StatusPoint
     from jaxrl.plan import runtime
     from jaxrl.plan.batches import Builder
 
@@ -27,7 +27,7 @@ def training(source, overrides, steps):
         nonlocal state, iterations
         iterations += steps // config.steps_per_iteration
         point = StatusPoint(np.int32([iterations]), np.array([True]))
-        state, _ = jax.block_until_ready(batch.program.advance(state, hparams, point))
+        state, _ = jax.block_until_ready(batch.program.run_chunk(state, hparams, [point]))[:2]
         assert state.iteration.tolist() == [iterations]
 
     return block

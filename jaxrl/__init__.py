@@ -10,11 +10,12 @@ from jaxrl.version import VERSION
 
 if TYPE_CHECKING:
     from jaxrl.api.member import MemberProgram, make
-    from jaxrl.api.run import Run, load, train
+    from jaxrl.api.train import train
     from jaxrl.api.trainer import Trainer
     from jaxrl.config.schema import Config
     from jaxrl.results.export.files import export
     from jaxrl.results.policy import Policy
+    from jaxrl.results.run import Run, load
     from jaxrl.run.callbacks import Progress
 
 __version__ = VERSION
@@ -39,12 +40,12 @@ _HOMES = {
     "MemberProgram": "api.member",
     "Policy": "results.policy",
     "Progress": "run.callbacks",
-    "Run": "api.run",
+    "Run": "results.run",
     "Trainer": "api.trainer",
     "export": "results.export.files",
-    "load": "api.run",
+    "load": "results.run",
     "make": "api.member",
-    "train": "api.run",
+    "train": "api.train",
 }
 
 

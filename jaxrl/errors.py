@@ -14,6 +14,19 @@ class ConfigError(JaxrlError, ValueError):
     exit_status = 2
     """The status with which the command line exits."""
 
+    key: str | None = None
+    """The dotted config key that is at fault, if there is one."""
+
+    problem: str | None = None
+    """With a `key`: the cause and the fix, which follow it in the message."""
+
+    @classmethod
+    def at(cls, key: str, problem: str) -> "ConfigError":
+        """Make the error for a config key."""
+        error = cls(f"{key}: {problem}")
+        error.key, error.problem = key, problem
+        return error
+
 
 class EnvError(JaxrlError):
     """A Python env raised or its worker died. The message holds the env's own traceback."""

@@ -28,3 +28,11 @@ AS_FOR_USERS = {name: default for name, (_, default) in _OPTIONS.items()} | {
 
 def users_environment():
     return {name: value for name, value in os.environ.items() if name not in QUICK_VARIABLES}
+
+
+def compile_as_for_users(monkeypatch):
+    """Let the programs that are compiled ahead of their first call get `AS_FOR_USERS`."""
+    import jax
+
+    plain = jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: plain(self, AS_FOR_USERS))

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -22,6 +23,10 @@ for name, value in VARIABLES.items():
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# Without the kernels' package, the tests of the kernels cannot even be imported.
+collect_ignore = [] if importlib.util.find_spec("jaxrl.accel.cuda") else ["accel/cuda"]
 
 
 def pytest_configure():

@@ -16,7 +16,7 @@ from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.core.types import Rollout
 from jaxrl.learn.build import make_actor, make_regime
 from jaxrl.learn.planner import Backend
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.registry import planner_for
 
 
 @struct.dataclass

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxrl.core.jaxprs import CALLS, LOOPS, OperandAxes, Scope, bodies
+from jaxrl.core.jaxprs import CALLS, OperandAxes, Scope, bodies, rebound
 
 _SHORT = 8  # terms of a sum that is written out
 _THIN = 4  # rows or columns of a product, each of which becomes a reduction
@@ -53,26 +53,16 @@ def _run(closed: Any, *arguments: Any) -> list[Any]:
 
 
 def _equation(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    primitive, params, name = equation.primitive, equation.params, equation.primitive.name
-    if _KEPT not in str(equation.source_info.name_stack):
+    name = equation.primitive.name
+    if _KEPT in str(equation.source_info.name_stack):
+        return rebound(equation, operands, None)
+    if name in ("dot_general", "argmax", *_REDUCTIONS):
         rule = _product if name == "dot_general" else _reduction
-        if name in ("dot_general", "argmax", *_REDUCTIONS):
-            if (result := rule(equation, *operands)) is not None:
-                return [result]
-        elif name in CALLS - {"custom_vmap_call"}:  # a vmap is still to come
-            return _run(bodies(equation)[0], *operands)
-        elif name in LOOPS:
-            params = {key: _retraced(value) for key, value in params.items()}
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
-
-
-def _retraced(param: Any) -> Any:
-    if type(param) is tuple:
-        return tuple(map(_retraced, param))
-    if hasattr(param, "eqns"):
-        return jax.make_jaxpr(functools.partial(_run, param))(*param.in_avals)
-    return param
+        if (result := rule(equation, *operands)) is not None:
+            return [result]
+    elif name in CALLS - {"custom_vmap_call"}:  # a vmap is still to come
+        return _run(bodies(equation)[0], *operands)
+    return rebound(equation, operands, _run)
 
 
 def _reduction(equation: JaxprEqn, x: Array) -> Array | None:

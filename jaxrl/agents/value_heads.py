@@ -193,8 +193,8 @@ def value_head(config: Any, huber: bool = False) -> ValueHead:
         return QuantileHead(config.num_atoms)
     ends = config.value_range
     if len(ends) != 2 or ends[0] >= ends[1]:
-        raise ConfigError(
-            "agent.value_range: expected the lowest and then the highest return, like "
-            f"[-10, 10]; got {list(ends)}."
+        raise ConfigError.at(
+            "agent.value_range",
+            f"expected the lowest and then the highest return, like [-10, 10]; got {list(ends)}.",
         )
     return CategoricalHead(config.num_atoms, low=ends[0], high=ends[1])

@@ -9,27 +9,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxrl.accel.cuda.check.configs import check_ahead
 from jaxrl.api.settings import OpenSettings
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import located
+from jaxrl.display import Display
 from jaxrl.engine import member
 from jaxrl.engine.population import Population
-from jaxrl.engine.setup import env_params
 from jaxrl.engine.state import HParams, State
 from jaxrl.engine.varying import unchecked
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import JaxEnv, env_params
 from jaxrl.errors import ConfigError
-from jaxrl.plan.batches import Builder, MemberBatch
+from jaxrl.plan.batches import Builder, MemberBatch, idle_keys_of
 from jaxrl.plan.groups import CompileGroup, EnvCache, make_groups, with_every_param
-from jaxrl.plan.idle_keys import idle_key_warnings
+from jaxrl.plan.start import prepare
 from jaxrl.plan.totals import totals
 from jaxrl.results.policy import Policy
-from jaxrl.run.display import Display
 from jaxrl.run.warm_start import first_weights
 
 
@@ -74,7 +71,7 @@ class MemberProgram:
         self._hparams = jax.tree.map(lambda x: jnp.asarray(x[0]), self._group.hparams())
         self._warn = functools.cache(Display().warn)  # each text once
         self._built = functools.cache(self._build)
-        for text in idle_key_warnings([self._built(_Variant())[0]]):
+        for text in idle_keys_of([self._built(_Variant())[0]]):
             self._warn(text)
         self._weights = first_weights(self._built(_Variant())[0], self._warn)
         self._init, self._step = jax.jit(self._first), jax.jit(self._next)
@@ -166,21 +163,21 @@ class MemberProgram:
 
     def _next(self, hparams: HParams, state: MemberState, changes: Changes) -> Result:
         setups, hparams = self._with(hparams, state.seed, changes)
-        training, metrics = member.step(setups, state.training, hparams)
+        training, metrics = member.run(setups, state.training, hparams, 1)
+        metrics = {name: x[0] for name, x in metrics.items()}
         return MemberState(state.seed, training), self._reported(metrics, changes)
 
     def _whole(self, hparams: HParams, seed: Array, changes: Changes) -> Result:
         iterations = totals(self.config).iterations
         if iterations is None:
-            raise ConfigError(
-                "stop: program.train must know the most iterations that it can take. Set "
-                "stop.iterations, or call program.step in a loop of your own."
+            raise ConfigError.at(
+                "stop",
+                "program.train must know the most iterations that it can take. Set "
+                "stop.iterations, or call program.step in a loop of your own.",
             )
         setups, hparams = self._with(hparams, seed, changes)
         first = member.init(setups.fast, hparams, self._weights)
-        last, metrics = lax.scan(
-            lambda s, _: member.step(setups, s, hparams), first, None, iterations
-        )
+        last, metrics = member.run(setups, first, hparams, iterations)
         return MemberState(seed, last), self._reported(metrics, changes)
 
     def _reported(self, metrics: dict[str, Array], changes: Changes) -> dict[str, Array]:
@@ -205,7 +202,7 @@ class MemberProgram:
             group = dataclasses.replace(group, structure=structure)
         with jax.core.eval_context():  # kernels are checked now, even if the caller is being traced
             batch = builder.batch(group, 1, Population.plan(1, jax.local_devices(), 1, True))
-            setups = batch.program.setup, builder.parts(group).setup
+            setups = batch.program.setup, builder.xla_setup(group)
         for text in batch.kernels.warnings:
             self._warn(text)
         # All variants name all the settings, so that each can go on from another's state.
@@ -232,14 +229,14 @@ def make(config: Source, overrides: Overrides | None = None) -> MemberProgram:
             have: Python envs, a population, several devices, or a clock.
     """
     loaded = load_config(config, overrides)
-    with located(loaded):
+    with prepare(loaded, set_up_jax=False):
         _refuse_impure(loaded)
-        check_ahead(loaded)
         (group,) = make_groups(members(loaded), EnvCache())
         if not isinstance(group.env, JaxEnv):
-            raise ConfigError(
-                "env.id: jaxrl.make needs an env that is written in JAX, and this is a Python "
-                "env. Use jaxrl.Trainer to step it in a loop of your own."
+            raise ConfigError.at(
+                "env.id",
+                "jaxrl.make needs an env that is written in JAX, and this is a Python "
+                "env. Use jaxrl.Trainer to step it in a loop of your own.",
             )
         return MemberProgram(loaded, group)
 
@@ -258,7 +255,7 @@ def _refuse_impure(config: Config) -> None:
     ]
     for is_set, key, reason, value in refusals:
         if is_set:
-            raise ConfigError(f"{key}: {reason}. Set {key} to {value}, or use jaxrl.train.")
+            raise ConfigError.at(key, f"{reason}. Set {key} to {value}, or use jaxrl.train.")
 
 
 def _seed_of(key: Any) -> Array:

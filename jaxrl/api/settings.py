@@ -15,7 +15,7 @@ from jaxrl.config.layers import flatten, has
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import NumberLimits, Schedule, is_null, shown, suggestion, values_of
 from jaxrl.core import schedules
-from jaxrl.engine.setup import ENV_PARAM
+from jaxrl.envs.protocol import ENV_PARAM
 from jaxrl.errors import ConfigError
 from jaxrl.plan.groups import CompileGroup, settings_of
 

@@ -10,24 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.accel.cuda.check.configs import check_ahead
 from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.sweeps import members
-from jaxrl.config.validation import located
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
+from jaxrl.display import Display
 from jaxrl.engine.population import Population
-from jaxrl.engine.program import MemberStats, StatusPoint
-from jaxrl.engine.setup import env_params
 from jaxrl.engine.state import State
+from jaxrl.engine.status import MemberStats, StatusPoint
+from jaxrl.envs.protocol import env_params
 from jaxrl.errors import ConfigError
-from jaxrl.plan import runtime
-from jaxrl.plan.batches import Builder, MemberBatch, devices_for
+from jaxrl.plan.batches import MemberBatch, devices_for, idle_keys_of
 from jaxrl.plan.groups import make_groups
-from jaxrl.plan.idle_keys import idle_key_warnings
 from jaxrl.plan.loading import load_to_run
+from jaxrl.plan.start import prepare
 from jaxrl.results.policy import Policy
-from jaxrl.run.display import Display
 from jaxrl.run.warm_start import first_weights
 
 
@@ -78,10 +75,8 @@ class Trainer:
 
     def __init__(self, config: Source, overrides: Overrides | None = None) -> None:
         self.config = load_to_run(config, overrides)
-        runtime.start(self.config.runtime)
-        check_ahead(self.config)
-        builder, self._batches = Builder(), list[MemberBatch]()
-        with located(self.config):
+        self._batches: list[MemberBatch] = []
+        with prepare(self.config) as builder:
             for group in make_groups(members(self.config), builder.envs):
                 count, shards = len(group.members), group.config.runtime.env_shards
                 unpadded = Population.plan(
@@ -89,7 +84,7 @@ class Trainer:
                 )
                 self._batches.append(builder.batch(group, count, unpadded))
         of_kernels = dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings)
-        for text in (*idle_key_warnings(self._batches), *of_kernels):
+        for text in (*idle_keys_of(self._batches), *of_kernels):
             Display().warn(text)
         self._hparams = [
             batch.program.population.place(batch.group.hparams()) for batch in self._batches
@@ -131,11 +126,9 @@ class Trainer:
         xp, pbt = _array_module(state), batch.group.config.pbt
         until = xp.asarray(state.iteration) + 1
         select = xp.asarray(pbt is not None and until.max() % pbt.every_iterations == 0)
-        state, status = batch.program.advance(
-            state, hparams, StatusPoint(until, until > 0, select), donate=False
-        )
+        state, status = batch.program.step(state, hparams, StatusPoint(until, until > 0, select))
         xp = _array_module(state)
-        stats = MemberStats.of(batch.program.setup, jax.tree.map(xp.asarray, status), xp)
+        stats = MemberStats.of(batch.outline.names, jax.tree.map(xp.asarray, status), xp)
         return state, stats.by_name(xp)
 
     def inspect(self, state: Any, member: int = 0) -> Trace:
@@ -149,7 +142,7 @@ class Trainer:
             The minibatches, as the code that trains has recorded them.
         """
         batch, hparams, own, row = self._find(state, member)
-        settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
+        settings = batch.outline.names.named(np.asarray(batch.program.upcoming(own, hparams))[row])
         epochs = int(rounded(settings.get("epochs", 1)))
         return Trace(
             jax.tree.map(lambda x: np.asarray(x[row]), batch.program.inspect(own, hparams, epochs))
@@ -163,7 +156,7 @@ class Trainer:
             member: The member's number.
         """
         batch, hparams, own, row = self._find(state, member)
-        settings = batch.program.setup.named(np.asarray(batch.program.settings(own, hparams))[row])
+        settings = batch.outline.names.named(np.asarray(batch.program.upcoming(own, hparams))[row])
         weights = jax.tree.map(lambda x: np.asarray(x[row]), own.learner.weights)
         return Policy(
             batch.actor, weights, settings, batch.group.env.action_bounds(env_params(settings))

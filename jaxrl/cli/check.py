@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from jaxrl.cli.arguments import ConfigArgument, Overrides
+from jaxrl.errors import ConfigError
 
 
 def check(
@@ -13,29 +14,18 @@ def check(
     serve: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Compare a config's GPU kernels with XLA anew. On a CPU they are emulated."""
-    if serve is not None:
-        from jaxrl.accel.cuda.check import child
-
-        return child.serve(serve)
-
     from jaxrl.plan.loading import load_to_run
 
-    loaded = load_to_run(config, overrides, join=False)
+    loaded = load_to_run(config, overrides, join=False) if serve is None else None
 
-    from jaxrl.accel.cuda.check.configs import check_anew
-    from jaxrl.config.validation import located
-    from jaxrl.plan import runtime
+    from jaxrl.plan.acceleration import plug_in
+    from jaxrl.plan.start import prepare
 
-    runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
-    with located(loaded):
-        checks = check_anew(loaded)
-    for each in checks:
-        group = f"group {each.group + 1}, " * (checks[-1].group > 0)
-        if each.verdict is None:
-            text = f"no kernel ({each.outcome})"
-        elif each.failed:
-            text = f"FAILED: {each.outcome}"
-        else:
-            text = f"passed, with a relative error of {each.error:.1g}"
-        print(f"{group}{each.stage}: {text}")
-    raise typer.Exit(any(each.failed for each in checks))
+    if (kernels := plug_in()) is None:
+        raise ConfigError("There is nothing to check: this copy of jaxrl has no kernels.")
+    if loaded is None:
+        return kernels.serve(serve or 0)
+    with prepare(loaded, join=False, trains=False):
+        lines, failures = zip(*kernels.check_anew(loaded), strict=True)
+    print("\n".join(lines))
+    raise typer.Exit(any(failures))

@@ -26,9 +26,9 @@ def evaluate(
 
     from jaxrl.cli.tables import table
     from jaxrl.config.values import label
+    from jaxrl.display import Display
     from jaxrl.results.scoring import score
-    from jaxrl.run.display import Display
-    from jaxrl.run.resuming import open_policies
+    from jaxrl.results.stored import open_policies
     from jaxrl.storage.code import env_notes
 
     policies = open_policies(found, Display().warn)

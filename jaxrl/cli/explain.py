@@ -9,20 +9,16 @@ def explain(config: ConfigArgument, overrides: Overrides = None, as_json: AsJson
 
     loaded = load_to_run(config, overrides, join=False)
 
-    from jaxrl.accel.cuda.check.configs import check_ahead
     from jaxrl.config.sweeps import members
-    from jaxrl.config.validation import located
-    from jaxrl.plan import explanation, runtime
-    from jaxrl.plan.batches import Builder
+    from jaxrl.plan import explanation
     from jaxrl.plan.description import make_plan
+    from jaxrl.plan.start import prepare
     from jaxrl.run.callbacks import callbacks_of
     from jaxrl.storage.files import json_text
 
-    runtime.start(loaded.runtime.model_copy(update={"distributed": None}))
-    check_ahead(loaded)
-    with located(loaded):
+    with prepare(loaded, join=False) as builder:
         callbacks_of(loaded)
-        plan = make_plan(Builder().batches(members(loaded)))
+        plan = make_plan(builder.batches(members(loaded)))
     print(json_text(plan).rstrip() if as_json else explanation.explain(plan))
     if loaded.tune and not as_json:
         print(f"\nThat is `jaxrl train`. `jaxrl tune`: {explanation.describe_search(loaded.tune)}")

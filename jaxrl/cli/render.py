@@ -41,10 +41,10 @@ def render(
         )
     RunFolder.existing(folder).prepare_output(out)
 
-    from jaxrl.api.run import load
+    from jaxrl.display import Display
     from jaxrl.plan import runtime
     from jaxrl.results.animation import animate
-    from jaxrl.run.display import Display
+    from jaxrl.results.run import load
     from jaxrl.storage.code import env_notes
 
     run, changes = load(folder), overrides or []

@@ -58,7 +58,7 @@ def section_for(data: Any, imports: bool = True) -> type[AgentConfig]:
     try:
         definition: Any = resolve(name, "agent.name")
     except ConfigError as error:
-        raise Conflict("name", str(error).removeprefix("agent.name: ")) from None
+        raise Conflict("name", error.problem or str(error)) from None
     is_class = inspect.isclass(definition)
     if not (is_class and hasattr(definition, "_section")):
         found = definition if is_class else type(definition)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import decimal
 import itertools
 import re
@@ -39,35 +38,15 @@ def read_file(path: Path) -> Document:
         raise ConfigError(f"{path}: {error.strerror}. Give a readable config file.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may have {MAX_BYTES:,} bytes. Move data out of it.")
-    end = len(raw.rstrip(b"\x1a\0")) or 1  # without DOS's end mark, or padding
-    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=end)["encoding"]
-    text = raw.decode(found or "utf-8", "replace")
-    text = re.sub(r"\r+\n?", "\n", text).translate(_PLAIN).rstrip("\x1a\0")
-    text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)  # from a chat
+    encoding = chardet.detect(raw, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    text = re.sub(r"\r+\n?", "\n", raw.decode(encoding, "replace")).translate(_PLAIN)
     if not text.strip():
         return Document(None, {})
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower())
     try:
-        document = (parse or YamlReader().parse)(text, str(path))
-        if found in ("Windows-1252", None):
-            _map_scalars(document.data, lambda value: _refuse_garbled(value, path))
+        return (parse or YamlReader().parse)(text, str(path))
     except RecursionError:
         raise too_deep(str(path)) from None
-    return document
-
-
-def _refuse_garbled(value: Any, path: Path) -> None:
-    """One stray byte makes a UTF-8 file a Windows-1252 one, in which its values read otherwise."""
-    if not isinstance(value, str):
-        return
-    if "\N{REPLACEMENT CHARACTER}" in value:
-        raise ConfigError(f"{path}: {value[:60]!r} is in an unknown encoding. Save it as UTF-8.")
-    with contextlib.suppress(UnicodeError):
-        if (other := value.encode("cp1252").decode()) != value:
-            raise ConfigError(
-                f"{path}: the file mixes UTF-8 with another encoding, so a value can be read as "
-                f"{other[:60]!r} or as {value[:60]!r}. Save the file as UTF-8."
-            )
 
 
 def _map_scalars(data: Any, change: Callable[[Any], Any]) -> Any:

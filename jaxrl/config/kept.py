@@ -46,7 +46,7 @@ def digest_of(text: bytes) -> str:
 
 
 def kept_code(folder: Path) -> KeptCode | None:
-    """Read a folder's record, or return None if it has none, as with earlier releases."""
+    """Read a folder's record, or return None if it has none."""
     try:
         record = KeptCode.model_validate_json((folder / RECORD).read_bytes())
         whole = all(names and {*names} <= {*record.files} for names in record.uses.values())

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config import imports
+from jaxrl import migrate
+from jaxrl.config import imports, moved
 from jaxrl.config.files import read_file
 from jaxrl.config.layers import ConfigLayer, make_layer, place_of, stack
 from jaxrl.config.schema import Config
-from jaxrl.config.stored import readable_yaml, reopened
+from jaxrl.config.stored import readable_yaml
 from jaxrl.config.sweeps import layer_of, resolved_data, validate_with_sweep
 from jaxrl.config.values import shown, suggestion
 from jaxrl.config.yaml_reader import YamlReader
@@ -73,7 +74,7 @@ def _file_layer(path: Path, chain: tuple[Path, ...]) -> ConfigLayer:
             f"{path}: expected keys and values like `agent: {{name: ppo}}`, got "
             f"{'an empty file' if data is None else shown(data)}."
         )
-    data = reopened(data, path) if resolved else data
+    data = moved.followed(migrate.config(data), path) if resolved else data
     places = {(): str(path)} | {key: f"{path}:{line}" for key, line in lines.items()}
     return _extended(make_layer(data, places, path.parent), path.parent, (*chain, path.resolve()))
 

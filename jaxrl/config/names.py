@@ -25,26 +25,27 @@ def resolve(name: Any, key: str) -> Any:
     if not isinstance(name, str):
         return name
     if name.startswith("<"):
-        raise ConfigError(
-            f"{key}: the run was given the Python object {name}, which cannot be imported again. "
-            f"Set {key} to package.module:Name or path/file.py:Name."
+        raise ConfigError.at(
+            key,
+            f"the run was given the Python object {name}, which cannot be imported again. "
+            f"Set {key} to package.module:Name or path/file.py:Name.",
         )
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:
-        raise ConfigError(f"{key}: write {name!r} as package.module:Name or path/file.py:Name.")
+        raise ConfigError.at(key, f"write {name!r} as package.module:Name or path/file.py:Name.")
     module = import_module(where, key)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         hint = suggestion(attribute, dir(module))
-        raise ConfigError(f"{key}: {where} defines no {attribute}.{hint}") from None
+        raise ConfigError.at(key, f"{where} defines no {attribute}.{hint}") from None
 
 
 def import_module(where: str, key: str) -> ModuleType:
     """Import a file, or a module that is installed or lies in the working directory."""
     file = Path(where).resolve() if where.endswith(".py") else None
     if file and file not in imports.known.checked and not file.is_file():
-        raise ConfigError(f"{key}: there is no file {where}. Correct the path.")
+        raise ConfigError.at(key, f"there is no file {where}. Correct the path.")
     try:
         if file:
             return imports.from_file(file)
@@ -52,11 +53,11 @@ def import_module(where: str, key: str) -> ModuleType:
         return imports.from_project(where, imports.working_homes(where))
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
-            raise ConfigError(
-                f"{key}: there is no module {where}. Install it, or name its file as "
-                "path/file.py:Name."
+            raise ConfigError.at(
+                key,
+                f"there is no module {where}. Install it, or name its file as path/file.py:Name.",
             ) from None
-        raise ConfigError(f"{key}: importing {where} failed:\n{user_traceback(error)}") from error
+        raise ConfigError.at(key, f"importing {where} failed:\n{user_traceback(error)}") from error
 
 
 def name_of(target: Any) -> str:

@@ -65,10 +65,11 @@ def saved(value: Any) -> Any:
 def usable(value: Any, key: str) -> Any:
     """The value of a dotted key, as the user's code must get it."""
     if isinstance(value, Unsaved):
-        raise ConfigError(
-            f"{key}: the run was given a Python object, {value}, which its config.yaml cannot "
+        raise ConfigError.at(
+            key,
+            f"the run was given a Python object, {value}, which its config.yaml cannot "
             "hold. Give it again: as an override, or in the config of jaxrl.train(..., "
-            f"resume=True). If the text {value} was meant, put it in quotes in config.yaml."
+            f"resume=True). If the text {value} was meant, put it in quotes in config.yaml.",
         )
     if isinstance(value, Imported):
         return resolve(str(value), key)
@@ -77,7 +78,9 @@ def usable(value: Any, key: str) -> Any:
         try:
             return resolve(f"{module}:array", key)(value.data, dtype)
         except (TypeError, ValueError, OverflowError) as error:
-            raise ConfigError(f"{key}: this is no array of {dtype}: {error}. Correct it.") from None
+            raise ConfigError.at(
+                key, f"this is no array of {dtype}: {error}. Correct it."
+            ) from None
     if isinstance(value, dict):
         return {name: usable(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):

@@ -52,9 +52,10 @@ def from_environment(value: Any, key: str) -> Any:
     """
     name = variable_of(value)
     if name is not None and name not in os.environ:
-        raise ConfigError(
-            f"{key}: this reads the environment variable {name}, which is not set. Set it, as in: "
-            f"export {name}=..."
+        raise ConfigError.at(
+            key,
+            f"this reads the environment variable {name}, which is not set. Set it, as in: "
+            f"export {name}=...",
         )
     return value if name is None else os.environ[name]
 

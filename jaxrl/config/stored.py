@@ -7,7 +7,6 @@ import io
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -79,19 +78,6 @@ def _arguments(data: Any, inside: bool = False) -> Iterator[tuple[Any, Any]]:
                 yield data, name
             else:
                 yield from _arguments(value, is_free(str(name).split(".")))
-
-
-def reopened(data: dict[str, Any], file: Path) -> dict[str, Any]:
-    """The data of a config that jaxrl wrote, as it must be read today and in its present place."""
-    network, log = data.get("network"), data.get("log")
-    wandb = log.get("wandb") if isinstance(log, dict) else None
-    first_release = isinstance(network, dict) and not {"image_layout", "scale_images"} & {*network}
-    if first_release and isinstance(wandb, dict):
-        # It wrote these defaults as if they had been chosen, so they would beat W&B's variables.
-        for key, default in (("mode", "online"), ("project", "jaxrl")):
-            if wandb.get(key) == default:
-                wandb[key] = None
-    return moved.followed(data, file)
 
 
 def usable_env(config: EnvConfig) -> EnvConfig:

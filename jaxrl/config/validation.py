@@ -64,11 +64,11 @@ def _describe(problem: Mapping[str, Any], layer: ConfigLayer) -> tuple[str, str]
 
 @contextmanager
 def located(config: Config) -> Iterator[None]:
-    """Add the file and line to errors that begin with a key of `config`."""
+    """Add the file and line to errors about a key of `config`."""
     try:
         yield
     except ConfigError as error:
-        key = str(error).partition(": ")[0]
-        if key.split(".")[0] in Config.model_fields and " " not in key:
-            error.args = (f"{culprit_of(config._places, key, key.split('.')[0])}: {error}",)
+        if error.key and (section := error.key.split(".")[0]) in Config.model_fields:
+            place = culprit_of(config._places, error.key, section)
+            error.args = (f"{place}: {error.key}: {error.problem}",)
         raise

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from jaxrl import migrate
 from jaxrl.config.ambiguity import (
     DOTTED_THOUSANDS,
     doubt_about,
@@ -93,8 +94,7 @@ class YamlReader:
                 pairs = root.value if isinstance(root, MappingNode) else []
                 keys = {key.value for key, _ in pairs if isinstance(key, ScalarNode)}
                 self.resolved = keys >= _RESOLVED_KEYS
-                # The first release, which lacks this key, wrote all text without quotes.
-                self.unquoted = self.resolved and "image_layout:" not in text
+                self.unquoted = self.resolved and migrate.lacks_quotes(text)
                 data = None if root is None else self._read(root, path, 0)
         except RecursionError:
             raise too_deep(source) from None

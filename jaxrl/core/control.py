@@ -46,6 +46,13 @@ def _same_row(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool
     return _with_row(rows, row, args[2][None]), True
 
 
+def for_each(function: Callable[..., Any], *args: Any) -> Any:
+    """`vmap`, except that a batch of one keeps the plain, faster forms of its operations."""
+    if len(jax.tree.leaves(args)[0]) > 1:
+        return jax.vmap(function)(*args)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+
+
 def select(flag: Array, new: Tree, old: Tree) -> Tree:
     """`new` where `flag`, whose axes are the leading axes of every leaf."""
 
@@ -71,10 +78,11 @@ def scan(
     if proceed is None or (is_differentiable() and length < UNBOUNDED):
         return lax.scan(body, carry, (jnp.arange(length), xs), unroll=unroll)
     if is_differentiable():
-        raise ConfigError(
-            "agent.epochs: a derivative needs a fixed number of epochs. Give this key one number "
+        raise ConfigError.at(
+            "agent.epochs",
+            "a derivative needs a fixed number of epochs. Give this key one number "
             "in the config, set any early stop such as agent.target_kl to null there, and pass "
-            "neither among the settings."
+            "neither among the settings.",
         )
     body = jax.jit(body, inline=True)  # traced once, for the shapes and for the loop
 

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 WORD = 2**24  # the low word is exact in float32, which schedules rely on
+
+
+class Counts(NamedTuple):
+    """A member's counts, of two words each."""
+
+    env_steps: Any
+    episodes: Any
+    gradient_steps: Any
+    samples_trained: Any
+    target_updates: Any
 
 
 def from_int(value: int) -> np.ndarray:

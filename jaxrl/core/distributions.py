@@ -220,10 +220,11 @@ class EpsilonGreedy:
 
     def __post_init__(self) -> None:
         if math.prod(self.sizes) > MAX_JOINT_ACTIONS:
-            raise ConfigError(
-                f"agent.name: Q-learning needs a Q-value for each of the {math.prod(self.sizes):,} "
+            raise ConfigError.at(
+                "agent.name",
+                f"Q-learning needs a Q-value for each of the {math.prod(self.sizes):,} "
                 f"combinations of the choices {list(self.sizes)}, and the limit is "
-                f"{MAX_JOINT_ACTIONS:,}. Use ppo."
+                f"{MAX_JOINT_ACTIONS:,}. Use ppo.",
             )
 
     @property

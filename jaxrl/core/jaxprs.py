@@ -1,12 +1,14 @@
-"""Helpers for interpreting a jaxpr, which `transcript`, `inlining` and `fusing` all do."""
+"""The one walk over a jaxpr. Each translation, into NumPy, ONNX or C++, gives it its own rule."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn, Literal
 
 # Primitives that only call their one body, as long as nothing transforms them any more.
@@ -71,6 +73,25 @@ def bodies(equation: JaxprEqn) -> list[Any]:
     """Return the jaxprs inside an equation, such as a loop's body or a cond's branches."""
     params = [x for v in equation.params.values() for x in (v if type(v) is tuple else [v])]
     return [each for each in params if hasattr(each, "eqns")]
+
+
+def rebound(
+    equation: JaxprEqn, operands: Sequence[Any], run: Callable[..., Any] | None
+) -> list[Any]:
+    """Trace an equation again. A loop's or a cond's bodies go through `run(body, *arguments)`."""
+
+    def retraced(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(retraced, param))
+        if run and hasattr(param, "eqns"):
+            return jax.make_jaxpr(functools.partial(run, param))(*param.in_avals)
+        return param
+
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in LOOPS:
+        params = {name: retraced(value) for name, value in params.items()}
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
 
 
 def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -17,11 +17,9 @@ import numpy as np
 from jaxrl.errors import ConfigError
 
 ACTION_MASK = "action_mask"
-# How an env's declarations are read. A run keeps the revision that it began with, since its
-# weights mean nothing under another. `envs/revisions.py` lists the differences.
-REVISION = 3
 # Envs write "no bound" as infinity or as their dtype's largest value.
 UNBOUNDED = 1e18
+_SPACES = ("observation", "action")  # the fields of an `EnvSpec` that hold them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +124,8 @@ ActionSpace = Box | Discrete | Composite
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
+    """An env's spaces, and how a run reads them. A run keeps the spec that it began with."""
+
     observation: SpaceTree
     action: ActionSpace
     # If set, the observation is a dict whose ACTION_MASK entry is a bool Box of shape
@@ -134,8 +134,11 @@ class EnvSpec:
     # The NumPy dtype in which a Python env takes its actions. JAX may lack it, as it does int64.
     # A `Composite` has one for each part.
     action_dtype: str | tuple[str, ...] | None = None
-    revision: int = REVISION
     frame_stack: int = 1  # the length of the first axis of each `stacked` entry
+    # Only `migrate` sets these three, for runs that began under other rules.
+    lenient: bool = False  # what a new run is refused is only warned of
+    spaces_fixed: bool = False  # these spaces hold, whatever dtypes and scaling the env would get
+    whole_observations: bool = False  # replay holds each step's observations, and no frames
 
     @property
     def stacked(self) -> Any:
@@ -156,19 +159,12 @@ class EnvSpec:
         return conform(parts_of(self.action), action, lambda s, x: convert(x, s, next(dtypes)))
 
     def to_json(self) -> dict[str, Any]:
-        observation, action = _to_json(self.observation), _to_json(self.action)
-        data = {"observation": observation, "action": action, "masked": self.masked}
-        if self.revision > 1:
-            data |= {"action_dtype": self.action_dtype, "revision": self.revision}
-        return data | ({"frame_stack": self.frame_stack} if self.frame_stack > 1 else {})
+        return vars(self) | {name: _to_json(getattr(self, name)) for name in _SPACES}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
-        observation, action = _from_json(data["observation"]), _from_json(data["action"])
-        later = {key: data[key] for key in ("action_dtype", "frame_stack") if key in data}
-        if isinstance(action, Composite) and later["action_dtype"]:
-            later["action_dtype"] = tuple(later["action_dtype"])
-        return cls(observation, action, data["masked"], revision=data.get("revision", 1), **later)
+        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+        return cls(**fields | {name: _from_json(data[name]) for name in _SPACES})
 
 
 def conform(space: SpaceTree, value: Any, convert: Callable[[Any, Any], Any]) -> Any:
@@ -223,9 +219,10 @@ def mask_parts(parts: SpaceTree, mask: Any) -> list[Any]:
     if isinstance(mask, Mapping):
         own = parts if isinstance(parts, dict) else dict.fromkeys(sorted(mask))
         if unknown := [name for name in mask if name not in own]:
-            raise ConfigError(
-                f"env.id: the action mask has an entry {unknown[0]}, and the action space has "
-                f"{', '.join(own)}. Make the two agree."
+            raise ConfigError.at(
+                "env.id",
+                f"the action mask has an entry {unknown[0]}, and the action space has "
+                f"{', '.join(own)}. Make the two agree.",
             )
         return [x for name, part in own.items() for x in mask_parts(part, mask.get(name))]
     if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
@@ -276,9 +273,6 @@ def _to_json(space: SpaceTree) -> dict[str, Any]:
     fields = {
         k: list(v) if isinstance(v, tuple) else v for k, v in dataclasses.asdict(space).items()
     }
-    for name in ("rescaled", "squashed"):
-        if not fields.get(name, True):
-            del fields[name]  # as revision 1 wrote it
     return {"kind": type(space).__name__.lower(), **fields}
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl.core.control import for_any_member
-from jaxrl.core.types import Actor, Settings, Weights
-from jaxrl.engine.collect import RandomDraws, RunnerState, reset_envs, step_envs
+from jaxrl.core.types import AnyArray, Settings, Weights
+from jaxrl.engine.jax_collector import RandomDraws, RunnerState, act_and_step, reset_envs
 from jaxrl.envs.protocol import Env, JaxEnv
+from jaxrl.learn.actor import Actor
 
 MOST_ENVS = 128
 
@@ -23,6 +24,11 @@ class EvaluationEnv(NamedTuple):
     env: Env
     settings: dict[str, Any]  # the env parameters that do not follow a member's own
     capped: bool  # its episodes are cut, since it has no time limit
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for envs on which the same compiled evaluation runs."""
+        return self.env.key, self.capped, *self.settings.items()
 
 
 class Scores(NamedTuple):
@@ -36,8 +42,8 @@ class Scores(NamedTuple):
     longest: Any
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...]) -> Scores:
-        return cls(*[np.zeros(shape, np.float32)] * len(cls._fields))
+    def blank(cls, envs: int) -> Scores:
+        return cls(*[np.zeros(envs, np.float32)] * len(cls._fields))
 
     def step(self, reward: Any, done: Any, valid: Any, xp: Any = jnp) -> Scores:
         total, length = self.total + xp.where(valid, reward, 0), self.length + valid
@@ -51,8 +57,17 @@ class Scores(NamedTuple):
         )
 
 
+class Contestants(NamedTuple):
+    """The policies to evaluate, `[P, ...]`. `Program.evaluate` takes them placed on the devices."""
+
+    weights: Weights
+    seeds: AnyArray
+    streams: AnyArray  # uint32; with the seed, this number picks the episodes
+    values: AnyArray  # [P, S] the settings
+
+
 class Evaluation(NamedTuple):
-    """Per member, `[P]`."""
+    """The result for each member, `[P]`."""
 
     mean: np.ndarray
     deviation: np.ndarray  # of one episode's return
@@ -70,6 +85,7 @@ class Evaluation(NamedTuple):
 
 
 def quotas(episodes: int, envs: int) -> np.ndarray:
+    """Share some episodes out among at most that many envs."""
     envs = min(envs, episodes)
     return (episodes // envs + (np.arange(envs) < episodes % envs)).astype(np.int32)
 
@@ -97,10 +113,10 @@ def evaluate(
         time, runners, carry, scores = loop
         keys = jax.random.split(jax.random.fold_in(key, time), (3, count))
         draws = RandomDraws(None if greedy else actor.noise(keys[0, 0], (count,)), keys[1], keys[2])
-        runners, carry, (seen, _) = step_envs(
+        runners, carry, (seen, _) = act_and_step(
             env, actor, True, forward, runners, carry, draws, settings
         )
         return time + 1, runners, carry, scores.step(seen.reward, seen.done, seen.valid)
 
-    start = (jnp.int32(0), runners, jnp.zeros((count, actor.carry_size)), Scores.blank((count,)))
+    start = (jnp.int32(0), runners, jnp.zeros((count, actor.carry_size)), Scores.blank(count))
     return lax.while_loop(lambda loop: for_any_member((loop[1].quota > 0).any()), step, start)[3]

@@ -13,6 +13,7 @@ from jaxrl.engine.state import Evolution, KeyPurpose, State, keys_for
 
 
 def init(setup: TrainingSetup, seed: Array) -> Evolution | None:
+    """Draw a member's first place in the searched space, if the run has one."""
     if setup.pbt is None:
         return None
     position = jax.random.uniform(keys_for(seed, 0, KeyPurpose.SEARCH)[0], (len(setup.pbt.space),))
@@ -36,22 +37,23 @@ def override(setup: TrainingSetup, evolution: Evolution | None, values: Array) -
 
 
 def score(evolution: Evolution | None, returns: Array) -> Evolution | None:
+    """Add an iteration's `[total, count]` of returns to a member's fitness."""
     if evolution is None:
         return None
     return evolution._replace(fitness=evolution.fitness + returns, parent=jnp.int32(-1))
 
 
-def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array, size: int) -> State:
+def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) -> State:
     """Let the weakest running members of each sweep point copy its strongest.
 
-    This sees the whole population, `[P]`, in which each `size` members in a row are one point. A
+    This sees the whole population, `[P]`, in which the seeds of each point stand in a row. A
     member sits the round out if no episode has ended since the last one, or if it has only played
     with its first weights. No member copies one that is only as good as itself.
     """
     assert setup.pbt is not None and state.evolution is not None
     position, fitness, _ = state.evolution
     member = jnp.arange(len(running))
-    first = member // size * size  # the first member of each one's point
+    first = member - member % setup.num_seeds  # the first member of each one's point
     ranked = running & (fitness[:, 1] > 0) & (state.iteration > 1)
     mean = jnp.where(ranked, fitness[:, 0] / fitness[:, 1], -jnp.inf)
     order = jnp.lexsort((-mean, first))

@@ -2,55 +2,84 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl.core.differentiation import differentiable, with_derivative
+from jaxrl.core.rows import merge_axes
 from jaxrl.core.types import Weights
-from jaxrl.engine import iteration, stopping
-from jaxrl.engine.metrics import written
-from jaxrl.engine.program import MemberStats, status_of
+from jaxrl.engine import loop, stopping
 from jaxrl.engine.setup import TrainingSetup
 from jaxrl.engine.state import HParams, KeyPurpose, State, keys_for
+from jaxrl.engine.status import MemberStats, Status, written
 
 
 class Setups(NamedTuple):
-    """Two ways to compute the same iteration."""
+    """Two ways to compute the same iterations."""
 
     fast: TrainingSetup  # with the kernels that apply
     xla: TrainingSetup  # for derivatives
 
 
 def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> State:
-    """The first state, with random weights unless some are given."""
+    """Make the first state, with random weights unless some are given."""
     if weights is None:
         # In turn even under vmap: batched orthogonal initialisers deadlock JAX 0.10 on a CPU.
         draw = jax.custom_batching.sequential_vmap(setup.regime.actor.init)
         weights = draw(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0])
     with differentiable():  # replay keeps the layout that it starts with
-        state = iteration.init(setup, hparams, weights)
+        state = loop.init(setup, hparams, weights)
     return _without_empty_carry(state)
 
 
-def step(setups: Setups, state: State, hparams: HParams) -> tuple[State, dict[str, Array]]:
-    """One iteration and its metrics, as scalars. A member that has stopped stays as it is."""
-    return with_derivative(*(functools.partial(_step, setup) for setup in setups))(state, hparams)
+def run(
+    setups: Setups, state: State, hparams: HParams, iterations: int
+) -> tuple[State, dict[str, Array]]:
+    """Run some iterations, and return the metrics of each, `[iterations]`.
+
+    A member that has stopped stays as it is.
+    """
+    fast, xla = setups.fast, dataclasses.replace(setups.xla, block_length=1)
+    if not fast.stages.block:  # a kernel is checked for its own length of block
+        fast = dataclasses.replace(fast, block_length=min(fast.block_length, iterations))
+    functions = (functools.partial(_run, setup, iterations) for setup in (fast, xla))
+    return with_derivative(*functions)(state, hparams)
 
 
-def _step(setup: TrainingSetup, state: State, hparams: HParams) -> tuple[State, dict[str, Array]]:
+def _run(
+    setup: TrainingSetup, iterations: int, state: State, hparams: HParams
+) -> tuple[State, dict[str, Array]]:
+    until = state.iteration + iterations
     if state.envs.carry is None:
-        state = state._replace(envs=state.envs._replace(carry=jnp.zeros((setup.num_envs, 0))))
-    state = state._replace(window=written(state.window))
-    active = iteration.is_active(setup, state, hparams, state.iteration + 1)
-    state, _ = iteration.iterate(setup, state, hparams, active)
-    code = stopping.stop_code(state, hparams.limits, setup.watch_return)
-    status = status_of(*jax.tree.map(lambda x: x[None], (state, code)))
-    metrics = MemberStats.of(setup, status, jnp).by_name(jnp)
-    return _without_empty_carry(state), {name: x[0] for name, x in metrics.items()}
+        carry = jnp.zeros((len(state.envs.first), 0))
+        state = state._replace(envs=state.envs._replace(carry=carry))
+
+    def log(state: State, tally: loop.Tally) -> tuple[State, dict[str, Array]]:
+        """Count one iteration, in a log window of its own."""
+        state = state._replace(window=written(state.window))
+        state = loop.count(setup, state, jax.tree.map(lambda x: x[None], tally))
+        code = stopping.stop_code(state, hparams.limits, setup.watch_return)
+        status = Status.of(*jax.tree.map(lambda x: x[None], (state, code)))
+        metrics = MemberStats.of(setup.names, status, jnp).by_name(jnp)
+        return state, {name: x[0] for name, x in metrics.items()}
+
+    def block(state: State, _: Any) -> tuple[State, dict[str, Array]]:
+        inputs = loop.begin(setup, state, hparams, loop.upcoming(setup, state, hparams, until))
+        planned = loop.plan(setup, state, inputs)
+        state, tally, _ = loop.run_block(setup, state, hparams.limits, planned)
+        large: dict[str, Any] = {k: getattr(state, k) for k in ("learner", "memory", "envs")}
+        tally = jax.tree.map(lambda x: x[:iterations], tally)
+        absent: dict[str, Any] = dict.fromkeys(large)
+        counted, metrics = lax.scan(log, state._replace(**absent), tally)
+        return counted._replace(**large), metrics
+
+    state, metrics = lax.scan(block, state, None, -(-iterations // setup.block_length))
+    return _without_empty_carry(state), jax.tree.map(lambda x: x[:iterations], merge_axes(metrics))
 
 
 def _without_empty_carry(state: State) -> State:

@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
+from jaxrl.core.control import for_each
 from jaxrl.core.reductions import ENV_AXIS
 from jaxrl.engine.state import State
 
@@ -123,13 +124,6 @@ class Population:
 
 def _part(array: np.ndarray, rows: np.ndarray, index: Any) -> np.ndarray:
     return array[(rows[index[0]], *index[1:])]
-
-
-def for_each(function: Callable[..., Any], *args: Any) -> Any:
-    """`vmap`, except that a lone member keeps the plain, faster forms of its operations."""
-    if len(jax.tree.leaves(args)[0]) > 1:
-        return jax.vmap(function)(*args)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
 
 
 def fetch(tree: Any, members: int, *index: slice) -> Any:

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.counters import Counts
 from jaxrl.core.schedules import ScheduleTable
-from jaxrl.core.types import Learner
+from jaxrl.core.types import Learner, Observation
 
 RECENT_EPISODES = 100
 _SPREAD = 0x9E3779B9  # odd and large, so that seeds with close high words share no iteration
@@ -34,20 +35,10 @@ class HParams(NamedTuple):
     limits: StopConditions
 
 
-class Counts(NamedTuple):
-    """Two words each."""
-
-    env_steps: Any
-    episodes: Any
-    gradient_steps: Any
-    samples_trained: Any
-    target_updates: Any
-
-
 class EnvStates(NamedTuple):
     """Where each env stands, `[N, ...]`."""
 
-    obs: Any
+    obs: Observation
     state: Any  # None for Python envs, which keep their own
     first: Array
     carry: Array
@@ -72,7 +63,7 @@ class State(NamedTuple):
     memory: Any
     envs: EnvStates
     recent: Array  # [RECENT_EPISODES, 2] returns as [total, count] per iteration, newest first
-    window: Array  # [metrics, 2] as [total, count], since the last log point; or `metrics.written`
+    window: Array  # [metrics, 2] as [total, count], since the last log point; or `status.written`
     settings: Array  # [S] as the last iteration used them
     fault: Array  # a Fault
     evolution: Evolution | None

@@ -5,18 +5,23 @@ Worker processes import this package and do not need JAX, so its imports wait un
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxrl.config.sections import EnvConfig
+    from jaxrl.core.spaces import EnvSpec
     from jaxrl.envs.protocol import HostEnv, JaxEnv
 
 
-def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
-    """Build the env that `config` describes, or raise a ConfigError that says what is wrong."""
+def make_env(config: EnvConfig, trained: Sequence[EnvSpec] = ()) -> JaxEnv | HostEnv:
+    """Build the env that `config` describes, or raise a ConfigError that says what is wrong.
+
+    `trained` are the stored specs of the run that it is to serve, if that has begun already.
+    """
     from jaxrl.envs import registry
 
-    return registry.make_env(config)
+    return registry.make_env(config, trained)
 
 
 def list_envs() -> list[str]:

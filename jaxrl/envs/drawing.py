@@ -11,8 +11,8 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxrl.core.calling import blame
 from jaxrl.core.spaces import map_leaves
-from jaxrl.envs.construct import blame
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Pose
 from jaxrl.envs.protocol import Env, Params
@@ -64,13 +64,14 @@ def record_episode(
         recording = recording._replace(frames=pictures(recording.frames))
     corner = recording.frames[0][0, 0]
     if all((frame == corner).all() for frame in recording.frames):
-        raise ConfigError("env.id: the env drew only blank frames. Correct its render method.")
+        raise ConfigError.at("env.id", "the env drew only blank frames. Correct its render method.")
     return recording
 
 
 def _no_model() -> ConfigError:
-    return ConfigError(
-        "env.id: a web page shows a MuJoCo model, and this env has none. End --out in .gif or .mp4."
+    return ConfigError.at(
+        "env.id",
+        "a web page shows a MuJoCo model, and this env has none. End --out in .gif or .mp4.",
     )
 
 
@@ -182,9 +183,10 @@ def _drawing() -> Iterator[None]:
         except gymnasium.error.DependencyNotInstalled as error:
             if "pygame" not in str(error):
                 raise
-            raise ConfigError(
-                "env.id: drawing this env needs the render extra. In a clone of jaxrl, run: "
-                'pip install ".[render]"'
+            raise ConfigError.at(
+                "env.id",
+                "drawing this env needs the render extra. In a clone of jaxrl, run: "
+                'pip install ".[render]"',
             ) from None
 
 
@@ -199,9 +201,10 @@ def _to_frame(picture: Any, method: str) -> np.ndarray:
         image = image[..., None]
     if image.ndim != 3 or image.shape[-1] not in (1, 3, 4) or image.dtype.kind not in "biuf":
         found = "" if picture is None else f" (it gave {contract.described(picture)})"
-        raise ConfigError(
-            f"env.id: this env cannot be drawn{found}. Give it a {method} method that returns an "
-            "RGB array or a Matplotlib figure."
+        raise ConfigError.at(
+            "env.id",
+            f"this env cannot be drawn{found}. Give it a {method} method that returns an "
+            "RGB array or a Matplotlib figure.",
         )
     if image.dtype.kind in "bf" and image.max() <= 1:
         image = image * 255.0

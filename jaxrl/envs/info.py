@@ -41,12 +41,15 @@ def unknown_key(key: str, known: Iterable[str]) -> ConfigError:
     """Return the error for a key in `env.log_info` that the env does not report."""
     known = sorted(known)
     fix = f"It has {', '.join(known)}." if known else "It is empty: return the value in info."
-    return ConfigError(f"env.log_info: the env's info has no {key}.{suggestion(key, known)} {fix}")
+    return ConfigError.at(
+        "env.log_info", f"the env's info has no {key}.{suggestion(key, known)} {fix}"
+    )
 
 
 def not_a_number(key: str, found: str) -> ConfigError:
     """Return the error for a key in `env.log_info` whose value is not a single number."""
-    return ConfigError(
-        f"env.log_info: info[{key!r}] is {found}, and only single numbers can be logged. "
-        "Reduce it in the env, or remove the key."
+    return ConfigError.at(
+        "env.log_info",
+        f"info[{key!r}] is {found}, and only single numbers can be logged. "
+        "Reduce it in the env, or remove the key.",
     )

@@ -50,10 +50,11 @@ def needing_opengl() -> Iterator[None]:
     try:
         yield
     except (mujoco.FatalError, ImportError, RuntimeError) as error:
-        raise ConfigError(
-            f"env.id: MuJoCo needs OpenGL for a GIF or an MP4, and could not start it ({error}). "
+        raise ConfigError.at(
+            "env.id",
+            f"MuJoCo needs OpenGL for a GIF or an MP4, and could not start it ({error}). "
             "Without a screen, set the variable MUJOCO_GL to egl or osmesa. Or end --out in "
-            ".html, which needs no OpenGL."
+            ".html, which needs no OpenGL.",
         ) from None
 
 

@@ -16,12 +16,20 @@ import jax
 import numpy as np
 
 from jaxrl.core.spaces import EnvSpec
+from jaxrl.errors import ConfigError
 
 Params = Mapping[str, Any]  # values of the traced `env.params` by field name, as float scalars
+
+ENV_PARAM = "env.params."  # the prefix of env parameters among a member's settings
 
 # The keys in a step's `info` of an env that is `shaped`: the reward that learning sees, and 1
 # where it is to see a termination, even if the episode goes on.
 SHAPING = TRAINING_REWARD, TRAINING_TERMINATED = ("training reward", "training terminated")
+
+
+def env_params(settings: Params) -> dict[str, Any]:
+    """Return the settings that are the env's parameters, under the env's own names for them."""
+    return {k.removeprefix(ENV_PARAM): v for k, v in settings.items() if k.startswith(ENV_PARAM)}
 
 
 class StepOutcome(NamedTuple):
@@ -38,13 +46,15 @@ class Env(abc.ABC):
     """What is known about an env before training, whether it is written in JAX or in Python."""
 
     spec: EnvSpec
+    key: str = ""  # equal for envs that give the same compiled program
     # The `env.params` that arrive as `Params`. The others are built in, so that members which
     # differ in them need a compile each.
     traced_params: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()  # keys of `info` that are logged beside those of `env.log_info`
     notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it
-    seed_fault: str | None = None  # if it ignores its seed: why it cannot serve several seeds
+    faults: tuple[ConfigError, ...] = ()  # why it would give wrong results; `make_env` raises them
+    seed_fault: ConfigError | None = None  # if it ignores its seed, the error for several seeds
     # The largest magnitude in each leaf of the observation during the start-up trial, if one ran.
     peaks: tuple[float, ...] = ()
     # Whether the compiled program calls back into Python, where an exception would end it.
@@ -66,6 +76,10 @@ class Env(abc.ABC):
     @abc.abstractmethod
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         """Return the lower and upper bounds of the action's Boxes, float32 `[A]`, or None."""
+
+    def adopt(self, spec: EnvSpec) -> None:
+        """Take on a spec that has the same shapes, and perhaps other dtypes or another scaling."""
+        self.spec = spec
 
     def with_every_param(self) -> tuple[Env, dict[str, float]]:
         """This env with its float parameters traced too, where they can be, and their values."""

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl.config.names import names_file, resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
+from jaxrl.core.calling import label
+from jaxrl.core.spaces import EnvSpec, leaves, parts_of
 from jaxrl.envs import suites
-from jaxrl.envs.construct import instantiate, is_instance, label, takes
+from jaxrl.envs.construct import instantiate, is_instance, takes
 from jaxrl.envs.jax import brax_env
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.python.autoreset import is_vector
 from jaxrl.envs.python.env import PythonEnv
-from jaxrl.envs.python.group import close
 from jaxrl.envs.python.recipe import GYMNASIUM
+from jaxrl.envs.python.single_group import close
 from jaxrl.envs.python.vector_env import (
     TRIAL_ENVS,
     VectorPythonEnv,
@@ -23,26 +26,47 @@ from jaxrl.envs.python.vector_env import (
     refuse_other_batches,
 )
 from jaxrl.envs.repeat import repeated
-from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.stacking import with_frame_stack
 from jaxrl.errors import ConfigError
 
 
-def make_env(config: EnvConfig) -> JaxEnv | HostEnv:
+def make_env(config: EnvConfig, trained: Sequence[EnvSpec]) -> JaxEnv | HostEnv:
     """Build the env that `config` describes, with the adapter that its id calls for."""
     config, times = usable_env(config), config.action_repeat
     if config.max_episode_steps:  # from here on it counts the env's own steps
         config = config.model_copy(update={"max_episode_steps": config.max_episode_steps * times})
-    env = _adapted(config)
+    env = _adapted(config, sized=not any(spec.spaces_fixed for spec in trained))
+    _continue_as(env, trained)
     if config.randomize and isinstance(env, HostEnv):
-        raise ConfigError(
-            "env.randomize: a Python env has no params to draw. Draw them in its own reset, or in "
-            "a wrapper."
+        raise ConfigError.at(
+            "env.randomize",
+            "a Python env has no params to draw. Draw them in its own reset, or in a wrapper.",
         )
     return with_frame_stack(repeated(env, times), config.frame_stack)
 
 
-def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
+def _continue_as(env: JaxEnv | HostEnv, trained: Sequence[EnvSpec]) -> None:
+    """Refuse an env's faults, or give it what the specs of the run that it serves have fixed."""
+
+    def shapes(spec: EnvSpec) -> list[tuple[int, ...]]:
+        return [space.shape for space in leaves((spec.observation, parts_of(spec.action)))]
+
+    if any(spec.lenient for spec in trained):
+        env.warnings, env.seed_fault = (*env.warnings, *map(str, env.faults)), None
+        env.adopt(dataclasses.replace(env.spec, lenient=True))
+    elif env.faults:
+        first, *others = env.faults
+        raise ConfigError.at(
+            first.key or "env", "\n".join([first.problem or "", *map(str, others)])
+        )
+    alike = [spec for spec in trained if spec.spaces_fixed and shapes(spec) == shapes(env.spec)]
+    if alike:
+        own = (spec for spec in alike if spec.observation == env.spec.observation)
+        env.adopt(next(own, alike[0]))
+
+
+def _adapted(config: EnvConfig, sized: bool) -> JaxEnv | HostEnv:
+    """If `sized`, a factory that takes `num_envs` is asked for as many envs as are needed."""
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
         prefix, colon, rest = name.partition(":")
@@ -54,22 +78,22 @@ def _adapted(config: EnvConfig) -> JaxEnv | HostEnv:
             from jaxrl.envs.jax.gymnax_env import from_id
 
             return _without_workers(config, from_id(config))
-    return _from_target(config, resolve(name, "env.id"))
+    return _from_target(config, resolve(name, "env.id"), sized)
 
 
-def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
+def _from_target(config: EnvConfig, target: Any, sized: bool) -> JaxEnv | HostEnv:
     """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
     seeded = takes(target, config.kwargs, "seed") == "required"
     kwargs = {**config.kwargs, "seed": 0} if seeded else config.kwargs
-    count = takes(target, kwargs, "num_envs")
-    if revision_of(config) > 1 and count in ("named", "required"):
+    count = takes(target, kwargs, "num_envs") if sized else None
+    if count in ("named", "required"):
         made = instantiate(target, {**kwargs, "num_envs": TRIAL_ENVS})
         if is_vector(made):
             check_size(target, made, TRIAL_ENVS)
             return VectorPythonEnv(config, made, sized=True, seeded=seeded)
         close(made)
     made = instantiate(target, kwargs)
-    if is_vector(made) and revision_of(config) > 2 and count == "any":
+    if is_vector(made) and count == "any":
         size = made.num_envs + 1
         close(made)
         if (made := _of_size(target, kwargs, size)) is not None:
@@ -80,17 +104,19 @@ def _from_target(config: EnvConfig, target: Any) -> JaxEnv | HostEnv:
     refuse_other_batches(made)
     env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
     if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise ConfigError(
-            f"env.id: {label(target)} gives a {type(env).__name__}, which has no reset and step. "
-            "Name a gymnax, Gymnasium, Brax or Playground env, or a function that returns one."
+        raise ConfigError.at(
+            "env.id",
+            f"{label(target)} gives a {type(env).__name__}, which has no reset and step. "
+            "Name a gymnax, Gymnasium, Brax or Playground env, or a function that returns one.",
         )
     is_brax = brax_env.follows_brax(made)
     if env is made and not (is_brax or callable(getattr(env, "action_space", None))):
         return PythonEnv(config, None if is_instance(target) else env, seeded=seeded)
     if seeded:
-        raise ConfigError(
-            f"env.kwargs: {label(target)} needs seed. Add that to its kwargs: all members share "
-            "one JAX env, which draws from the keys that it is given."
+        raise ConfigError.at(
+            "env.kwargs",
+            f"{label(target)} needs seed. Add that to its kwargs: all members share "
+            "one JAX env, which draws from the keys that it is given.",
         )
     if is_brax:
         return _without_workers(config, brax_env.adapt(made, config, trusted=False))

@@ -22,9 +22,10 @@ def repeated(env: JaxEnv | HostEnv, times: int) -> JaxEnv | HostEnv:
     if times == 1:
         return env
     if env.vector_size is not None:
-        raise ConfigError(
-            "env.action_repeat: the envs of a vector env move together, so a repetition cannot "
-            "stop where an episode ends. Repeat in the env itself, as Atari's frameskip does."
+        raise ConfigError.at(
+            "env.action_repeat",
+            "the envs of a vector env move together, so a repetition cannot "
+            "stop where an episode ends. Repeat in the env itself, as Atari's frameskip does.",
         )
     return _RepeatedJax(env, times) if isinstance(env, JaxEnv) else _RepeatedHost(env, times)
 

@@ -18,7 +18,6 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.core.actions import is_off_centre
 from jaxrl.core.spaces import (
     ACTION_MASK,
-    REVISION,
     UNBOUNDED,
     ActionSpace,
     Box,
@@ -34,7 +33,6 @@ from jaxrl.core.spaces import (
     named_leaves,
     parts_of,
 )
-from jaxrl.envs.revisions import revision_of
 from jaxrl.errors import ConfigError
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
@@ -61,7 +59,7 @@ def observation_space(space: Any, wide: bool = False) -> SpaceTree:
     kind = kind_of(space)
     if kind == "Dict":
         if not all(isinstance(name, str) for name in space.spaces):
-            raise ConfigError("env.id: the keys of a Dict observation must be strings.")
+            raise ConfigError.at("env.id", "the keys of a Dict observation must be strings.")
         return {name: observation_space(space.spaces[name], wide) for name in sorted(space.spaces)}
     if kind == "Tuple":
         return tuple(observation_space(part, wide) for part in space.spaces)
@@ -73,9 +71,10 @@ def observation_space(space: Any, wide: bool = False) -> SpaceTree:
             dtype = "float32"
         return Box(_shape(space), dtype, dtype == "uint8" and bool(np.max(space.high) == 255))
     if kind is None:
-        raise ConfigError(
-            f"env.id: the observation space {space!r} is not supported. Use one of "
-            f"{', '.join(_KINDS)}, or convert it with a wrapper in env.wrappers."
+        raise ConfigError.at(
+            "env.id",
+            f"the observation space {space!r} is not supported. Use one of "
+            f"{', '.join(_KINDS)}, or convert it with a wrapper in env.wrappers.",
         )
     return _choices(space)
 
@@ -83,40 +82,42 @@ def observation_space(space: Any, wide: bool = False) -> SpaceTree:
 def nested(space: Any) -> Any:
     """Return a declared action space with Python's dicts and tuples for its Dicts and Tuples."""
     if isinstance(space, dict | tuple):
-        raise ConfigError(
-            f"env.id: the action space is a {type(space).__name__} of spaces. Put it in a Dict or "
-            "Tuple space."
+        raise ConfigError.at(
+            "env.id",
+            f"the action space is a {type(space).__name__} of spaces. Put it in a Dict or "
+            "Tuple space.",
         )
     if kind_of(space) == "Dict":
         if not all(isinstance(name, str) for name in space.spaces):
-            raise ConfigError("env.id: the keys of a Dict action must be strings.")
+            raise ConfigError.at("env.id", "the keys of a Dict action must be strings.")
         return {name: nested(part) for name, part in space.spaces.items()}
     return tuple(map(nested, space.spaces)) if kind_of(space) == "Tuple" else space
 
 
-def action_space(space: Any, revision: int = REVISION) -> ActionSpace:
+def action_space(space: Any) -> ActionSpace:
     """Convert a declared action space."""
     declared = nested(space)
     for name, part in named_leaves(declared):
         if kind_of(part) is None:
-            raise ConfigError(
-                f"env.id: the action space {part!r}{f' of the entry {name}' * bool(name)} is not "
+            raise ConfigError.at(
+                "env.id",
+                f"the action space {part!r}{f' of the entry {name}' * bool(name)} is not "
                 f"supported. Use one of {', '.join(_KINDS)}, or convert it with a wrapper in "
-                "env.wrappers."
+                "env.wrappers.",
             )
-    parts = map_leaves(lambda part: _action_part(part, revision), declared)
+    parts = map_leaves(_action_part, declared)
     if isinstance(parts, Box | Discrete):
         return parts
     if not (action := Composite(parts)).sizes and not action.size:
-        raise ConfigError(f"env.id: the action space {space!r} is empty. Give it an entry.")
+        raise ConfigError.at("env.id", f"the action space {space!r} is empty. Give it an entry.")
     return action
 
 
-def _action_part(space: Any, revision: int) -> Space:
+def _action_part(space: Any) -> Space:
     kind = kind_of(space)
     if kind == "Box":
         dtype = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", None) or "float32")
-        return Box(_shape(space), dtype.name if revision > 1 else "float32")
+        return Box(_shape(space), dtype.name)
     if kind == "MultiBinary":
         size = math.prod(_shape(space))
         return Discrete((2,) * size, (0,) * size, _shape(space))
@@ -169,9 +170,9 @@ def _inner_box_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def within(action: ActionSpace, bounds: tuple[Any, Any] | None, revision: int) -> ActionSpace:
+def within(action: ActionSpace, bounds: tuple[Any, Any] | None) -> ActionSpace:
     """Complete an action space from its initial bounds, which decide its dtype and rescaling."""
-    if bounds is None or revision == 1:
+    if bounds is None:
         return action
     ends = np.cumsum([box_size(part) for part in leaves(parts_of(action))])
     own_bounds = iter(np.split(np.abs(bounds), ends, 1))
@@ -220,17 +221,17 @@ def as_returned(declared: SpaceTree, value: Any) -> SpaceTree:
 def env_spec(observation: SpaceTree, action: ActionSpace, config: EnvConfig) -> EnvSpec:
     """Make the env's spec. Actions are masked if the observation has an `action_mask` entry."""
     has_mask = isinstance(observation, dict) and ACTION_MASK in observation
-    revision = revision_of(config)
     if not (config.use_action_mask and has_mask and choice_sizes(action)):
-        return EnvSpec(observation, action, revision=revision)
+        return EnvSpec(observation, action)
     size = sum(math.prod(part.shape) for part in jax.tree.leaves(observation[ACTION_MASK]))
     if size != (choices := sum(choice_sizes(action))):
-        raise ConfigError(
-            f"env.id: the action mask has {size} entries, but {action} needs {choices}, "
-            "one per choice. Correct it, or set env.use_action_mask: false."
+        raise ConfigError.at(
+            "env.id",
+            f"the action mask has {size} entries, but {action} needs {choices}, "
+            "one per choice. Correct it, or set env.use_action_mask: false.",
         )
     observation = {**observation, ACTION_MASK: Box((size,), "bool")}
-    return EnvSpec(observation, action, masked=True, revision=revision)
+    return EnvSpec(observation, action, masked=True)
 
 
 def mask_note(source: str) -> str:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.api.run import Run, train
+from jaxrl.api.train import train
 from jaxrl.config.definitions import section_for
 from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config
@@ -26,6 +26,7 @@ from jaxrl.learn.build import make_actor, make_regime
 from jaxrl.learn.planner import Backend
 from jaxrl.plan.totals import totals
 from jaxrl.results.policy import exported
+from jaxrl.results.run import Run
 
 CHECKS = ("padding", "termination", "time_limit", "learning", "resume", "export", "python_env")
 _SMALL: dict[str, dict[str, Any]] = {

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,9 @@ from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space, SpaceTree
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
 from jaxrl.learn.agent import Agent
-from jaxrl.networks.network import Model
+
+if TYPE_CHECKING:
+    from jaxrl.networks.network import Model
 
 
 def is_scaled(config: NetworkConfig, space: Space) -> bool:
@@ -72,7 +74,7 @@ def on_single_steps(apply: Callable[..., Any], first: Array, carry: Array, *inpu
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class NetworkActor:
+class Actor:
     """An agent's networks, with its action rule and the statistics of their inputs.
 
     With several networks, the parameters are a dict with an entry for each, and the carry is
@@ -138,6 +140,7 @@ class NetworkActor:
         return jax.eval_shape(lambda: self.untrained(jnp.zeros(size)))
 
     def init(self, key: Array) -> Weights:
+        """Draw random weights."""
         return self.untrained(flatten_params(self.init_params(key)))
 
     def untrained(self, flat: Array) -> Weights:
@@ -187,6 +190,7 @@ class NetworkActor:
         return jax.tree.unflatten(tree, leaves)
 
     def features(self, weights: Weights, obs: Any) -> Any:
+        """Return observations as the network sees them."""
         return self.encoded(obs, weights.observations)
 
     def observe(self, weights: Weights, rollout: Rollout, shards: Shards) -> Weights:
@@ -221,6 +225,7 @@ class NetworkActor:
         return results[0][0], jnp.concatenate([after for _, after in results], -1)
 
     def bind(self, weights: Weights) -> Forward:
+        """Return the network as a function of independent steps, each from its own carry."""
         params = self.params(weights.flat)  # here, so that a loop does not do it at every step
 
         def apply(first: Array, carry: Array, obs: Any) -> tuple[Outputs, Array]:
@@ -237,6 +242,7 @@ class NetworkActor:
         return space.size if isinstance(space, Box) else sum(space.sizes)
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        """Draw ahead the randomness `[*shape, ...]` that `choose` needs."""
         if not self._uniform_size:
             return self.agent.noise(key, shape)
         own, other = jax.random.split(key)
@@ -244,6 +250,7 @@ class NetworkActor:
         return jnp.concatenate([self.agent.noise(own, shape), uniform], -1)
 
     def choose(self, outputs: Outputs, obs: Any, noise: Array | None, settings: Settings) -> Array:
+        """Choose the action `[..., A]`, which without noise is the greedy one."""
         mask, size, space = self.mask(obs), self._uniform_size, self.spec.action
         if noise is None or not size:
             return self.agent.act(outputs, mask, noise, settings)

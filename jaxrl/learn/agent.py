@@ -214,7 +214,7 @@ class Agent:
         return [Update()]
 
     def _lacks(self, method: str) -> ConfigError:
-        return ConfigError(f"agent.name: {type(self).__name__} needs a method {method}.")
+        return ConfigError.at("agent.name", f"{type(self).__name__} needs a method {method}.")
 
 
 class EpochAgent(Agent):

@@ -15,7 +15,7 @@ from jaxrl.config.values import suggestion
 from jaxrl.core import returns
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import Outputs, Rollout, Weights
-from jaxrl.learn.actor import NetworkActor, on_single_steps
+from jaxrl.learn.actor import Actor, on_single_steps
 from jaxrl.learn.epochs.values import Valuation
 from jaxrl.networks.custom import LOSSES
 
@@ -43,12 +43,12 @@ class Observations:
     _predecessors: Predecessors | None = None
 
     @classmethod
-    def _of(cls, actor: NetworkActor, obs: Any, first: Array) -> Observations:
+    def _of(cls, actor: Actor, obs: Any, first: Array) -> Observations:
         return cls(obs, actor.mask(obs), first)
 
     @classmethod
     def _after(
-        cls, actor: NetworkActor, obs: Any, shape: tuple[int, ...], steps: Predecessors
+        cls, actor: Actor, obs: Any, shape: tuple[int, ...], steps: Predecessors
     ) -> Observations:
         # A final observation keeps its old episode's carry.
         return cls(obs, actor.mask(obs), jnp.zeros(shape, bool), steps)
@@ -127,9 +127,7 @@ class Networks:
     network by its name, with the same arguments.
     """
 
-    def __init__(
-        self, actor: NetworkActor, weights: Weights, carry: Array, params: Any = None
-    ) -> None:
+    def __init__(self, actor: Actor, weights: Weights, carry: Array, params: Any = None) -> None:
         self._actor, self._weights, self._carry = actor, weights, carry
         self._params = actor.by_network(actor.params(weights.flat)) if params is None else params
         self._sown: list[tuple[str, tuple[int, ...], Array]] = []  # network, leading axes, loss

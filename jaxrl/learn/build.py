@@ -11,36 +11,33 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
-from jaxrl.config.origins import set_by_user
 from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core.calling import blame
 from jaxrl.core.spaces import Composite, EnvSpec, box_size
-from jaxrl.core.types import Regime
-from jaxrl.envs.construct import blame
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Agent, Network, StaticKeys
 from jaxrl.learn.contract import calling, checked_networks, refuse
 from jaxrl.learn.planner import Backend
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.regime import Regime
+from jaxrl.learn.registry import planner_for
 from jaxrl.learn.rehearsal import make_gradient_step
 from jaxrl.networks.cores import TimeLoops
 from jaxrl.networks.lookup import with_custom_modules
 from jaxrl.networks.network import Model
 
 
-def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> NetworkActor:
+def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> Actor:
     """The agent with its networks. This needs no env, only its spaces."""
     agent = _agent(config, spec)
-    if spec.revision >= 3:  # an earlier run goes on with the defaults that it has
-        _check_required(config, agent)
     models = {
         name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
         for name, network in checked_networks(agent).items()
     }
-    actor = NetworkActor(spec, config.agent, agent, models)
+    actor = Actor(spec, config.agent, agent, models)
     features = jax.eval_shape(lambda: actor.encoded(spec.zeros(), {}))
     _check_roles(config, models.values(), features)
     actor = dataclasses.replace(
@@ -51,12 +48,11 @@ def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) ->
     return actor
 
 
-def make_regime(
-    config: Config, actor: NetworkActor, backend: Backend, kernel: Any = None
-) -> Regime:
-    """What trains the actor. `kernel` is a `GradientKernel` in place of autodiff."""
+def make_regime(config: Config, actor: Actor, backend: Backend) -> Regime:
+    """Build the regime that trains the actor."""
     step, diagnostics = make_gradient_step(config, actor)
-    return planner_for(config).build(dataclasses.replace(step, kernel=kernel), backend, diagnostics)
+    step = dataclasses.replace(step, kernel=backend.stages.gradient)
+    return planner_for(config).build(step, backend, diagnostics)
 
 
 def _agent(config: Config, spec: EnvSpec) -> Agent:
@@ -69,13 +65,14 @@ def _agent(config: Config, spec: EnvSpec) -> Agent:
         )
     if isinstance(spec.action, Composite):
         if not definition.composite_actions:
-            raise ConfigError(
-                f"agent.name: {name} takes no Dict or Tuple actions, and the env's are "
-                f"{spec.action}. Use ppo, or make them one space with a wrapper in env.wrappers."
+            raise ConfigError.at(
+                "agent.name",
+                f"{name} takes no Dict or Tuple actions, and the env's are "
+                f"{spec.action}. Use ppo, or make them one space with a wrapper in env.wrappers.",
             )
         if RANDOM_ACTIONS in config.settings:
-            raise ConfigError(
-                "agent.random_warmup: this takes no Dict or Tuple actions. Turn it off."
+            raise ConfigError.at(
+                "agent.random_warmup", "this takes no Dict or Tuple actions. Turn it off."
             )
     if kind != "any" and is_box == (kind in ("discrete", "choice")):
         wanted, others = ("discrete", "sac or td3") if is_box else ("continuous", "dqn or pqn")
@@ -85,31 +82,19 @@ def _agent(config: Config, spec: EnvSpec) -> Agent:
             f"{fix}."
         )
     if kind == "choice" and len(getattr(spec.action, "sizes", ())) != 1:
-        raise ConfigError(
-            f"agent.name: {name} makes a single choice, and the env's actions are {spec.action}. "
-            "Use ppo, or make them one Discrete with a wrapper in env.wrappers."
+        raise ConfigError.at(
+            "agent.name",
+            f"{name} makes a single choice, and the env's actions are {spec.action}. "
+            "Use ppo, or make them one Discrete with a wrapper in env.wrappers.",
         )
     if is_box and RANDOM_ACTIONS in config.settings and kind != "bounded":
-        raise ConfigError(
-            f"agent.random_warmup: {name} does not act from -1 to 1, so its actions have no "
-            'uniform distribution. Turn this off, or set its actions to "bounded".'
+        raise ConfigError.at(
+            "agent.random_warmup",
+            f"{name} does not act from -1 to 1, so its actions have no "
+            'uniform distribution. Turn this off, or set its actions to "bounded".',
         )
     with blame("agent.name", f"the call {name}(config, observation_space, action_space)"):
         return definition(StaticKeys(config.agent), spec.observation, spec.action)
-
-
-def _check_required(config: Config, agent: Agent) -> None:
-    """Refuse the default of a key that has none for every env, if the agent reads that key."""
-    keys = config.agent
-    for name, switch in keys.required_with.items():
-        field, needs = type(keys).model_fields[name], keys.needs.get(name)
-        # A stored config has the default filled in, which counts only if that run read it.
-        inherited = name in keys.model_fields_set and not set_by_user(config, f"agent.{switch}")
-        chosen = getattr(keys, name) != field.default or set_by_user(config, f"agent.{name}")
-        if (needs is None or needs[1](agent)) and not (chosen or inherited):
-            raise ConfigError(
-                f"agent.{name}: set this key, since no default suits every env. {field.description}"
-            )
 
 
 def _check_roles(config: Config, models: Collection[Model], features: Any) -> None:
@@ -117,18 +102,22 @@ def _check_roles(config: Config, models: Collection[Model], features: Any) -> No
     for model, key in itertools.product(models, ("actor_inputs", "critic_inputs")):
         names = getattr(model.config, key) or ()
         if names and not isinstance(features, dict):
-            raise ConfigError(
-                f"network.{key}: this chooses entries of a Dict observation, and the env's is not "
-                "one. Remove it."
+            raise ConfigError.at(
+                f"network.{key}",
+                "this chooses entries of a Dict observation, and the env's is not one. Remove it.",
             )
         for name in names:
             if name not in features:
                 hint = suggestion(name, features) or f" It has {', '.join(features)}."
-                raise ConfigError(f"network.{key}: the observation has no entry {name}.{hint}")
+                raise ConfigError.at(
+                    f"network.{key}", f"the observation has no entry {name}.{hint}"
+                )
     if not any(model.critic or "critic" in model.separable for model in models):
         for key in ("critic_hidden", "critic_inputs"):
             if getattr(config.network, key) is not None:
-                raise ConfigError(f"network.{key}: {config.agent.label} has no critic. Remove it.")
+                raise ConfigError.at(
+                    f"network.{key}", f"{config.agent.label} has no critic. Remove it."
+                )
 
 
 def _model(

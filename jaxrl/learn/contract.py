@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.values import shown
+from jaxrl.core.calling import blame
 from jaxrl.core.rows import RowFormat
 from jaxrl.core.spaces import flat_action
 from jaxrl.core.types import Settings
-from jaxrl.envs.construct import blame
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Agent, Network
 
 EXAMPLE_BATCH = 13  # a size that no other axis is likely to have
@@ -29,7 +29,7 @@ def calling(agent: Agent, method: str) -> contextlib.AbstractContextManager[None
 
 def refuse(agent: Agent, message: str) -> NoReturn:
     """`message` starts with the name of a method or an attribute."""
-    raise ConfigError(f"agent.name: {type(agent).__name__}.{message}")
+    raise ConfigError.at("agent.name", f"{type(agent).__name__}.{message}")
 
 
 def checked_networks(agent: Agent) -> dict[str, Network]:
@@ -101,7 +101,7 @@ def check_targets(agent: Agent, targets: Any, shape: tuple[int, ...]) -> None:
                 refuse(agent, f"targets returned {name!r} as {leaf.dtype}. Use float32 or int32.")
 
 
-def check_acting(actor: NetworkActor, outputs: Any, obs: Any, settings: Settings) -> None:
+def check_acting(actor: Actor, outputs: Any, obs: Any, settings: Settings) -> None:
     """Call `noise` and `act` as collection and evaluation will, on outputs of `[L, B, K]`."""
     agent, space = actor.agent, actor.spec.action
     lead = next(iter(outputs.values())).shape[:-1]

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxrl.core.types import Minibatch, Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Terms
 from jaxrl.learn.batch import Networks, Observations, Sample
 
@@ -68,7 +68,7 @@ def _merged(terms: Terms, more: Terms, culprit: str) -> Terms:
 class Loss:
     """The loss of each sample, and the terms to log, for one update."""
 
-    actor: NetworkActor
+    actor: Actor
     trained: tuple[str, ...]  # the networks that the update trains
     function: Callable[..., Any] | None  # an `Update`'s own; None for the agent's `loss`
     extra: Callable[..., Any] | None  # `agent.extra_loss`, in the one update that takes it

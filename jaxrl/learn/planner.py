@@ -1,4 +1,4 @@
-"""The questions that the builder asks of a regime."""
+"""What planning a run needs to know of a regime: its counts, its memory and its warnings."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jaxrl.config.schema import Config
-from jaxrl.core.types import Learner, Regime, Rollout, Settings
-from jaxrl.learn.epochs.descent import Epochs
-from jaxrl.learn.epochs.values import Valuation
+from jaxrl.core.types import Learner, Rollout, Settings
+from jaxrl.learn.regime import Regime
+from jaxrl.learn.stages import Stages
 from jaxrl.learn.updates import GradientStep
 
 Plan = Mapping[str, Any]  # a part of what `jaxrl explain --json` prints
@@ -29,12 +29,11 @@ class PlannedCounts(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """Where a regime runs. Kernels may replace `make_epochs` and `valuation`."""
+    """What a regime is built for, beyond its config."""
 
     platform: str = "cpu"
     fixed_epochs: int | None = None  # the count, if it is the same for every member and iteration
-    make_epochs: Callable[..., Epochs] = Epochs
-    valuation: Valuation = Valuation()
+    stages: Stages = Stages()
     time_limit: int | None = None  # of the env
     skips_steps: bool = False  # as the env's attribute of that name
     spills: bool = False  # the regime's memory does not fit the accelerator
@@ -44,8 +43,6 @@ class Planner(abc.ABC):
     """One regime's counts, memory, warnings and construction, for one config."""
 
     has_target_networks: ClassVar[bool]
-    trains_on_rollouts: ClassVar[bool]  # so the kernel for values can apply
-    update_covers: ClassVar[tuple[str, ...]] = ("gradient",)  # other stages, in the update kernel
     # A CPU core is fastest on one member at a time, which stays in its cache, unless taking turns
     # would copy much out and back.
     members_take_turns: ClassVar[bool]
@@ -136,25 +133,10 @@ class Planner(abc.ABC):
         """The epochs of an iteration, if they are the same in all of them."""
         return None
 
-    def block_length(self, platform: str) -> int | None:
-        """The iterations in a block, if the regime is a `BlockRegime`."""
-        return None
+    def block_length(self, platform: str) -> int:
+        """The iterations in a block of the training loop, on JAX envs."""
+        return 1
 
     def samples_per_inlined_step(self) -> float:
         """For the inlining of short iterations on a CPU; infinity where that does not gain."""
         return math.inf
-
-    def for_trial(self, steps: int) -> tuple[Config, int]:
-        """A config and a rollout's length with which one rollout leads to some gradient steps."""
-        return self.config, steps
-
-    def for_block_trial(
-        self, regime: Regime, learner: Learner, memory: Any, rollout: Rollout, steps: int
-    ) -> tuple[Learner, Any]:
-        """A new learner and its memory, changed so that the next `steps` env steps use all of a
-        `BlockRegime`'s work. `rollout` is made-up experience."""
-        raise NotImplementedError
-
-    def trial_settings(self) -> dict[str, float]:
-        """The settings with which a kernel's trial makes a known, small number of steps."""
-        return {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,19 +17,18 @@ from jaxrl.config.names import resolve
 from jaxrl.config.objects import usable
 from jaxrl.config.schema import Config
 from jaxrl.config.values import in_words, shown, suggestion
+from jaxrl.core.calling import Arguments, blame
+from jaxrl.core.counters import Counts
 from jaxrl.core.reductions import Shards
-from jaxrl.core.types import Learner, Minibatch, Rollout, Settings, Weights
-from jaxrl.engine.setup import rollout_shapes
-from jaxrl.engine.state import Counts
-from jaxrl.envs.construct import blame
+from jaxrl.core.types import Learner, Minibatch, Rollout, Settings, Weights, rollout_shapes
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Update
 from jaxrl.learn.batch import Sample
 from jaxrl.learn.contract import EXAMPLE_BATCH, calling, check_acting, checked_networks, refuse
 from jaxrl.learn.losses import Loss, checked, function_name
 from jaxrl.learn.optimizers import Optimizer
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.registry import planner_for
 from jaxrl.learn.updates import BoundUpdate, GradientStep
 
 # What jaxrl itself logs beside an agent's values and its settings.
@@ -52,7 +50,7 @@ _NEEDS_LOSS = re.compile(r"required.*'value'|\bobj_fn\b|\bvalue\b.*(pass|provide
 _SUITED = "Use another, such as adamw, with a schedule in agent.learning_rate."
 
 
-def make_gradient_step(config: Config, actor: NetworkActor) -> tuple[GradientStep, Sequence[str]]:
+def make_gradient_step(config: Config, actor: Actor) -> tuple[GradientStep, Sequence[str]]:
     """The agent's gradient step, and the names of its diagnostics.
 
     The agent's functions are traced once here, on shapes alone. That finds the names which they
@@ -82,7 +80,7 @@ def make_gradient_step(config: Config, actor: NetworkActor) -> tuple[GradientSte
     return dataclasses.replace(tried, shards=Shards(config.runtime.env_shards)), diagnostics
 
 
-def _bound_updates(config: Config, actor: NetworkActor) -> tuple[BoundUpdate, ...]:
+def _bound_updates(config: Config, actor: Actor) -> tuple[BoundUpdate, ...]:
     agent, keys = actor.agent, config.agent
     with calling(agent, "updates()"):
         updates = agent.updates()
@@ -103,14 +101,15 @@ def _bound_updates(config: Config, actor: NetworkActor) -> tuple[BoundUpdate, ..
         optimizer = Optimizer(chosen or update.optimizer or adam, shapes)
         bound.append(BoundUpdate(name, loss, optimizer, update.learning_rate, update.every))
     if extra is not None:
-        raise ConfigError(
-            f"agent.extra_loss: this is a loss on the acting network, which "
-            f"{type(agent).__name__} does not train. Remove it."
+        raise ConfigError.at(
+            "agent.extra_loss",
+            f"this is a loss on the acting network, which "
+            f"{type(agent).__name__} does not train. Remove it.",
         )
     return tuple(bound)
 
 
-def _trained(config: Config, actor: NetworkActor, update: Update) -> tuple[str, ...]:
+def _trained(config: Config, actor: Actor, update: Update) -> tuple[str, ...]:
     """The networks that an update names, once its fields are found sound."""
     names = actor.models if update.params is None else update.params
     names = (names,) if isinstance(names, str) or callable(names) else tuple(names)
@@ -133,35 +132,28 @@ def _optimizer_factory(name: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         name = f"optax:{name.lower().removeprefix('optax.')}"
     factory = resolve(name, "agent.optimizer")
     if not callable(factory):
-        raise ConfigError(
-            "agent.optimizer: expected a function that takes learning_rate, such as optax.adamw "
-            f"itself, with its other arguments in kwargs; got {type(factory).__name__}."
+        raise ConfigError.at(
+            "agent.optimizer",
+            "expected a function that takes learning_rate, such as optax.adamw "
+            f"itself, with its other arguments in kwargs; got {type(factory).__name__}.",
         )
-    kwargs, parameters = (
-        usable(kwargs, "agent.optimizer.kwargs"),
-        inspect.signature(factory).parameters,
-    )
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        if "learning_rate" not in parameters:
-            raise ConfigError(
-                f"agent.optimizer: {function_name(factory)} has no argument learning_rate. Name a "
-                "whole optimiser such as adamw, or your own function of learning_rate."
-            )
-        for key in kwargs.keys() - parameters:
-            hint = suggestion(key, parameters) or f" It takes {', '.join(parameters)}."
-            raise ConfigError(
-                f"agent.optimizer.kwargs.{key}: {function_name(factory)} has no such argument."
-                f"{hint}"
-            )
+    kwargs, arguments = usable(kwargs, "agent.optimizer.kwargs"), Arguments.of(factory)
+    if not (arguments.takes_any or "learning_rate" in arguments.named):
+        raise ConfigError.at(
+            "agent.optimizer",
+            f"{arguments.name} has no argument learning_rate. Name a whole "
+            "optimiser such as adamw, or your own function of learning_rate.",
+        )
+    arguments.check("agent.optimizer.kwargs", kwargs, supplied=None)
     return functools.partial(factory, **kwargs)
 
 
 def _extra_loss(name: Any) -> Callable[..., Any] | None:
     function = name if name is None else resolve(name, "agent.extra_loss")
     if function is not None and not callable(function):
-        raise ConfigError(
-            "agent.extra_loss: expected a function (outputs, sample, settings); got "
-            f"{type(function).__name__}."
+        raise ConfigError.at(
+            "agent.extra_loss",
+            f"expected a function (outputs, sample, settings); got {type(function).__name__}.",
         )
     return function
 
@@ -228,27 +220,28 @@ def _reads_obs(extra: Any, outputs: Any, entries: dict[str, Any], settings: Sett
 
 def _try_optimizer(config: Config, update: BoundUpdate, flat: jax.Array) -> None:
     optimizer, flat = update.optimizer, update.own_weights(flat)
-    # A run of an earlier revision goes on with the optimiser that it has.
-    unsuited = _UNSUITED if update.loss.actor.spec.revision >= 3 else {}
+    unsuited = {} if update.loss.actor.spec.lenient else _UNSUITED
     key, rate = "agent.optimizer" if config.agent.optimizer else "agent.name", flat[0]
     with blame(key, f"a step of the optimiser {optimizer.name}, with a traced learning_rate,"):
         if not hasattr(built := optimizer.factory(learning_rate=rate), "update"):
-            raise ConfigError(
-                f"{key}: {optimizer.name} returned {type(built).__name__}. Return an optax "
-                "GradientTransformation."
+            raise ConfigError.at(
+                key,
+                f"{optimizer.name} returned {type(built).__name__}. Return an optax "
+                "GradientTransformation.",
             )
         state = optimizer.init(flat, rate)
         for part in jax.tree.leaves(state, is_leaf=lambda x: type(x) in unsuited):
             if reason := unsuited.get(type(part)):
-                raise ConfigError(f"{key}: {optimizer.name} {reason}. {_SUITED}")
+                raise ConfigError.at(key, f"{optimizer.name} {reason}. {_SUITED}")
         try:
             optimizer.step(flat, state, flat, rate)
         except (TypeError, ValueError) as error:
             if not _NEEDS_LOSS.search(str(error)):
                 raise
-            raise ConfigError(
-                f"{key}: {optimizer.name} needs the loss's value or function at each step, as a "
-                f"line search does, and jaxrl gives an optimiser only the gradient. {_SUITED}"
+            raise ConfigError.at(
+                key,
+                f"{optimizer.name} needs the loss's value or function at each step, as a "
+                f"line search does, and jaxrl gives an optimiser only the gradient. {_SUITED}",
             ) from None
 
 
@@ -257,8 +250,9 @@ def _check_names(config: Config, step: GradientStep, diagnostics: Sequence[str])
     for name in (*step.metric_names, *diagnostics):
         if name in taken:
             key = "agent.name" if config.agent.extra_loss is None else "agent.extra_loss"
-            raise ConfigError(
-                f"{key}: two values would be logged as {name}, counting jaxrl's own and the "
-                "traced keys. Log yours under another name."
+            raise ConfigError.at(
+                key,
+                f"two values would be logged as {name}, counting jaxrl's own and the "
+                "traced keys. Log yours under another name.",
             )
         taken.add(name)

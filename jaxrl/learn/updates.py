@@ -17,7 +17,7 @@ from jaxrl.core.control import for_any_member, select
 from jaxrl.core.differentiation import finite, off_zero, with_safe_roots
 from jaxrl.core.reductions import Shards, masked_sum
 from jaxrl.core.types import Learner, Minibatch, Settings, Weights
-from jaxrl.learn.actor import NetworkActor, flatten_params
+from jaxrl.learn.actor import Actor, flatten_params
 from jaxrl.learn.agent import Terms
 from jaxrl.learn.losses import Loss
 from jaxrl.learn.optimizers import Optimizer
@@ -38,7 +38,7 @@ class Objective(NamedTuple):
 
 
 # A kernel in place of autodiff: (actor, loss on outputs, weights, objective) to gradient and terms.
-GradientKernel = Callable[[NetworkActor, Any, Weights, Objective], tuple[Array, Terms]]
+GradientKernel = Callable[[Actor, Any, Weights, Objective], tuple[Array, Terms]]
 
 
 class StepSums(NamedTuple):
@@ -125,7 +125,7 @@ class BoundUpdate:
 class GradientStep:
     """An agent's updates, made in order on one minibatch."""
 
-    actor: NetworkActor
+    actor: Actor
     updates: tuple[BoundUpdate, ...]
     shards: Shards
     kernel: GradientKernel | None = None
@@ -136,14 +136,6 @@ class GradientStep:
     def _lone(self) -> bool:
         """Whether `Learner.optimizer` is one optimiser's state. Otherwise it is a dict of them."""
         return len(self.updates) == 1 and self.updates[0].every == 1
-
-    def kernel_obstacle(self) -> str | None:
-        """Why a kernel cannot take the gradient, if the agent's updates are the reason."""
-        if not self._lone or self.actor.is_plural:
-            return "this kernel takes an agent with one network and one update"
-        if self.updates[0].loss.function is not None:
-            return "this kernel takes the agent's loss on outputs, not one that calls networks"
-        return None
 
     def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
         weights = self.actor.init(key) if weights is None else weights

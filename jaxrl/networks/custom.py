@@ -52,9 +52,10 @@ def name_of_module(module: nn.Module) -> str:
 def refuse_state(variables: Any, key: str, module: nn.Module) -> None:
     """Raise if a module's variables hold more than weights and sown losses."""
     if others := sorted(set(variables) - {"params", LOSSES}):
-        raise ConfigError(
-            f"{key}: {name_of_module(module)} keeps {others[0]}, but only params are trained. "
-            "Use LayerNorm in place of BatchNorm."
+        raise ConfigError.at(
+            key,
+            f"{name_of_module(module)} keeps {others[0]}, but only params are trained. "
+            "Use LayerNorm in place of BatchNorm.",
         )
 
 
@@ -120,10 +121,11 @@ def _initial_carry(cell: Any, x: Array) -> Any:
     if not parts or any(
         p.shape[:1] != (1,) or not jnp.isdtype(p.dtype, "real floating") for p in parts
     ):
-        raise ConfigError(
-            f"network.core: {name_of_module(cell)}.initialize_carry returned {_shown(carry)} for "
+        raise ConfigError.at(
+            "network.core",
+            f"{name_of_module(cell)}.initialize_carry returned {_shown(carry)} for "
             f"inputs of shape (1, {x.shape[-1]}). Return float arrays with the batch as their "
-            "first axis."
+            "first axis.",
         )
     return carry
 
@@ -131,19 +133,21 @@ def _initial_carry(cell: Any, x: Array) -> Any:
 def _check_result(cell: nn.Module, result: Any, carry: Any) -> None:
     name, batch = name_of_module(cell), len(jax.tree.leaves(carry)[0])
     if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise ConfigError(
-            f"network.core: {name} returned {_shown(result)}. Return the pair (carry, output)."
+        raise ConfigError.at(
+            "network.core", f"{name} returned {_shown(result)}. Return the pair (carry, output)."
         )
     if jax.tree.map(jnp.shape, result[0]) != jax.tree.map(jnp.shape, carry):
-        raise ConfigError(
-            f"network.core: {name} was given the carry {_shown(carry)} and returned "
+        raise ConfigError.at(
+            "network.core",
+            f"{name} was given the carry {_shown(carry)} and returned "
             f"{_shown(result[0])}. Return (carry, output), with the carry in the form that "
-            "initialize_carry gives."
+            "initialize_carry gives.",
         )
     if {jnp.shape(part)[:1] for part in jax.tree.leaves(result[1])} != {(batch,)}:
-        raise ConfigError(
-            f"network.core: {name} returned the output {_shown(result[1])} for a batch of {batch}. "
-            "Keep the batch as the first axis."
+        raise ConfigError.at(
+            "network.core",
+            f"{name} returned the output {_shown(result[1])} for a batch of {batch}. "
+            "Keep the batch as the first axis.",
         )
 
 

@@ -56,10 +56,11 @@ class FromNNX(nn.Module):
                         self.sow(LOSSES, "/".join(map(str, path)), loss)
         for name, array in _other_arrays(module).items():
             if array is not kept.get(name):
-                raise ConfigError(
-                    f"{self.source.key}: {self.nnx_name} changes {name} when it is called, but "
+                raise ConfigError.at(
+                    self.source.key,
+                    f"{self.nnx_name} changes {name} when it is called, but "
                     "only params are trained. Remove its dropout, and use LayerNorm in place of "
-                    "BatchNorm."
+                    "BatchNorm.",
                 )
         return result
 

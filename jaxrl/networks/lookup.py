@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from jaxrl.config.names import resolve
 from jaxrl.config.objects import usable
 from jaxrl.config.sections import NetworkConfig
-from jaxrl.config.values import suggestion
-from jaxrl.envs.construct import blame, label, own_copy
+from jaxrl.core.calling import Arguments, blame, label, own_copy
 from jaxrl.errors import ConfigError
 from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, refuse_state
 from jaxrl.networks.network import Model, inputs_of
@@ -65,26 +64,26 @@ def _build(name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None =
         for name, value in usable(kwargs, kwargs_key).items()
     }
     if isinstance(target, nn.Module):
-        _check_arguments(type(target), kwargs, kwargs_key, complete=False)
+        _arguments(type(target)).check(kwargs_key, kwargs, supplied=None)
         return target.clone(**own_copy(kwargs))
     if _is_nnx(type(target)):
         if kwargs:
-            raise ConfigError(
-                f"{kwargs_key}: {key} is a module that is built already. Name its class, or remove "
-                "these."
+            raise ConfigError.at(
+                kwargs_key,
+                f"{key} is a module that is built already. Name its class, or remove these.",
             )
         return _from_nnx(lambda: target, {}, key, label(target))
     if not callable(target):
         raise _not_a_module(target, key)
     if size is not None and (argument := _size_argument(target, kwargs)):
         if argument in kwargs:
-            raise ConfigError(f"{kwargs_key}.{argument}: set the size with network.core_size.")
+            raise ConfigError.at(f"{kwargs_key}.{argument}", "set the size with network.core_size.")
         kwargs[argument] = size
     if _is_nnx(_unwrapped(target)) or "rngs" in _parameters(target):
-        _check_arguments(target, kwargs, kwargs_key, supplied=(*_INPUT_NAMES, "rngs"))
-        return _from_nnx(target, kwargs, key, label(_unwrapped(target)))
-    _check_arguments(target, kwargs, kwargs_key)
-    with blame(key, f"building {label(_unwrapped(target))}"):
+        _arguments(target).check(kwargs_key, kwargs, supplied=(*_INPUT_NAMES, "rngs"))
+        return _from_nnx(target, kwargs, key, label(target))
+    _arguments(target).check(kwargs_key, kwargs)
+    with blame(key, f"building {label(target)}"):
         module = target(**own_copy(kwargs))
     if not (isinstance(module, nn.Module) or _is_nnx(type(module))):
         raise _not_a_module(module, key)
@@ -92,8 +91,8 @@ def _build(name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None =
 
 
 def _not_a_module(found: Any, key: str) -> ConfigError:
-    return ConfigError(
-        f"{key}: expected a flax.linen.Module or a flax.nnx.Module, got {type(found).__name__}."
+    return ConfigError.at(
+        key, f"expected a flax.linen.Module or a flax.nnx.Module, got {type(found).__name__}."
     )
 
 
@@ -107,21 +106,23 @@ def _from_nnx(target: Any, kwargs: dict[str, Any], key: str, name: str) -> nn.Mo
     from jaxrl.networks.from_nnx import FromNNX, NNXSource
 
     def build(shape: Any, rngs: Any) -> Any:
-        asked = _parameters(target).keys() - kwargs.keys()
+        asked = _parameters(target) - kwargs.keys()
         known = {"input_shape": shape, "rngs": rngs}
         if "in_features" in asked:
             if not (isinstance(shape, tuple) and shape and isinstance(shape[-1], int)):
-                raise ConfigError(
-                    f"{key}: {name} takes in_features, but its input has the shape {shape}, with "
-                    "no one last axis. Take input_shape instead."
+                raise ConfigError.at(
+                    key,
+                    f"{name} takes in_features, but its input has the shape {shape}, with "
+                    "no one last axis. Take input_shape instead.",
                 )
             known["in_features"] = shape[-1]
         with blame(key, f"building {name}"):
             module = target(**own_copy(kwargs), **{k: known[k] for k in asked & known.keys()})
         if not _is_nnx(type(module)):
-            raise ConfigError(
-                f"{key}: {name} takes rngs, so it must give a flax.nnx.Module; got "
-                f"{type(module).__name__}."
+            raise ConfigError.at(
+                key,
+                f"{name} takes rngs, so it must give a flax.nnx.Module; got "
+                f"{type(module).__name__}.",
             )
         return module
 
@@ -132,50 +133,28 @@ def _unwrapped(target: Any) -> Any:
     return target.func if isinstance(target, functools.partial) else target
 
 
-def _parameters(target: Any) -> dict[str, inspect.Parameter]:
-    """The arguments of a class or a factory, but for Flax's own and those that a partial sets."""
-    inner, args = _unwrapped(target), getattr(target, "args", ())
+def _arguments(target: Any) -> Arguments:
+    """Read the arguments of a module's class or factory, but for Flax's own."""
+    inner, given = (
+        _unwrapped(target),
+        (getattr(target, "args", ()), getattr(target, "keywords", {})),
+    )
     # An NNX class hides its signature behind that of its metaclass.
     function = functools.partial(inner.__init__, None) if inspect.isclass(inner) else inner
-    hidden = {"parent", *getattr(target, "keywords", ())}
-    parameters = inspect.signature(functools.partial(function, *args)).parameters
-    return {name: each for name, each in parameters.items() if name not in hidden}
+    found = Arguments.of(functools.partial(function, *given[0], **given[1]))
+    found.named.pop("parent", None)
+    return found._replace(name=label(target))
 
 
-def _missing(target: Any, given: Any) -> list[str]:
-    return [
-        name
-        for name, each in _parameters(target).items()
-        if each.default is each.empty
-        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        and name not in given
-    ]
+def _parameters(target: Any) -> set[str]:
+    """Return the arguments that jaxrl may fill in, which leaves out those that a partial sets."""
+    return _arguments(target).named.keys() - getattr(target, "keywords", ())
 
 
 def _size_argument(target: Any, kwargs: dict[str, Any]) -> str | None:
     """The argument that `core_size` goes to: one of the usual names, or the first without value."""
     usual = [name for name in _SIZE_NAMES if name in _parameters(target)]
-    return next(iter(usual or _missing(target, (*kwargs, *_INPUT_NAMES, "rngs"))), None)
-
-
-def _check_arguments(
-    target: Any,
-    kwargs: dict[str, Any],
-    key: str,
-    supplied: tuple[str, ...] = (),
-    complete: bool = True,
-) -> None:
-    parameters, name = _parameters(target), label(_unwrapped(target))
-    names = [*parameters, *getattr(target, "keywords", ())]
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for unknown in kwargs.keys() - names:
-            hint = suggestion(unknown, names) or f" It takes {', '.join(names) or 'none'}."
-            raise ConfigError(f"{key}.{unknown}: {name} has no such argument.{hint}")
-    if complete and (missing := _missing(target, (*kwargs, *supplied))):
-        offer = f" jaxrl itself gives {', '.join(supplied)} to a module that takes them."
-        raise ConfigError(
-            f"{key}: {name} needs {', '.join(missing)}. Add that here.{offer * bool(supplied)}"
-        )
+    return next(iter(usual or _arguments(target).missing((*kwargs, *_INPUT_NAMES, "rngs"))), None)
 
 
 @contextlib.contextmanager
@@ -185,7 +164,7 @@ def _trying(key: str, module: nn.Module, call: str) -> Iterator[None]:
         try:
             yield
         except flax.errors.InvalidRngError:
-            raise ConfigError(f"{key}: {name} draws random numbers. Remove its dropout.") from None
+            raise ConfigError.at(key, f"{name} draws random numbers. Remove its dropout.") from None
 
 
 def _zeros(features: Any, *leading: int) -> Any:
@@ -201,9 +180,10 @@ def _try_torso(torso: nn.Module, features: Any) -> None:
     with _trying("network.torso", torso, "on a batch of observations [B, ...]"):
         output = jax.eval_shape(run)
     if {part.shape[:1] for part in jax.tree.leaves(output)} != {(_BATCH,)}:
-        raise ConfigError(
-            f"network.torso: {name_of_module(torso)} returned {jax.tree.map(jnp.shape, output)} "
-            f"for a batch of {_BATCH}. Keep the batch as the first axis."
+        raise ConfigError.at(
+            "network.torso",
+            f"{name_of_module(torso)} returned {jax.tree.map(jnp.shape, output)} "
+            f"for a batch of {_BATCH}. Keep the batch as the first axis.",
         )
 
 
@@ -227,9 +207,10 @@ def _try_cell(network: Model, features: Any) -> int:
     with _trying("network.core", cell, call):
         output, carry = jax.eval_shape(run)
     if size not in (_DEFAULT_SIZE, output.shape[-1]) and not _takes_size(network.config):
-        raise ConfigError(
-            f"network.core_size: {name_of_module(cell)} has {output.shape[-1]} units of its own, "
-            f"not {size}. Remove this key, or name a class that has the argument features."
+        raise ConfigError.at(
+            "network.core_size",
+            f"{name_of_module(cell)} has {output.shape[-1]} units of its own, "
+            f"not {size}. Remove this key, or name a class that has the argument features.",
         )
     return carry.shape[-1]
 

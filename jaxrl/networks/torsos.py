@@ -106,9 +106,9 @@ class ImageTorso(nn.Module):
         found = layouts(self.config.image_layout, [x.shape[1:] for x in leaves], self.frame_stack)
         if not any(found):
             shapes = ", ".join(str(list(x.shape[1:])) for x in leaves)
-            raise ConfigError(
-                f"network.torso: {self.config.torso} needs an image, but the observation is "
-                f"{shapes}. Use mlp."
+            raise ConfigError.at(
+                "network.torso",
+                f"{self.config.torso} needs an image, but the observation is {shapes}. Use mlp.",
             )
         encode = self.impala if self.config.torso == "impala" else self.cnn
         entries = enumerate(zip(leaves, found, strict=True))
@@ -132,10 +132,11 @@ class ImageTorso(nn.Module):
         for i, (channels, size, stride) in enumerate(filters):
             height, width = (x.shape[axes.index(axis)] for axis in "HW")
             if size > min(height, width):
-                raise ConfigError(
-                    f"network.kernel_sizes: layer {i + 1} has {size} x {size} filters for an "
+                raise ConfigError.at(
+                    "network.kernel_sizes",
+                    f"layer {i + 1} has {size} x {size} filters for an "
                     f"image of {height} x {width}. Use smaller filters or strides, another "
-                    "network.image_layout, or torso mlp."
+                    "network.image_layout, or torso mlp.",
                 )
             layer = f"{name}_{i}"
             x = Convolution(channels, size, stride, self.kernel_init, "VALID", axes, name=layer)(x)

@@ -6,28 +6,32 @@ import bisect
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.accel.cuda.choice import KernelChoice, Recorded, choose
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import values_of
 from jaxrl.engine.evaluation import EvaluationEnv
-from jaxrl.engine.host import HostProgram
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
 from jaxrl.engine.program import Program
-from jaxrl.engine.setup import ENV_PARAM, TrainingSetup
-from jaxrl.envs.protocol import HostEnv
+from jaxrl.engine.python.program import PythonProgram
+from jaxrl.engine.setup import TrainingSetup
+from jaxrl.envs.protocol import ENV_PARAM, HostEnv
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
-from jaxrl.learn.regimes import planner_for
-from jaxrl.learn.updates import GradientStep
+from jaxrl.kept.shelf import Shelf
+from jaxrl.learn.actor import Actor
+from jaxrl.learn.registry import planner_for
+from jaxrl.plan import acceleration
+from jaxrl.plan.acceleration import KernelChoice, Recorded
 from jaxrl.plan.capacity import Capacity
 from jaxrl.plan.groups import CompileGroup, EnvCache, Structure, configs_of, make_groups
-from jaxrl.plan.memory import Footprint, MemoryEstimate, footprint
+from jaxrl.plan.idle_keys import check_required, idle_key_warnings
+from jaxrl.plan.memory import MemoryEstimate
+from jaxrl.plan.outline import Outline
 from jaxrl.plan.setups import make_setup
 
 EVALUATION_LIMIT = 10_000  # steps of an evaluation episode, in an env with no time limit
@@ -38,43 +42,44 @@ _FILLED = 0.85  # the share of memory up to which members are put into one batch
 _WEIGHED_BYTES, _WEIGHED_SHARE = 50_000_000, 0.25
 
 
-class XlaSetup(NamedTuple):
-    """On the XLA path, which needs more memory than a kernel does."""
-
-    setup: TrainingSetup
-    footprint: Footprint
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class MemberBatch:
+    """Members that train at the same time, with their program and the plain facts about them."""
+
     group: CompileGroup  # with this batch's members alone
     program: Program
+    outline: Outline
     kernels: KernelChoice
     estimate: MemoryEstimate
-    compile_seconds: float = 0.0  # spent already, to check kernels and to measure the memory
-    test_env: EvaluationEnv | None = None
+    evaluation_env: EvaluationEnv
+    test_env: EvaluationEnv | None
+    compile_seconds: float  # spent already, to check kernels and to measure the memory
 
     @property
-    def actor(self) -> NetworkActor:
-        actor = self.program.setup.regime.actor
-        assert isinstance(actor, NetworkActor)
-        return actor
+    def actor(self) -> Actor:
+        """The agent with its networks, which are built if nothing has needed them yet."""
+        return self.program.setup.regime.actor
 
-    @property
-    def step(self) -> GradientStep:
-        regime: Any = self.program.setup.regime
-        return regime.step
+
+def idle_keys_of(batches: Sequence[MemberBatch]) -> list[str]:
+    """Return the warning about keys that the user set and no member reads, if there are any."""
+    return idle_key_warnings((batch.group, batch.outline.needs) for batch in batches)
 
 
 class Builder:
-    """Keeps what it has built, so that members of the same structure never compile twice."""
+    """Builds batches, and holds what it has built, so that one structure never compiles twice.
 
-    def __init__(self, envs: EnvCache | None = None, paths: Mapping[int, Recorded] = {}) -> None:
-        """`paths` are those that a resumed run has taken, by the first member of each batch."""
-        self.envs, self._paths = envs or EnvCache(), paths
-        self._parts: dict[Structure, XlaSetup] = {}
+    Attributes:
+        envs: Builds the envs.
+        paths: The paths that a resumed run has taken, by the first member of each batch.
+    """
+
+    def __init__(self, shelf: Shelf | None = None) -> None:
+        self._shelf = shelf or Shelf()
+        self.envs, self.paths = EnvCache(), dict[int, Recorded]()
+        self._setups: dict[Structure, TrainingSetup] = {}
+        self._outlines: dict[Structure, Outline] = {}
         self._programs: dict[tuple[Structure, Population], tuple[Program, KernelChoice]] = {}
-        self._temporaries: dict[Program, int] = {}
         self._compile_seconds = 0.0
 
     @functools.cached_property
@@ -114,14 +119,12 @@ class Builder:
         program, choice = self._program(group, estimate.population)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
         test = self.evaluation_env(group, "test_env") if group.config.evaluate.test_env else None
-        return MemberBatch(group, program, choice, estimate, seconds, test)
+        outline, evaluated = self.outline(group), self.evaluation_env(group)
+        return MemberBatch(group, program, outline, choice, estimate, evaluated, test, seconds)
 
-    def evaluator(self, group: CompileGroup) -> tuple[Program, NetworkActor]:
-        """A program that will not train, and so need not have room for that."""
-        program, _ = self._program(group, _population(group, len(group.members)))
-        actor = program.setup.regime.actor
-        assert isinstance(actor, NetworkActor)
-        return program, actor
+    def evaluator(self, group: CompileGroup) -> Program:
+        """Return a program that will not train, and so need not have room for that."""
+        return self._program(group, _population(group, len(group.members)))[0]
 
     def _placed(self, group: CompileGroup) -> CompileGroup:
         """The group with its replay in host memory, if one member's does not fit the device."""
@@ -135,45 +138,58 @@ class Builder:
         return dataclasses.replace(group, structure=structure)
 
     def _estimate(self, group: CompileGroup, population: Population) -> MemoryEstimate:
-        setup, member = self.parts(group)
-        return MemoryEstimate.of(setup, group.config, member, population, self._capacity)
+        return MemoryEstimate.of(group, self.outline(group).footprint, population, self._capacity)
 
     def _weighed(self, group: CompileGroup, rough: MemoryEstimate) -> MemoryEstimate:
-        """With the compiler's own figure for the temporaries, where they matter and might fit."""
+        """Put in the compiler's own figure for the temporaries, if they matter and might fit."""
         device, guess = self._capacity.device, rough.at_once * rough.member.working
-        hopeless = rough._replace(member=rough.member._replace(working=rough.member.working // 8))
-        if guess < (device * _WEIGHED_SHARE if device else _WEIGHED_BYTES) or hopeless.share > 1:
+        lowest = rough._replace(member=rough.member._replace(working=rough.member.working // 8))
+        if guess < (device * _WEIGHED_SHARE if device else _WEIGHED_BYTES) or lowest.share > 1:
             return rough
         program, began = self._program(group, rough.population)[0], time.perf_counter()
-        if program not in self._temporaries:
-            first = dataclasses.replace(group, members=group.members[:1])
-            self._temporaries[program] = program.temporary_bytes(
-                rough.population.place(first.hparams())
-            )
-            self._compile_seconds += time.perf_counter() - began
-        working = round(self._temporaries[program] * _SCRATCH / rough.at_once)
+        hparams = rough.population.place(
+            dataclasses.replace(group, members=group.members[:1]).hparams()
+        )
+        temporaries = program.shelf.value("temporaries", lambda: program.temporary_bytes(hparams))
+        self._compile_seconds += time.perf_counter() - began
+        working = round(temporaries * _SCRATCH / rough.at_once)
         return rough._replace(member=rough.member._replace(working=working))
 
     def _program(self, group: CompileGroup, population: Population) -> tuple[Program, KernelChoice]:
-        key = (group.structure, population)
-        if key not in self._programs:
-            members, began = population.each if population.together else 1, time.perf_counter()
-            before, xla = self._paths.get(group.members[0].number), self._parts.get(key[0])
-            choice = choose(group, jax.local_devices()[0], members, before, xla=xla and xla.setup)
-            self._compile_seconds += time.perf_counter() - began
-            kind = HostProgram if isinstance(group.env, HostEnv) else Program
-            evaluated, seeds = self.evaluation_env(group), group.config.num_seeds
-            self._programs[key] = kind(choice.setup, population, evaluated, seeds), choice
-        return self._programs[key]
+        if (group.structure, population) in self._programs:
+            return self._programs[group.structure, population]
+        members, device = population.each if population.together else 1, jax.local_devices()[0]
+        before, began = self.paths.get(group.members[0].number), time.perf_counter()
+        choice = acceleration.choose(group, device, members, before)
+        self._compile_seconds += time.perf_counter() - began
 
-    def parts(self, group: CompileGroup) -> XlaSetup:
-        if group.structure not in self._parts:
+        def build() -> TrainingSetup:
+            stages = choice.stages(group, device, members)
+            return make_setup(group, device.platform, stages) if stages else self.xla_setup(group)
+
+        shelf = self._shelf.within(group.structure)
+        program: Program = (
+            PythonProgram(build, population, shelf, group.env)
+            if isinstance(group.env, HostEnv)
+            else JaxProgram(build, population, shelf)
+        )
+        return self._programs.setdefault((group.structure, population), (program, choice))
+
+    def xla_setup(self, group: CompileGroup) -> TrainingSetup:
+        """Return a group's setup without kernels."""
+        if group.structure not in self._setups:
+            self._setups[group.structure] = make_setup(group, jax.devices()[0].platform)
+        return self._setups[group.structure]
+
+    def outline(self, group: CompileGroup) -> Outline:
+        """Return the plain facts about a group's agent, after refusing one that cannot train."""
+        if group.structure not in self._outlines:
             _check_counts(group)
-            setup = make_setup(group, jax.devices()[0].platform)
-            self._parts[group.structure] = XlaSetup(
-                setup, footprint(setup, group.config, len(group.members))
-            )
-        return self._parts[group.structure]
+            outline = Outline.of(self.xla_setup(group), group.config)
+            if not group.env.spec.lenient:
+                check_required(group.config, outline.needs)
+            self._outlines[group.structure] = outline
+        return self._outlines[group.structure]
 
     def evaluation_env(self, group: CompileGroup, key: str = "env") -> EvaluationEnv:
         """The env of `evaluate.env` or `evaluate.test_env`, as `key` says."""
@@ -210,19 +226,21 @@ class Builder:
                 break
             most = most_like(estimate, most - 1)
         if group.config.pbt is not None and count > most:
-            raise ConfigError(
-                f"pbt: selection needs all members in one batch. There are {count} with this "
+            raise ConfigError.at(
+                "pbt",
+                f"selection needs all members in one batch. There are {count} with this "
                 f"structure, and at most {most} in a batch. Change num_seeds or "
-                "runtime.members_per_batch."
+                "runtime.members_per_batch.",
             )
         return most
 
 
 def _check_selection(group: CompileGroup) -> None:
     if group.config.pbt is not None and group.config.num_seeds < 2:
-        raise ConfigError(
-            "pbt: selection needs 2 or more members that differ only in their seed, since it stays "
-            "within a point of a sweep. Raise num_seeds."
+        raise ConfigError.at(
+            "pbt",
+            "selection needs 2 or more members that differ only in their seed, since it stays "
+            "within a point of a sweep. Raise num_seeds.",
         )
 
 
@@ -231,21 +249,23 @@ def devices_for(group: CompileGroup) -> list[Any]:
     if isinstance(group.env, HostEnv):
         if runtime.env_shards > 1 or jax.process_count() > 1:
             key = "env_shards" if runtime.env_shards > 1 else "distributed"
-            raise ConfigError(
-                f"runtime.{key}: Python envs train on one device. Remove this key; env.workers "
-                "steps them in parallel."
+            raise ConfigError.at(
+                f"runtime.{key}",
+                "Python envs train on one device. Remove this key; env.workers "
+                "steps them in parallel.",
             )
         return devices[:1]
     if jax.process_count() > 1 and (runtime.devices or len(devices) % runtime.env_shards):
-        raise ConfigError(
-            "runtime.devices: a distributed run uses every device. Remove this key, and let "
-            "runtime.env_shards divide their number."
+        raise ConfigError.at(
+            "runtime.devices",
+            "a distributed run uses every device. Remove this key, and let "
+            "runtime.env_shards divide their number.",
         )
     devices = devices[: runtime.devices]
     if len(devices) < runtime.env_shards:
-        raise ConfigError(
-            f"runtime.env_shards: this needs {runtime.env_shards} devices, and there are "
-            f"{len(devices)}. Lower it."
+        raise ConfigError.at(
+            "runtime.env_shards",
+            f"this needs {runtime.env_shards} devices, and there are {len(devices)}. Lower it.",
         )
     return devices
 
@@ -266,8 +286,9 @@ def _check_counts(group: CompileGroup) -> None:
     for config in configs_of(group.members):
         samples = planner_for(config).most_samples(group.structure.steps * config.collect.num_envs)
         if samples >= 2**31:
-            raise ConfigError(
-                f"collect.num_envs: one iteration could train on {samples:,.0f} samples, and the "
+            raise ConfigError.at(
+                "collect.num_envs",
+                f"one iteration could train on {samples:,.0f} samples, and the "
                 "limit is 2^31. "
-                "Lower collect.num_envs, the rollout's length or env.max_episode_steps."
+                "Lower collect.num_envs, the rollout's length or env.max_episode_steps.",
             )

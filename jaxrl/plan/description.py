@@ -9,18 +9,14 @@ from typing import Any
 import jax
 
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
-from jaxrl.learn.losses import function_name
 from jaxrl.learn.planner import PlannedCounts
-from jaxrl.learn.regimes import planner_for
-from jaxrl.learn.updates import BoundUpdate
+from jaxrl.learn.registry import planner_for
 from jaxrl.plan import cluster
-from jaxrl.plan.batches import MemberBatch
+from jaxrl.plan.batches import MemberBatch, idle_keys_of
 from jaxrl.plan.groups import configs_of, settings_of, time_limit
-from jaxrl.plan.idle_keys import idle_key_warnings
-from jaxrl.plan.interface import images, interface_warnings, network_warnings
+from jaxrl.plan.interface import images, interface_warnings
 from jaxrl.plan.totals import totals
 from jaxrl.plan.warnings import warnings_for
 
@@ -39,10 +35,10 @@ def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> di
         for text in (*interface_warnings(c, batch.group.env), *warnings_for(c, counts(c, False)))
     ]
     warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
-    warnings += [text for batch in batches for text in network_warnings(batch.actor)]
+    warnings += [text for batch in batches for text in batch.outline.warnings]
     distributed = batches[0].group.config.runtime.distributed
     unused = cluster.own_gpus().note if distributed and distributed.detect else None
-    warnings = [*filter(None, [unused]), *idle_key_warnings(batches), *warnings]
+    warnings = [*filter(None, [unused]), *idle_keys_of(batches), *warnings]
     return {
         "members": sum(len(batch.group.members) for batch in batches),
         "compiles": len({id(batch.program) for batch in batches}),
@@ -72,6 +68,7 @@ def _counts(batches: Sequence[MemberBatch], saved: Mapping[int, Entry]) -> Count
 
 def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
     group, config, spec = batch.group, batch.group.config, batch.group.env.spec
+    outline = batch.outline
     swept = {id(member.config): member.settings for member in group.members}
     return {
         "members": [member.number for member in group.members],
@@ -84,23 +81,19 @@ def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
         "action_rescaled": getattr(spec.action, "rescaled", False),
         "images": images(config, group.env),
         "time_limit": time_limit(config, group.env),
-        "notes": [*group.env.notes, *planner_for(config).memory_notes(batch.program.setup.regime)],
+        "notes": [*group.env.notes, *outline.notes],
         "iteration": _iteration(config),
         "settings": [
             _point(each, swept[id(each)], batch, counts) for each in configs_of(group.members)
         ],
         "pbt": to_data(config.pbt),
-        "updates": [_update(update) for update in batch.step.updates],
-        "untrained": [
-            name
-            for name in batch.actor.models
-            if not any(name in update.loss.trained for update in batch.step.updates)
-        ],
-        "layers": parameter_shapes(batch.actor.shapes),
+        "updates": outline.updates,
+        "untrained": outline.untrained,
+        "layers": outline.layout.layers,
         "activation": config.network.activation,
-        "parameters": batch.actor.weight_shapes.flat.size,
+        "parameters": outline.layout.weights.flat.size,
         "memory_bytes": batch.estimate.stated,
-        "member_bytes": batch.estimate.member._asdict(),
+        "member_bytes": batch.estimate.member_bytes,
         "kernels": batch.kernels.to_json(),
     }
 
@@ -126,22 +119,3 @@ def _point(
 def _iteration(config: Config) -> dict[str, Any]:
     sizes = {"env_steps": config.steps_per_iteration, "sequence_length": config.window_length}
     return {**to_data(config.collect), **sizes, **planner_for(config).iteration()}
-
-
-def _update(update: BoundUpdate) -> dict[str, Any]:
-    return {
-        "networks": list(update.loss.trained),
-        "optimizer": update.optimizer.name,
-        "kwargs": masked(to_data(getattr(update.optimizer.factory, "keywords", {}))),
-        "learning_rate": update.learning_rate,
-        "every": update.every,
-        "extra_loss": update.loss.extra and function_name(update.loss.extra),
-    }
-
-
-def parameter_shapes(params: Any) -> dict[str, list[int]]:
-    """In the order of the flat vector."""
-    leaves = jax.tree.leaves_with_path(params)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): list(x.shape) for path, x in leaves
-    }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from jaxrl.config.sections import TuneConfig
 from jaxrl.config.values import counted, in_words, label
 from jaxrl.learn.planner import Plan
-from jaxrl.learn.regimes import PLANNERS
+from jaxrl.learn.registry import PLANNERS
 from jaxrl.plan.memory import size_text
 
 _MOST_LISTED = 12

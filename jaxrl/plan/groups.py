@@ -19,14 +19,12 @@ from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
 from jaxrl.core import counters, schedules
 from jaxrl.core.actions import is_bounded, is_off_centre
-from jaxrl.core.spaces import REVISION, Composite, EnvSpec, box_size
-from jaxrl.engine.setup import ENV_PARAM
+from jaxrl.core.spaces import Composite, EnvSpec, box_size
 from jaxrl.engine.state import HParams, StopConditions
 from jaxrl.envs import make_env
-from jaxrl.envs.protocol import Env, HostEnv
-from jaxrl.envs.revisions import at_revision
+from jaxrl.envs.protocol import ENV_PARAM, Env, HostEnv
 from jaxrl.errors import ConfigError
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.registry import planner_for
 
 MAX_PYTHON_ENVS = 1_000_000  # per member
 _ONTO_BOUNDS = ("bounded", "squashed")  # the kinds of action that are mapped onto a Box's bounds
@@ -96,12 +94,12 @@ def settings_of(config: Config, env: Env) -> dict[str, schedules.Setting]:
 class EnvCache:
     """Builds an env once for all the configs that differ only in its traced parameters.
 
-    For weights that are already trained, `revision` is that of their spec. `rescaled` then says
-    whether their Box actions are rescaled, if the bounds may have changed since.
+    For weights that are already trained, `trained` holds their specs. `rescaled` then says whether
+    their Box actions are rescaled, if the bounds may have changed since.
     """
 
-    def __init__(self, revision: int = REVISION, rescaled: bool | None = None) -> None:
-        self._revision, self._rescaled = revision, rescaled
+    def __init__(self, trained: Sequence[EnvSpec] = (), rescaled: bool | None = None) -> None:
+        self._trained, self._rescaled = trained, rescaled
         self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
 
     def get(self, whole: Config) -> Env:
@@ -119,12 +117,16 @@ class EnvCache:
             env = self._get(whole._env_for(key), *mapping)
             check_spaces(env.spec, trained.spec)
         except ConfigError as error:
-            text = str(error)[len("env") :] if str(error).startswith("env") else f": {error}"
-            raise ConfigError(f"evaluate.{key}{text}") from error.__cause__
+            section, dot, inner = (error.key or "").partition(".")
+            if section != "env":
+                raise ConfigError.at(f"evaluate.{key}", str(error)) from error.__cause__
+            where, problem = f"evaluate.{key}{dot}{inner}", error.problem or ""
+            raise ConfigError.at(where, problem) from error.__cause__
         if isinstance(env, HostEnv) != isinstance(trained, HostEnv):
-            raise ConfigError(
-                f"evaluate.{key}.id: a run cannot mix JAX envs and Python envs. Remove this key, "
-                "and after training run: jaxrl eval DIR env.id=..."
+            raise ConfigError.at(
+                f"evaluate.{key}.id",
+                "a run cannot mix JAX envs and Python envs. Remove this key, "
+                "and after training run: jaxrl eval DIR env.id=...",
             )
         return env
 
@@ -143,7 +145,8 @@ class EnvCache:
         return alike[-1][1]
 
     def _make(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
-        env = make_env(at_revision(config, self._revision))
+        env = make_env(config, self._trained)
+        env.key = _key([rescaled, squashed, config])
         action: Any = env.spec.action
         if rescaled is not None and box_size(action):
             action = dataclasses.replace(action, rescaled=rescaled, squashed=squashed)
@@ -153,7 +156,7 @@ class EnvCache:
     def _maps_alike(self, config: EnvConfig, env: Env) -> bool:
         """Whether `env` rescales actions as one of its own would, so a sweep changes no member."""
         action: Any = env.spec.action
-        if self._revision == 1 or not (box_size(action) and env.traced_params):
+        if env.spec.spaces_fixed or not (box_size(action) and env.traced_params):
             return True
         return is_off_centre(action, first_bounds(config, env)) == action.rescaled
 
@@ -163,9 +166,10 @@ def check_spaces(now: EnvSpec, trained: EnvSpec) -> None:
     pairs = [(spec.observation, spec.action) for spec in (trained, now)]
     if pairs[0] != pairs[1] or now.masked != trained.masked:
         spaces = jax.tree.map(str, pairs)
-        raise ConfigError(
-            f"env: the policy was trained on the spaces {spaces[0]}, and this env has "
-            f"{spaces[1]}. Use an env with the same."
+        raise ConfigError.at(
+            "env",
+            f"the policy was trained on the spaces {spaces[0]}, and this env has "
+            f"{spaces[1]}. Use an env with the same.",
         )
 
 
@@ -216,13 +220,14 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
         env = envs.get(config)
         _check_bounds(config, env)
         if isinstance(env, HostEnv) and config.collect.num_envs > MAX_PYTHON_ENVS:
-            raise ConfigError(
-                f"collect.num_envs: Python envs are built and stepped one by one, and the limit is "
-                f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps."
+            raise ConfigError.at(
+                "collect.num_envs",
+                f"Python envs are built and stepped one by one, and the limit is "
+                f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps.",
             )
         _check_vector(config, env)
         if env.seed_fault and several_seeds:
-            raise ConfigError(env.seed_fault)
+            raise env.seed_fault
         agent = _without(config.agent, config.settings)
         evaluated = [id(envs.for_evaluation(config, key)) for key in EVALUATION_ENVS]
         static[id(config)] = _key([id(env), evaluated, agent, _without(config, _NOT_STRUCTURE)])
@@ -240,20 +245,23 @@ def _check_vector(config: Config, env: Env) -> None:
     if env.vector_size is None:
         return
     if config.collect.num_envs % env.vector_size:
-        raise ConfigError(
-            f"collect.num_envs: env.id is a vector env of {env.vector_size} envs. Set this to "
-            f"{env.vector_size} or a multiple of it, or name a factory that takes num_envs."
+        raise ConfigError.at(
+            "collect.num_envs",
+            f"env.id is a vector env of {env.vector_size} envs. Set this to "
+            f"{env.vector_size} or a multiple of it, or name a factory that takes num_envs.",
         )
     if config.collect.episodes_per_env:
-        raise ConfigError(
-            "collect.episodes_per_env: the envs of a vector env move together, so none can wait "
-            "for another's episode to end. Set collect.steps_per_env instead."
+        raise ConfigError.at(
+            "collect.episodes_per_env",
+            "the envs of a vector env move together, so none can wait "
+            "for another's episode to end. Set collect.steps_per_env instead.",
         )
     if env.skips_steps and (key := planner_for(config).needs_lockstep()):
-        raise ConfigError(
-            f"{key}: replay reads sequences only from envs that all take every step, and this "
+        raise ConfigError.at(
+            key,
+            "replay reads sequences only from envs that all take every step, and this "
             "vector env spends a step on each reset. Make it with autoreset_mode SAME_STEP or "
-            "DISABLED, or remove this key."
+            "DISABLED, or remove this key.",
         )
 
 
@@ -301,8 +309,9 @@ def rollout_length(config: Config, env: Env) -> int:
         return config.collect.steps_per_env or 0
     limit = time_limit(config, env)
     if limit is None:
-        raise ConfigError(
-            "collect.episodes_per_env: whole episodes need a longest episode, and this env has no "
-            "time limit of its own. Set env.max_episode_steps."
+        raise ConfigError.at(
+            "collect.episodes_per_env",
+            "whole episodes need a longest episode, and this env has no "
+            "time limit of its own. Set env.max_episode_steps.",
         )
     return limit * config.collect.episodes_per_env

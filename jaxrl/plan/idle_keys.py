@@ -1,17 +1,28 @@
-"""Keys that the user set, although nothing in the run reads them."""
+"""Keys that only some runs read: those that the user set in vain, and those that must be set."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxrl.config.origins import set_by_user
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
-from jaxrl.learn.actor import NetworkActor
-from jaxrl.networks.network import Model
-from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.groups import configs_of
+from jaxrl.errors import ConfigError
+from jaxrl.learn.actor import Actor
+from jaxrl.plan.groups import CompileGroup, configs_of
+
+if TYPE_CHECKING:
+    from jaxrl.networks.network import Model
+
+
+class Need(NamedTuple):
+    """A key that is not always read."""
+
+    key: str  # dotted
+    what: str  # the run must have for that
+    met: bool
 
 
 def _has_layers(model: Model, tower: NetworkConfig) -> bool:
@@ -29,22 +40,36 @@ _NETWORK_NEEDS: list[tuple[str, str, Callable[[Model, NetworkConfig], bool]]] = 
 ]
 
 
-def needs_of(config: Config, actor: NetworkActor) -> Iterator[tuple[str, str, bool]]:
-    """Each key that is not always read: its dotted name, what it needs, and whether that is so."""
+def needs_of(config: Config, actor: Actor) -> Iterator[Need]:
+    """Yield each key that is not always read."""
     towers = [(m, m.config_of(tower)) for m in actor.models.values() for tower in m.towers]
     for keys, what, met in _NETWORK_NEEDS:
-        yield from ((key, what, any(met(*each) for each in towers)) for key in keys.split())
+        yield from (Need(key, what, any(met(*each) for each in towers)) for key in keys.split())
     for name, (what, holds) in config.agent.needs.items():
-        yield f"agent.{name}", what, bool(holds(actor.agent))
+        yield Need(f"agent.{name}", what, bool(holds(actor.agent)))
 
 
-def idle_key_warnings(batches: Sequence[MemberBatch]) -> list[str]:
+def check_required(config: Config, needs: Sequence[Need]) -> None:
+    """Refuse the default of a key that has none for every env, if the agent reads that key."""
+    keys, idle = config.agent, {need.key for need in needs if not need.met}
+    for name, switch in keys.required_with.items():
+        field, key = type(keys).model_fields[name], f"agent.{name}"
+        # A stored config has the default filled in, which counts only if that run read it.
+        inherited = name in keys.model_fields_set and not set_by_user(config, f"agent.{switch}")
+        chosen = getattr(keys, name) != field.default or set_by_user(config, key)
+        if not (key in idle or chosen or inherited):
+            raise ConfigError.at(
+                key, f"set this key, since no default suits every env. {field.description}"
+            )
+
+
+def idle_key_warnings(groups: Iterable[tuple[CompileGroup, Sequence[Need]]]) -> list[str]:
     """One warning for all the keys that the user set and no member uses, if there are any."""
     idle: dict[str, str] = {}
     used: set[str] = set()
-    for batch in batches:
-        configs = configs_of(batch.group.members)
-        for key, what, met in needs_of(batch.group.config, batch.actor):
+    for group, needs in groups:
+        configs = configs_of(group.members)
+        for key, what, met in needs:
             if met:
                 used.add(key)
             elif any(_is_chosen(config, key) for config in configs):

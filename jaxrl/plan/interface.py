@@ -13,7 +13,7 @@ from jaxrl.config.schema import Config
 from jaxrl.core.actions import action_frame
 from jaxrl.core.spaces import Box, Space, box_size
 from jaxrl.envs.protocol import Env
-from jaxrl.learn.actor import NetworkActor, is_scaled
+from jaxrl.learn.actor import is_scaled
 from jaxrl.networks.images import ImageLayout, layouts
 from jaxrl.plan.groups import first_bounds
 
@@ -80,16 +80,6 @@ def interface_warnings(config: Config, env: Env) -> Iterator[str]:
     log_std = getattr(config.agent, "initial_log_std", None)
     if box_size(env.spec.action) and log_std is not None:
         yield from _spread_warnings(config, env, log_std)
-
-
-def network_warnings(actor: NetworkActor) -> Iterator[str]:
-    for name, model in actor.models.items():
-        section = model.config_of("shared")
-        if model.inputs and not (section.hidden or section.head_hidden or model.carry_size):
-            yield (
-                f"The {name} is linear in its inputs, since no hidden layer follows them. Set "
-                "network.hidden."
-            )
 
 
 def size_advice(size: float, normalized: bool) -> str | None:

@@ -44,5 +44,5 @@ def before_own_agent(layer: ConfigLayer, join: bool = True) -> ConfigLayer:
         wanted = RuntimeConfig.model_validate(data)
         from jaxrl.plan import runtime
 
-        runtime.start(wanted if join else wanted.model_copy(update={"distributed": None}))
+        runtime.start(wanted, join)
     return layer

@@ -11,18 +11,19 @@ import jax.numpy as jnp
 from jaxrl.config.schema import Config
 from jaxrl.engine.evaluation import MOST_ENVS
 from jaxrl.engine.population import Population
-from jaxrl.engine.setup import ENV_PARAM, TrainingSetup
-from jaxrl.envs.protocol import HostEnv, JaxEnv
+from jaxrl.engine.setup import TrainingSetup
+from jaxrl.envs.protocol import HostEnv
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.actor import Actor
+from jaxrl.learn.registry import planner_for
 from jaxrl.learn.replay import tables
 from jaxrl.plan.capacity import Capacity
+from jaxrl.plan.groups import CompileGroup
 from jaxrl.storage.arrays import writing_bytes
 
 _WORKER = 60_000_000  # a Python process that has imported Gymnasium
 _FEWEST_WEIGHED_ENVS = 32  # weighing a Python env takes as long as building a few
-_TRIFLE = 50_000_000  # arrays this small are never refused, since less would not help
+_NEGLIGIBLE = 50_000_000  # arrays this small are never refused, since less would not help
 
 
 class Footprint(NamedTuple):
@@ -32,9 +33,11 @@ class Footprint(NamedTuple):
     replay: int
     envs: int
     working: int  # the temporaries of an iteration
-    evaluation: int  # those of an evaluation
+    evaluated: int  # those of one env in an evaluation
     host: int  # the best weights, and Python envs with their rollout
     host_replay: int  # what does not fit the accelerator
+    weights: int
+    arrays: tuple[int, ...]  # each of the large ones in a checkpoint
 
     @property
     def kept(self) -> int:
@@ -45,43 +48,38 @@ def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def footprint(setup: TrainingSetup, config: Config, members: int) -> Footprint:
-    """From shapes alone. `working` is rough, and the compiled program knows it better."""
-    actor, planner, rollout = setup.regime.actor, planner_for(config), setup.rollout_shapes
-    assert isinstance(actor, NetworkActor)
-    weights, activations = _bytes(actor.shapes), _activations(actor)
-    one_env = _bytes(actor.spec.zeros()) + 4 * actor.carry_size
-    if isinstance(env := setup.env, JaxEnv):
-        params = {
-            k.removeprefix(ENV_PARAM): 0.0 for k in setup.setting_names if k.startswith(ENV_PARAM)
-        }
-        one_env += _bytes(jax.eval_shape(lambda p: env.reset(jax.random.key(0), p)[1], params))
-    passes = planner.forward_passes(setup.steps, setup.num_envs)
-    working = (
-        3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * setup.num_envs * one_env
+def footprint(setup: TrainingSetup, config: Config) -> Footprint:
+    """Work a footprint out from shapes. `working` is rough; the compiled program knows better."""
+    actor, collector, (learner, envs) = setup.regime.actor, setup.collector, setup.shapes
+    weights, activations, rollout = (
+        _bytes(actor.shapes),
+        _activations(actor),
+        collector.rollout_shapes,
     )
+    all_envs = _bytes((envs.obs, envs.state, envs.carry))
+    passes = planner_for(config).forward_passes(collector.steps, collector.num_envs)
+    working = 3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * all_envs
     memory = jax.eval_shape(lambda: setup.regime.init_memory(rollout))
-    spilled = _bytes([table.form for table in tables.on_host(memory)])
+    spilled = [table.form for table in tables.on_host(memory)]
     host = 3 * weights  # the best, and two copies on the way there or to a file
-    evaluated = min(config.evaluate.episodes, MOST_ENVS)
-    if isinstance(env, HostEnv):
+    if isinstance(collector.env, HostEnv):
         host += 2 * _bytes(rollout)  # as its steps, and as the bytes that the device is sent
-        if members * setup.num_envs >= _FEWEST_WEIGHED_ENVS:
-            host += (
-                3 * setup.num_envs * env.instance_bytes()
-            )  # a checkpoint holds their pickles twice
-    rates: Any = dict.fromkeys(setup.setting_names, 1.0)
-    learner = _bytes(
-        jax.eval_shape(
-            lambda w: setup.regime.init(jax.random.key(0), w, rates), actor.weight_shapes
-        )
+    # The learner is a few arrays of the weights' size.
+    copies = [_bytes(actor.weight_shapes)] * round(_bytes(learner) / _bytes(actor.weight_shapes))
+    return Footprint(
+        learner=_bytes(learner),
+        replay=_bytes(memory),
+        envs=all_envs,
+        working=working,
+        evaluated=activations + 3 * all_envs // collector.num_envs,
+        host=host,
+        host_replay=_bytes(spilled),
+        weights=weights,
+        arrays=(*map(_bytes, [*jax.tree.leaves(memory), *spilled]), *copies, all_envs),
     )
-    evaluation = evaluated * (activations + 3 * one_env) + weights
-    envs = setup.num_envs * one_env
-    return Footprint(learner, _bytes(memory), envs, working, evaluation, host, spilled)
 
 
-def _activations(actor: NetworkActor) -> int:
+def _activations(actor: Actor) -> int:
     """The bytes of every layer's output for one sample."""
 
     def outputs(weights: Any) -> Any:
@@ -108,27 +106,31 @@ class MemoryEstimate(NamedTuple):
     population: Population
     workers: int  # processes that step Python envs
     writing: int  # the buffers with which a checkpoint is written
+    evaluation: int  # the temporaries of one member's evaluation
     capacity: Capacity
 
     @classmethod
     def of(
-        cls,
-        setup: TrainingSetup,
-        config: Config,
-        member: Footprint,
-        population: Population,
-        capacity: Capacity,
+        cls, group: CompileGroup, member: Footprint, population: Population, capacity: Capacity
     ) -> MemoryEstimate:
-        assert isinstance(setup.regime.actor, NetworkActor)
-        on_host = isinstance(setup.env, HostEnv)
-        workers = min(config.env.workers, population.padded * setup.num_envs) * on_host
-        memory = jax.eval_shape(lambda: setup.regime.init_memory(setup.rollout_shapes))
-        arrays = [*jax.tree.leaves(memory), *(table.form for table in tables.on_host(memory))]
-        # The learner is a few arrays of the weights' size.
-        weights = _bytes(setup.regime.actor.weight_shapes)
-        sizes = [*map(_bytes, arrays), *[weights] * round(member.learner / weights), member.envs]
-        writing = writing_bytes([population.padded * size for size in sizes], bool(capacity.device))
-        return cls(member, population, workers, writing, capacity)
+        config, env, workers = group.config, group.env, 0
+        if isinstance(env, HostEnv):
+            workers = min(config.env.workers, population.padded * config.collect.num_envs)
+            if len(group.members) * config.collect.num_envs >= _FEWEST_WEIGHED_ENVS:
+                # A checkpoint holds their pickles twice.
+                envs = 3 * config.collect.num_envs * env.instance_bytes()
+                member = member._replace(host=member.host + envs)
+        sizes = [population.padded * size for size in member.arrays]
+        writing = writing_bytes(sizes, bool(capacity.device))
+        evaluation = min(config.evaluate.episodes, MOST_ENVS) * member.evaluated + member.weights
+        return cls(member, population, workers, writing, evaluation, capacity)
+
+    @property
+    def member_bytes(self) -> dict[str, int]:
+        """One member's share by its purpose, as the plan gives it."""
+        own = self.member._asdict() | {"evaluation": self.evaluation}
+        names = "learner", "replay", "envs", "working", "evaluation", "host", "host_replay"
+        return {name: own[name] for name in names}
 
     @property
     def at_once(self) -> int:
@@ -140,7 +142,7 @@ class MemoryEstimate(NamedTuple):
         """The arrays on one device."""
         member = self.member
         return self.population.each * member.kept + self.at_once * max(
-            member.working, member.evaluation
+            member.working, self.evaluation
         )
 
     @property
@@ -166,8 +168,8 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def _host_share(self) -> float:
-        trifling = self.host - self.capacity.process < _TRIFLE
-        return 0 if trifling else self.host / max(self.capacity.host, 1)
+        negligible = self.host - self.capacity.process < _NEGLIGIBLE
+        return 0 if negligible else self.host / max(self.capacity.host, 1)
 
     def refusal(self, config: Config) -> ConfigError:
         member, count, capacity = self.member, self.population.padded, self.capacity
@@ -188,10 +190,11 @@ class MemoryEstimate(NamedTuple):
             else (self.device, capacity.device or 0, "the device")
         )
         who = "one member needs" if count == 1 else f"{count} members need"
-        return ConfigError(
-            f"{keys[0]}: {who} about {size_text(need)} of memory ({size_text(size)} each for "
+        return ConfigError.at(
+            keys[0],
+            f"{who} about {size_text(need)} of memory ({size_text(size)} each for "
             f"{what}), and {owner} allows {size_text(limit)}. Lower {' or '.join(keys)}."
-            + (f" {advice}" if (advice := planner_for(config).memory_advice()) else "")
+            + (f" {advice}" if (advice := planner_for(config).memory_advice()) else ""),
         )
 
 

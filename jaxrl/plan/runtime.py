@@ -24,7 +24,8 @@ from jaxrl.plan import cluster, compile_cache
 _NEVER = 10**6  # seconds
 
 
-def start(runtime: RuntimeConfig) -> None:
+def start(runtime: RuntimeConfig, join: bool = True) -> None:
+    """Without `join`, the other processes of a run on several hosts are not waited for."""
     compile_cache.use(runtime.compile_cache)
     set_cpu_flags()
     # Every result is waited for at once, and handing a tiny step to a thread costs more than it.
@@ -40,7 +41,7 @@ def start(runtime: RuntimeConfig) -> None:
                 "jax_num_cpu_devices", runtime.devices or max(cores or 1, runtime.env_shards)
             )
     ours = _begin_joining.cache_info().currsize  # JAX counts as initialised while it still waits
-    if runtime.distributed is not None and (ours or not jax.distributed.is_initialized()):
+    if join and runtime.distributed and (ours or not jax.distributed.is_initialized()):
         _join(runtime.distributed)
 
 

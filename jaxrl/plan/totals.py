@@ -6,7 +6,7 @@ import math
 
 from jaxrl.config.schema import Config
 from jaxrl.learn.planner import PlannedCounts
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.registry import planner_for
 
 
 def totals(

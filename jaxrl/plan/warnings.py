@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jaxrl.config.schema import Config
 from jaxrl.config.values import Schedule
 from jaxrl.learn.planner import PlannedCounts
-from jaxrl.learn.regimes import planner_for
+from jaxrl.learn.registry import planner_for
 from jaxrl.plan.totals import totals
 
 

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jaxrl.api.run import Run
 from jaxrl.config.loading import Overrides
 from jaxrl.config.validation import located
-from jaxrl.engine.setup import env_params
 from jaxrl.envs.drawing import Recording, record_episode
+from jaxrl.envs.protocol import env_params
 from jaxrl.plan.groups import check_spaces, make_groups
 from jaxrl.results import scoring
+from jaxrl.results.run import Run
 
 _SHORTEST_GIF_FRAME = 0.02  # seconds; browsers slow down a GIF with shorter frames
 

@@ -15,7 +15,7 @@ from jaxrl.core.actions import cast_action, env_action
 from jaxrl.core.spaces import UNBOUNDED, Box, Discrete, Space, SpaceTree, conform, misfit
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 
 
 class Policy:
@@ -26,7 +26,7 @@ class Policy:
     shapes below, `B` stands for any number of batch axes, including none.
     """
 
-    def __init__(self, actor: NetworkActor, weights: Weights, settings: Any, bounds: Any) -> None:
+    def __init__(self, actor: Actor, weights: Weights, settings: Any, bounds: Any) -> None:
         self._actor = actor
         self._weights, self._settings, self._bounds = jax.tree.map(
             jnp.asarray, (weights, settings, bounds)
@@ -134,7 +134,7 @@ class _Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)  # a callback may ask for a new policy at every log point
-def _compiled(actor: NetworkActor) -> _Compiled:
+def _compiled(actor: Actor) -> _Compiled:
     def forward(weights: Weights, obs: Any, carry: Array) -> tuple[Outputs, Array]:
         return actor.bind(weights)(obs, jnp.zeros(carry.shape[:-1], bool), carry)
 

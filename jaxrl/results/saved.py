@@ -12,15 +12,14 @@ import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
+from jaxrl.core import trees
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Weights
-from jaxrl.engine.setup import env_params
+from jaxrl.envs.protocol import env_params
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor
 from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.description import parameter_shapes
 from jaxrl.plan.groups import EnvCache
-from jaxrl.storage import trees
+from jaxrl.plan.outline import WeightLayout
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
 
@@ -36,7 +35,7 @@ def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
             "members": [member.number for member in batch.group.members],
             "spec": batch.group.env.spec.to_json(),
             "settings": list(batch.group.setting_names),
-            "parameters": parameter_shapes(batch.actor.shapes),
+            "parameters": batch.outline.layout.layers,
         }
         for batch in batches
     ]
@@ -44,13 +43,13 @@ def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
 
 def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> EnvCache:
     """Return a cache that builds envs as the run with this layout did, or as a new run does."""
-    return EnvCache(EnvSpec.from_json(layout[0]["spec"]).revision) if layout else EnvCache()
+    return EnvCache([EnvSpec.from_json(group["spec"]) for group in layout or ()])
 
 
 def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
     """Name the settings `[P, S]`, and the action bounds that they give, for a checkpoint."""
-    env, setup = batch.group.env, batch.program.setup
-    bounds = jax.vmap(lambda values: env.action_bounds(env_params(setup.named(values))))(settings)
+    env, names = batch.group.env, batch.outline.names
+    bounds = jax.vmap(lambda values: env.action_bounds(env_params(names.named(values))))(settings)
     return trees.to_named("policy", {"settings": settings, "bounds": jax.device_get(bounds)})
 
 
@@ -108,22 +107,21 @@ class SavedPolicy(NamedTuple):
 
     def envs(self) -> EnvCache:
         """Return a cache that builds envs which take this policy's actions as its own env did."""
-        return EnvCache(self.spec.revision, self.rescaled)
+        return EnvCache([self.spec], self.rescaled)
 
-    def weights(self, actor: NetworkActor) -> Weights:
-        """Return the weights, or raise if they do not fit the actor's network."""
-        saved, wanted = self.layout["parameters"], parameter_shapes(actor.shapes)
+    def weights(self, layout: WeightLayout) -> Weights:
+        """Return the weights, or raise if they do not fit a network of this layout."""
+        saved, wanted = self.layout["parameters"], layout.layers
         if saved != wanted:
             name = next(k for k in (*saved, *wanted) if saved.get(k) != wanted.get(k))
-            raise ConfigError(
-                f"network: the saved weights have {saved.get(name, 'nothing')} for {name}, and "
+            raise ConfigError.at(
+                "network",
+                f"the saved weights have {saved.get(name, 'nothing')} for {name}, and "
                 "this network has "
                 f"{wanted.get(name, 'nothing')}. Use the network and the spaces that they were "
-                "trained with."
+                "trained with.",
             )
-        like = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), actor.weight_shapes
-        )
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), layout.weights)
         rows = trees.from_named(self.prefix, self.arrays, like, self.row + 1)
         return jax.tree.map(lambda x: x[self.row], rows)
 

@@ -15,12 +15,13 @@ from jaxrl.config.layers import ConfigLayer, flatten, merge
 from jaxrl.config.loading import Overrides, override_layer
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import located
-from jaxrl.engine.setup import ENV_PARAM
+from jaxrl.engine.evaluation import Contestants
+from jaxrl.envs.protocol import ENV_PARAM
 from jaxrl.errors import ConfigError
 from jaxrl.plan import runtime
 from jaxrl.plan.batches import Builder
 from jaxrl.plan.groups import CompileGroup, check_spaces, make_groups
+from jaxrl.plan.start import prepare
 from jaxrl.results.saved import Policies, SavedPolicy
 
 # Only the env and the network matter here, and the run may have had more devices or memory.
@@ -102,20 +103,20 @@ def score(
     Returns:
         For each member, its mean return with the standard deviation and a 95% t interval.
     """
-    runtime.start(policies.config.runtime)
     numbers = (
         [n for group in policies.layout for n in group["members"]] if member is None else [member]
     )
     saved = {number: policies.get(number, best) for number in numbers}
+    runtime.start(policies.config.runtime, join=False)  # before the user's agent is imported
     members, results = changed_members(policies, numbers, overrides), []
-    with located(members[0].config):
-        for builder, group in _groups(members, saved):
+    with prepare(members[0].config, set_up_jax=False) as builder:
+        for group in _groups(builder, members, saved):
             check_spaces(group.env.spec, saved[group.members[0].number].spec)
             is_greedy = group.config.evaluate.greedy if greedy is None else greedy
-            program, actor = builder.evaluator(group)
+            program, layout = builder.evaluator(group), builder.outline(group).layout
             own = [saved[each.number] for each in group.members]
             weights = jax.tree.map(
-                lambda *xs: np.stack(xs), *[policy.weights(actor) for policy in own]
+                lambda *xs: np.stack(xs), *[policy.weights(layout) for policy in own]
             )
             values = np.array(
                 [list(settings_for(policies, group, i, p).values()) for i, p in enumerate(own)],
@@ -123,11 +124,11 @@ def score(
             )
             # No training iteration has this number, so these episodes are new ones.
             stream = np.full(len(own), 2**32 - 1 - seed, np.uint32)
-            weights, seeds, stream, values = program.population.place(
-                (weights, group.hparams().seed, stream, values)
+            who = program.population.place(
+                Contestants(weights, group.hparams().seed, stream, values)
             )
             with contextlib.closing(program):
-                result = program.evaluate(weights, seeds, stream, values, episodes, is_greedy)
+                result = program.evaluate(builder.evaluation_env(group), who, episodes, is_greedy)
             results += [
                 {**_entry(each, *(x[i] for x in result[:3])), "greedy": is_greedy}
                 for i, each in enumerate(group.members)
@@ -136,16 +137,16 @@ def score(
 
 
 def _groups(
-    members: list[Member], saved: dict[int, SavedPolicy]
-) -> Iterator[tuple[Builder, CompileGroup]]:
-    """Yield the groups of members that can be evaluated by one program, each with its builder.
+    builder: Builder, members: list[Member], saved: dict[int, SavedPolicy]
+) -> Iterator[CompileGroup]:
+    """Yield the groups of members that can be evaluated by one program.
 
     A sweep over a Box's bounds can rescale the actions of only some members. Those are kept apart.
     """
     for rescaled in (False, True):
         if some := [each for each in members if saved[each.number].rescaled == rescaled]:
-            builder = Builder(saved[some[0].number].envs())
-            yield from ((builder, group) for group in make_groups(some, builder.envs))
+            builder.envs = saved[some[0].number].envs()
+            yield from make_groups(some, builder.envs)
 
 
 def _entry(member: Member, mean: float, deviation: float, episodes: int) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxrl.core.actions import action_frame
 from jaxrl.engine.population import fetch
-from jaxrl.engine.program import MemberStats
 from jaxrl.engine.state import Fault, State
-from jaxrl.learn.regimes import planner_for
+from jaxrl.engine.status import MemberStats
+from jaxrl.learn.registry import planner_for
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import first_bounds
 from jaxrl.plan.interface import entries, size_advice

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
-from jaxrl.envs.construct import blame
+from jaxrl.core.calling import blame
 from jaxrl.errors import ConfigError
 from jaxrl.results.policy import Policy
 
@@ -83,13 +83,15 @@ def _checked(callback: Any) -> Callback:
         with blame("callbacks", f"building {name} without arguments"):
             callback = callback()
     if not callable(callback):
-        raise ConfigError(
-            f"callbacks: expected a function like record(progress), got {type(callback).__name__}."
+        raise ConfigError.at(
+            "callbacks",
+            f"expected a function like record(progress), got {type(callback).__name__}.",
         )
     if inspect.iscoroutinefunction(callback) or inspect.isgeneratorfunction(callback):
-        raise ConfigError(
-            f"callbacks: calling {name} would not run its body. Make it a plain function, without "
-            "async or yield."
+        raise ConfigError.at(
+            "callbacks",
+            f"calling {name} would not run its body. Make it a plain function, without "
+            "async or yield.",
         )
     try:
         signature = inspect.signature(callback, follow_wrapped=False)
@@ -97,8 +99,9 @@ def _checked(callback: Any) -> Callback:
     except ValueError:
         pass  # some built-in functions have no signature to check
     except TypeError:
-        raise ConfigError(
-            f"callbacks: {name}{signature} cannot be called with one argument. Define it as "
-            f"{name}(progress), and give any other argument a default."
+        raise ConfigError.at(
+            "callbacks",
+            f"{name}{signature} cannot be called with one argument. Define it as "
+            f"{name}(progress), and give any other argument a default.",
         ) from None
     return callback

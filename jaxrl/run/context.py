@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from jaxrl.display import Display
 from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.plan.outline import WeightLayout
 from jaxrl.results.policy import Policy
 from jaxrl.results.saved import Arrays, Policies
 from jaxrl.run.callbacks import Callback, Progress, offering
-from jaxrl.run.display import Display
 from jaxrl.run.recorder import Recorder
 from jaxrl.run.signals import Interruption
 from jaxrl.storage.table import Rows
@@ -66,4 +67,4 @@ class RunContext:
         if index == training:
             source = dataclasses.replace(source, read=lambda _: fetch())
         saved, actor = source.get(member), self.recorder.batches[index].actor
-        return Policy(actor, saved.weights(actor), saved.settings, saved.bounds)
+        return Policy(actor, saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds)

@@ -18,15 +18,15 @@ import numpy as np
 from jaxrl.config.secrets import masked, variables_in
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
-from jaxrl.core import counters
+from jaxrl.core import counters, trees
 from jaxrl.core.types import Weights
-from jaxrl.engine.evaluation import Evaluation
-from jaxrl.engine.host import ChunkInterrupted
+from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv
 from jaxrl.engine.population import fetch
-from jaxrl.engine.program import MemberStats, Program, Status, StatusPoint
-from jaxrl.engine.setup import ENV_PARAM
+from jaxrl.engine.program import Chunk, ChunkInterrupted
 from jaxrl.engine.state import State
+from jaxrl.engine.status import MemberStats, Status, StatusPoint
 from jaxrl.engine.stopping import REASONS
+from jaxrl.envs.protocol import ENV_PARAM
 from jaxrl.envs.python.variables import without_variables
 from jaxrl.errors import JaxrlError
 from jaxrl.learn.replay import tables
@@ -37,7 +37,6 @@ from jaxrl.run import alerts, chunks, resuming, rows
 from jaxrl.run.context import RunContext
 from jaxrl.run.history import MemberHistory
 from jaxrl.run.recorder import CLOCKS
-from jaxrl.storage import trees
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.table import Rows
 
@@ -65,13 +64,14 @@ class Driver:
 
     state: State
     stats: MemberStats
+    upcoming: jax.Array  # [P, S] the settings of the next iteration
 
     def __init__(self, index: int, batch: MemberBatch, context: RunContext) -> None:
         self.index, self.batch, self.context = index, batch, context
         self.program, self.config, members = batch.program, batch.group.config, batch.group.members
         self.numbers = np.array([member.number for member in members])
         self.hparams = self.program.population.place(batch.group.hparams())
-        self.history = MemberHistory.blank(len(members), batch.actor.weight_shapes)
+        self.history = MemberHistory.blank(len(members), batch.outline.layout.weights)
         self.record = dict(context.recorder.records[index])
         self.columns = rows.batch_columns(batch)
         intervals = {id(config): chunks.log_interval(config) for config in configs_of(members)}
@@ -92,22 +92,27 @@ class Driver:
 
         A new state starts from `weights` if they are given.
         """
-        began = time.perf_counter()
+        began, evaluate = time.perf_counter(), self.config.evaluate
+        self.program.compile(self.hparams, weights, fresh=checkpoint is None)
+        if evaluate.episodes:
+            own = self.batch.evaluation_env, self.hparams, evaluate.episodes, evaluate.greedy
+            self.program.compile_evaluation(*own)
         if checkpoint is None:
             self.state = self.program.init(self.hparams, weights)
         else:
             warn = self.context.display.warn
             self.state, self.history = resuming.restored(checkpoint, self.batch, self.hparams, warn)
             self._inherited = self.history.evaluated.copy()
-        self._take(*self.program.warm_up(self.state, self.hparams), 1)
-        if self.config.evaluate.every_iterations and self.config.evaluate.episodes:
-            self._play(self.program, self.state.iteration)  # so the clock leaves out its compiling
+        self._take(self.program.run_chunk(self.state, self.hparams, self.program.standstill()), 1)
+        if evaluate.every_iterations and evaluate.episodes:
+            self._play(self.batch.evaluation_env, 0)  # so that the clock leaves out its compiling
         self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
-    def _take(self, state: State, status: Status, points: int) -> Status:
+    def _take(self, chunk: Chunk, points: int) -> Status:
         """Adopt a chunk's final state, and copy its first `points` statuses to the host."""
-        status = fetch(status, len(self.numbers), slice(points))
-        self.state, self.stats = state, MemberStats.of(self.program.setup, status.at(-1))
+        status = fetch(chunk.status, len(self.numbers), slice(points))
+        self.state, self.upcoming = chunk.state, chunk.upcoming
+        self.stats = MemberStats.of(self.batch.outline.names, status.at(-1))
         return status
 
     @property
@@ -146,9 +151,9 @@ class Driver:
         fragile = self.batch.group.env.calls_python
         state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
         try:
-            status = self._take(*self.program.run_chunk(state, self.hparams, points), len(points))
+            status = self._take(self.program.run_chunk(state, self.hparams, points), len(points))
         except ChunkInterrupted as cut:
-            self._count_time(before, running, self._take(cut.state, cut.status, 1))
+            self._count_time(before, running, self._take(cut.chunk, 1))
             raise cut.error from cut.error.__cause__
         seconds, until = self._count_time(before, running, status), marks[-1][0]
         for text in alerts.divergence_alerts(self.batch, before, self.stats, self.state):
@@ -230,25 +235,20 @@ class Driver:
 
         This may run on the recorder's thread, so it reads nothing that training changes.
         """
-        stats = MemberStats.of(self.program.setup, status.at(point))
+        stats = MemberStats.of(self.batch.outline.names, status.at(point))
         for text, topic in alerts.scale_alerts(self.batch, stats, self._largest):
             self.context.display.warn(text, topic)
         return rows.log_rows(
             self.numbers, self.columns, stats, seconds[:, point], evaluations, which
         )
 
-    def _play(self, program: Program, stream: Any) -> Evaluation:
-        """Play the policies on a program's evaluation env. `stream`, `[P]`, picks the episodes."""
-        state, evaluate = self.state, self.config.evaluate
-        result = program.evaluate(
-            state.learner.weights,
-            self.hparams.seed,
-            stream,
-            self.program.settings(state, self.hparams),
-            evaluate.episodes,
-            evaluate.greedy,
-        )
-        if program.evaluation_env.capped and result.longest.max() >= EVALUATION_LIMIT:
+    def _play(self, env: EvaluationEnv, streams: np.ndarray | int) -> Evaluation:
+        """Play the policies on an env. `streams`, one number or `[P]`, picks the episodes."""
+        evaluate, weights = self.config.evaluate, self.state.learner.weights
+        placed = self.program.population.place(np.full(len(self.numbers), streams, np.uint32))
+        who = Contestants(weights, self.hparams.seed, placed, self.upcoming)
+        result = self.program.evaluate(env, who, evaluate.episodes, evaluate.greedy)
+        if env.capped and result.longest.max() >= EVALUATION_LIMIT:
             self.context.display.warn(
                 f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
                 "limit. Set env.max_episode_steps."
@@ -257,7 +257,7 @@ class Driver:
 
     def _evaluate(self, which: np.ndarray) -> None:
         if which.any() and self.config.evaluate.episodes:
-            result = self._play(self.program, self.state.iteration)
+            result = self._play(self.batch.evaluation_env, self.stats.iteration)
             weights = fetch(self.state.learner.weights, len(which))
             self.history.note(result, self.stats.iteration, weights, which, self._contenders())
 
@@ -267,7 +267,7 @@ class Driver:
         One must have learnt, and be evaluated on the env that any schedule of `env.params` ends on.
         """
         learnt = counters.to_int(self.stats.counts["gradient_steps"]) > 0
-        contends, fixed = learnt | bool(self.config.init_from), self.program.evaluation_env.settings
+        contends, fixed = learnt | bool(self.config.init_from), self.batch.evaluation_env.settings
         ends = [
             (i, ENV_PARAM + name, value.knots[-1][1])
             for i, member in enumerate(self.batch.group.members)
@@ -275,8 +275,7 @@ class Driver:
             if isinstance(value, Schedule) and ENV_PARAM + name not in fixed
         ]
         if ends:
-            values = fetch(self.program.settings(self.state, self.hparams), len(learnt))
-            now = self.program.setup.named(values.T)
+            now = self.batch.outline.names.named(fetch(self.upcoming, len(learnt)).T)
             for i, name, end in ends:
                 contends[i] &= np.isclose(now[name][i], end)
         return contends
@@ -286,11 +285,8 @@ class Driver:
         if self.batch.test_env is None:
             return
         self.program.close()
-        setup, population = self.program.setup, self.program.population
         # No iteration has such a number, so no policy was chosen on these episodes.
-        stream = population.place(np.full(len(self.numbers), 2**31, np.uint32))
-        with contextlib.closing(type(self.program)(setup, population, self.batch.test_env)) as own:
-            self._test_returns = self._play(own, stream).mean[: len(self.numbers)]
+        self._test_returns = self._play(self.batch.test_env, 2**31).mean[: len(self.numbers)]
 
     def _work(self) -> tuple[int, float]:
         """Return all members' env steps, and the share of its budget that the slowest has used."""
@@ -354,7 +350,7 @@ class Driver:
         return weights | self._host_arrays()
 
     def _host_arrays(self) -> dict[str, np.ndarray]:
-        settings = fetch(self.program.settings(self.state, self.hparams), len(self.numbers))
+        settings = fetch(self.upcoming, len(self.numbers))
         return self.history.to_named() | saved.policy_arrays(self.batch, settings)
 
     def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.core import trees
 from jaxrl.core.types import Weights
 from jaxrl.engine.evaluation import Evaluation
-from jaxrl.storage import trees
 
 
 @dataclasses.dataclass

@@ -3,56 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import jax
 import numpy as np
 
-from jaxrl.accel.cuda.choice import Recorded
+from jaxrl import migrate
 from jaxrl.config import imports
 from jaxrl.config.kept import kept_code
-from jaxrl.config.layers import ConfigLayer, flatten, stack
-from jaxrl.config.loading import Overrides, Source, load_layer, load_record, override_layer
+from jaxrl.config.layers import ConfigLayer, stack
+from jaxrl.config.loading import Overrides, Source, load_layer, override_layer
 from jaxrl.config.schema import Config, has_budget
-from jaxrl.config.secrets import masked
-from jaxrl.config.sections import Budget, RuntimeConfig
+from jaxrl.config.sections import Budget
 from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import resolved_data, validate_with_sweep
-from jaxrl.config.values import Schedule, is_null, shown
+from jaxrl.config.values import Schedule, is_null
+from jaxrl.core import trees
 from jaxrl.core.spaces import EnvSpec
+from jaxrl.engine.evaluation import Contestants
 from jaxrl.engine.population import STATE_SPECS
-from jaxrl.engine.setup import ENV_PARAM
 from jaxrl.engine.state import HParams, State
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.envs.protocol import ENV_PARAM, JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.learn.replay import tables
+from jaxrl.plan.acceleration import Recorded
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import settings_of
 from jaxrl.plan.loading import before_own_agent
-from jaxrl.results.saved import Policies, unpack_envs
+from jaxrl.results.saved import unpack_envs
+from jaxrl.results.stored import MAY_CHANGE, forbidden_changes, last_used, stored_config
 from jaxrl.run.history import MemberHistory
-from jaxrl.storage import code, documents, trees
+from jaxrl.storage import code, documents
 from jaxrl.storage.arrays import read_into, to_devices
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.folder import RunFolder
 
-_MAY_CHANGE = (
-    "stop.",
-    "schedule_budget.",
-    "log.",
-    "checkpoint.",
-    "evaluate.",
-    "tune",
-    "callbacks",
-    "env.workers",
-    *(f"runtime.{key}" for key in RuntimeConfig.model_fields if key != "env_shards"),
-)
 _BUDGETS = tuple(Budget.model_fields)
 _LAYOUT = {
     "members": "The groups of members",
@@ -66,7 +56,7 @@ ENVS, SCORES = "envs", "scores"  # the envs' states, and the returns of evaluati
 def continued(folder: RunFolder, source: Source, overrides: Overrides | None) -> Config:
     """The config with which a run goes on."""
     imports.renew()
-    stored, old = _stored_config(folder), _last_used(folder)
+    stored, old = stored_config(folder), last_used(folder)
     base, changes = load_layer(source), override_layer(overrides or {})
     own = isinstance(source, str | os.PathLike) and Path(source).resolve() in (
         folder.path.resolve(),
@@ -79,18 +69,15 @@ def continued(folder: RunFolder, source: Source, overrides: Overrides | None) ->
     new = validate_with_sweep(layer) if stated else _with_schedule_budget(folder, old, layer)
     swept = [key for key in _BUDGETS if f"stop.{key}" in old.sweep]
     if swept and any(getattr(new.stop, key) != getattr(old.stop, key) for key in _BUDGETS):
-        raise ConfigError(
-            f"stop.{swept[0]}: this run sweeps its budget, so that cannot change. Start a new run "
-            "with init_from."
+        raise ConfigError.at(
+            f"stop.{swept[0]}",
+            "this run sweeps its budget, so that cannot change. Start a new run with init_from.",
         )
     return _checked(folder, old, new)
 
 
 def _with_schedule_budget(folder: RunFolder, old: Config, layer: ConfigLayer) -> Config:
-    """The config of a layer that gives no `schedule_budget`. The run keeps one that it had.
-
-    Earlier releases set that key when a run was extended. Where that stops all learning, it goes.
-    """
+    """The config of a layer that gives no `schedule_budget`. The run keeps one that it had."""
 
     def referring_to(budget: Budget) -> Config:
         given = {key: getattr(budget, key) for key in _BUDGETS}
@@ -98,31 +85,13 @@ def _with_schedule_budget(folder: RunFolder, old: Config, layer: ConfigLayer) ->
 
     if has_budget(old.schedule_budget):
         new = referring_to(old.schedule_budget)
-        if kept_code(folder.path) or not _outlasts_its_rate(new):
-            return new
-        return referring_to(Budget())
+        return (
+            referring_to(Budget()) if migrate.has_stale_schedule_budget(folder.path, new) else new
+        )
     stop = layer.data.get("stop")
     open_ended = isinstance(stop, dict) and all(is_null(stop.get(key)) for key in _BUDGETS)
     swept = any(f"stop.{key}" in old.sweep for key in _BUDGETS)
     return referring_to(old.stop if open_ended and not swept else Budget())
-
-
-def _outlasts_its_rate(config: Config) -> bool:
-    """Whether a run goes on after a schedule in `fraction` has brought a learning rate to 0."""
-    unit, end = config.fraction_budget()
-    iterations, steps = config.iterations_of(config.stop) or 0, config.steps_per_iteration or 0
-    longer = end < (
-        iterations if unit == "iterations" else config.stop.env_steps or iterations * steps
-    )
-    return longer and any(
-        isinstance(rate, Schedule) and rate.unit == "fraction" and rate.knots[-1][1] == 0
-        for name, rate in config.settings.items()
-        if name.endswith("learning_rate")
-    )
-
-
-def _last_used(folder: RunFolder) -> Config:
-    return load_record(folder.config_lock if _is_edited(folder) else folder.config)
 
 
 def outdated(folder: RunFolder, config: Config, code_edited: bool) -> list[str]:
@@ -131,7 +100,7 @@ def outdated(folder: RunFolder, config: Config, code_edited: bool) -> list[str]:
     Returns:
         Any of `ENVS` and `SCORES`.
     """
-    keys = changed_keys(resolved_data(_last_used(folder)), resolved_data(config), True)
+    keys = changed_keys(resolved_data(last_used(folder)), resolved_data(config), True)
     keys = [key.removeprefix("sweep.") for key in keys]
     if code_edited:
         return [ENVS, SCORES]
@@ -154,45 +123,13 @@ def check_layout(folder: RunFolder, saved: Sequence[Any], now: Sequence[Any]) ->
                 )
 
 
-def _is_edited(folder: RunFolder) -> bool:
-    """A run of the first release has no lock file until it is resumed, and passes as unedited."""
-    lock = folder.config_lock
-    return lock.is_file() and lock.read_bytes() != folder.config.read_bytes()
-
-
-def _stored_config(folder: RunFolder) -> Config:
-    """`config.yaml`, unless an edit would make it misdescribe the saved policies."""
-    config, free = load_record(folder.config), (*_MAY_CHANGE, "runtime.", "env.")
-    if _is_edited(folder) and (
-        changes := _forbidden_changes(load_record(folder.config_lock), config, free)
-    ):
-        raise ConfigError(
-            f"{folder.config} has been edited, and no longer describes this run:{changes}\nUndo "
-            f"that, or copy {folder.config_lock.name} over it. For other settings, start a new run "
-            "from its weights with init_from."
-        )
-    return config
-
-
-def _forbidden_changes(
-    old: Config, new: Config, free: tuple[str, ...], recorded: bool = False
-) -> str:
-    """A line for each changed key, except for those that start with one of `free`."""
-    data = resolved_data(old), resolved_data(new)
-    before, after = masked([flatten(each) for each in data])
-    return "".join(
-        f"\n  {key}: {shown(before.get(key))} -> {shown(after.get(key))}"
-        for key in changed_keys(*data, recorded)
-        if not key.startswith(free)
-    )
-
-
 def _checked(folder: RunFolder, old: Config, new: Config) -> Config:
-    changes = _forbidden_changes(old, new, _MAY_CHANGE, bool(kept_code(folder.path)))
+    changes = forbidden_changes(old, new, MAY_CHANGE, bool(kept_code(folder.path)))
     if not changes and list(old.sweep) != list(new.sweep):
-        raise ConfigError(
-            f"sweep: its order numbers the members, and in {folder.path} it is "
-            f"{', '.join(old.sweep)}. Keep that."
+        raise ConfigError.at(
+            "sweep",
+            f"its order numbers the members, and in {folder.path} it is "
+            f"{', '.join(old.sweep)}. Keep that.",
         )
     if changes:
         other = (
@@ -226,9 +163,9 @@ def check_budgets(batch: MemberBatch, entries: Sequence[dict[str, Any]]) -> None
             limit = getattr(member.config.stop, key)
             overshoot = key == "env_steps" and member.config.collect.episodes_per_env
             if limit and limit < entry[key] and not overshoot:
-                raise ConfigError(
-                    f"stop.{key}: member {member.number} has already done {entry[key]:,}. Set at "
-                    "least that."
+                raise ConfigError.at(
+                    f"stop.{key}",
+                    f"member {member.number} has already done {entry[key]:,}. Set at least that.",
                 )
 
 
@@ -246,9 +183,10 @@ def check_settings(batch: MemberBatch, checkpoint: Checkpoint) -> None:
         }
         for key, (before, after) in pairs.items():
             if before != after and key not in searched:
-                raise ConfigError(
-                    f"{key}: member {member.number} was trained with {before!s}, not {after!s}. "
-                    "Undo that change, or start a new run from its weights with init_from."
+                raise ConfigError.at(
+                    key,
+                    f"member {member.number} was trained with {before!s}, not {after!s}. "
+                    "Undo that change, or start a new run from its weights with init_from.",
                 )
 
 
@@ -263,14 +201,21 @@ def restored(
     )
     void = checkpoint.manifest.get("outdated") or ()
     history = MemberHistory.from_named(
-        checkpoint.arrays("ledger."), count, batch.actor.weight_shapes
+        checkpoint.arrays("ledger."), count, batch.outline.layout.weights
     )
     if SCORES in void:
-        _score_again(history, checkpoint, batch, hparams, rows)
-    new_envs = None
-    if ENVS in void and isinstance(batch.group.env, JaxEnv):
-        like, new_envs = like._replace(envs=cast(Any, None)), program.init(hparams).envs
+        _score_again(history, checkpoint, batch)
+    with checkpoint.reading():
+        arrays = checkpoint.stored("state.")
+    anew = {"envs"} if ENVS in void and isinstance(batch.group.env, JaxEnv) else set()
+    if batch.group.env.spec.spaces_fixed and (changed := _reshaped(arrays, like, count)):
+        warn("jaxrl now keeps these envs in another form, so their episodes start again.")
+        anew |= changed
+    fresh: dict[str, Any] = {}
+    if anew:
+        fresh = {name: x for name, x in program.init(hparams)._asdict().items() if name in anew}
         program.close()  # this frees the rest of that state
+        like = like._replace(**cast(Any, dict.fromkeys(anew)))
 
     def place(spec: Any, wanted: Any, x: Any) -> Any:
         if isinstance(wanted, tables.HostTable):
@@ -282,57 +227,37 @@ def restored(
         return to_devices(x, rows, program.population.shardings(spec))
 
     with checkpoint.reading():
-        stored = trees.from_named(
-            "state", checkpoint.stored("state."), tables.contents(like), count
-        )
+        stored = trees.from_named("state", arrays, tables.contents(like), count)
         state = jax.tree.map(place, jax.tree.broadcast(STATE_SPECS, stored), like, stored)
-    state = trees.data_as_keys(state, like)
-    if new_envs is not None:
-        return state._replace(envs=new_envs), history
+    state = state._replace(**fresh)
     if ENVS in void:
         return program.restore_envs(state, hparams, None, lambda _: None), history
     envs = unpack_envs(checkpoint.arrays("host."))
     return program.restore_envs(state, hparams, envs, warn), history
 
 
-def _score_again(
-    history: MemberHistory,
-    checkpoint: Checkpoint,
-    batch: MemberBatch,
-    hparams: HParams,
-    rows: np.ndarray,
-) -> None:
-    """Evaluate the best policies as this run now does, so that later ones are compared fairly.
+def _reshaped(arrays: Mapping[str, Any], like: State, members: int) -> set[str]:
+    """Return which of the envs and the log window are stored with other arrays than `like` has."""
+    found = set()
+    for name in ("envs", "window"):
+        try:
+            trees.from_named(f"state.{name}", arrays, getattr(like, name), members)
+        except ConfigError:
+            found.add(name)
+    return found
 
-    `rows` gives the member for each row of the padded population.
-    """
+
+def _score_again(history: MemberHistory, checkpoint: Checkpoint, batch: MemberBatch) -> None:
+    """Evaluate the best policies as this run now does, so that later ones are compared fairly."""
     program, evaluate = batch.program, batch.group.config.evaluate
     history.evaluated[:], history.eval_return[:] = -1, np.nan
     kept = np.isfinite(history.best_return)
     if not (kept.any() and evaluate.episodes):
         return
     settings = checkpoint.arrays("policy.settings")["policy.settings"]
-    own = (history.best, np.maximum(history.best_iteration, 0).astype(np.int32), settings)
-    weights, iterations, values = program.population.place(jax.tree.map(lambda x: x[rows], own))
+    streams = np.maximum(history.best_iteration, 0).astype(np.uint32)
+    own = Contestants(history.best, batch.group.hparams().seed, streams, settings)
     with contextlib.closing(program):  # some envs can be open only once
-        result = program.evaluate(
-            weights, hparams.seed, iterations, values, evaluate.episodes, evaluate.greedy
-        )
+        who = program.population.place(own)
+        result = program.evaluate(batch.evaluation_env, who, evaluate.episodes, evaluate.greedy)
     history.best_return[kept] = result.mean[: len(kept)][kept]
-
-
-def open_policies(folder: RunFolder, warn: Callable[[str], None]) -> Policies:
-    layout = documents.read(folder.layout, documents.RunLayout)["groups"]
-    config = _stored_config(folder)
-    if _is_edited(folder) and (
-        changes := _forbidden_changes(load_record(folder.config_lock), config, _MAY_CHANGE)
-    ):
-        warn(f"{folder.config} has been edited since training, and these edits apply:{changes}")
-
-    def as_trained() -> Config:
-        imports.renew()
-        layer = code.with_trained_networks(load_layer(folder.config), folder.path)
-        return validate_with_sweep(layer._replace(imports=False))
-
-    policies = Policies.in_folder(folder, config, layout, warn)
-    return dataclasses.replace(policies, as_trained=as_trained)

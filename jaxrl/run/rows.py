@@ -12,10 +12,10 @@ from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters
-from jaxrl.engine.metrics import metric_names
-from jaxrl.engine.program import MemberStats
-from jaxrl.engine.state import Counts, Fault
-from jaxrl.learn.regimes import planner_for
+from jaxrl.core.counters import Counts
+from jaxrl.engine.state import Fault
+from jaxrl.engine.status import MemberStats
+from jaxrl.learn.registry import planner_for
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import configs_of, settings_of
 from jaxrl.run.history import MemberHistory
@@ -57,7 +57,7 @@ def batch_columns(batch: MemberBatch) -> list[str]:
         *_FIRST,
         "eval_return",
         *_count_names(config),
-        *metric_names(batch.program.setup),
+        *batch.outline.names.metrics,
         *settings,
         *lineage,
     )

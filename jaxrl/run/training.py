@@ -12,27 +12,24 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from jaxrl.accel.cuda.check.configs import check_ahead
-from jaxrl.config import imports
 from jaxrl.config.loading import Overrides, Source, load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
 from jaxrl.config.uses import Use, uses_of
-from jaxrl.config.validation import located
 from jaxrl.config.values import in_words
+from jaxrl.display import Display
 from jaxrl.errors import JaxrlError, StorageError
-from jaxrl.plan import runtime
-from jaxrl.plan.batches import Builder, MemberBatch
+from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.description import make_plan
 from jaxrl.plan.explanation import explain
 from jaxrl.plan.groups import configs_of
 from jaxrl.plan.loading import load_to_run
+from jaxrl.plan.start import prepare
 from jaxrl.results import saved
 from jaxrl.run import resuming
 from jaxrl.run.callbacks import Callback, callbacks_of, listed
 from jaxrl.run.context import RunContext
-from jaxrl.run.display import Display
 from jaxrl.run.driver import Driver, stop_rules
 from jaxrl.run.recorder import Recorder, blank_record
 from jaxrl.run.signals import Interruption
@@ -89,17 +86,16 @@ def run(
     )
     if folder:
         folder.require_unused(resume)
-    runtime.start(config.runtime)
-    check_ahead(config)
-    primary = jax.process_index() == 0
-    display = Display(progress=progress and primary, warnings=primary)
-    with located(config), imports.held(), contextlib.ExitStack() as stack:
+    with prepare(config) as builder, contextlib.ExitStack() as stack:
+        primary = jax.process_index() == 0
+        display = Display(progress=progress and primary, warnings=primary)
         callbacks = listed(callbacks)
         checked, everyone = callbacks_of(config, callbacks), members(config)
         layout = documents.read(resumed.layout, documents.RunLayout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
-        paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
-        batches = Builder(saved.envs_of(layout), paths).batches(everyone, starts)
+        builder.paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
+        builder.envs = saved.envs_of(layout)
+        batches = builder.batches(everyone, starts)
         named = [each for each in callbacks if isinstance(each, str)]
         uses = uses_of([*configs_of(everyone), {"callbacks": named}]) if folder else {}
         edited = code.edits(resumed.path, uses) if resumed else []

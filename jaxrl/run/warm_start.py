@@ -20,12 +20,12 @@ from jaxrl.core.actions import action_frame
 from jaxrl.core.spaces import ActionSpace, Box, EnvSpec, box_size, named_leaves, parts_of
 from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import NetworkActor, flatten_params, is_scaled, visible
+from jaxrl.learn.actor import Actor, flatten_params, is_scaled, visible
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import configs_of, first_bounds
-from jaxrl.plan.idle_keys import needs_of
+from jaxrl.plan.idle_keys import Need
 from jaxrl.results.saved import SavedPolicy
-from jaxrl.run.resuming import open_policies
+from jaxrl.results.stored import open_policies
 from jaxrl.storage.folder import RunFolder
 
 # The keys that change what weights mean although their shapes may stay. An agent marks its own.
@@ -45,26 +45,24 @@ def first_weights(batch: MemberBatch, warn: Callable[[str], None]) -> Weights | 
         policies = open_policies(RunFolder.existing(origin.run), warn)
         policy = policies.get(origin.member, origin.best)
         source = members(policies.config, imports=False)[origin.member].config
-        for key, theirs, ours in _settings(source, config, batch.actor):
+        for key, theirs, ours in _settings(source, config, batch.outline.needs):
             if to_data(theirs) != to_data(ours):
                 raise ConfigError(
                     f"that run has {key} {shown(to_data(theirs))}. Set the same here."
                 )
-        weights = policy.weights(batch.actor)
+        weights = policy.weights(batch.outline.layout)
         _check_spaces(policy.spec, batch)
         params = batch.actor.params(weights.flat)
         _keep_actions(params, policy, batch)
         _set_deviation(params, source, batch)
         return weights._replace(flat=jax.device_get(flatten_params(params)))
     except ConfigError as error:
-        raise ConfigError(f"init_from: {error}") from None
+        raise ConfigError.at("init_from", f"{error}") from None
 
 
-def _settings(
-    source: Config, config: Config, actor: NetworkActor
-) -> Iterator[tuple[str, Any, Any]]:
+def _settings(source: Config, config: Config, needs: list[Need]) -> Iterator[tuple[str, Any, Any]]:
     """The keys that must be the same in both runs, each with its two values."""
-    idle = {key for key, _, met in needs_of(config, actor) if not met}
+    idle = {key for key, _, met in needs if not met}
     for section, names in (
         ("agent", (*_AGENT_KEYS, *config.agent.carried)),
         ("network", _NETWORK_KEYS),
@@ -104,9 +102,10 @@ def _check_spaces(then: EnvSpec, batch: MemberBatch) -> None:
     for what, (old, new) in ("observation", inputs), ("action", actions):
         if meaning(old, what == "observation") != meaning(new, what == "observation"):
             theirs, ours = (str(jax.tree.map(str, getattr(x, what))) for x in (then, now))
-            raise ConfigError(
-                f"env: that run's {what} space is {theirs}, and this env's is {ours}, whose "
-                "numbers mean something else or have another range. Use an env with the same."
+            raise ConfigError.at(
+                "env",
+                f"that run's {what} space is {theirs}, and this env's is {ours}, whose "
+                "numbers mean something else or have another range. Use an env with the same.",
             )
 
 
@@ -145,10 +144,11 @@ def _keep_actions(params: Any, policy: SavedPolicy, batch: MemberBatch) -> None:
             " to ".join(str(np.round(np.float64(x), 6).tolist()) for x in ends or ())
             for ends in (policy.bounds, moved[0])
         ]
-        raise ConfigError(
-            f"env: that run's actions have the bounds {spans[0]}, and this env's {spans[1]}. The "
+        raise ConfigError.at(
+            "env",
+            f"that run's actions have the bounds {spans[0]}, and this env's {spans[1]}. The "
             "same weights would take other actions. Give the env that run's bounds, in env.kwargs, "
-            "env.params or env.wrappers, and use the same agent."
+            "env.params or env.wrappers, and use the same agent.",
         )
     (centre, half), (new_centre, new_half) = old, frames[0]
     new_half = np.where(new_half > 0, new_half, 1)
@@ -180,7 +180,7 @@ def _set_deviation(params: Any, source: Config, batch: MemberBatch) -> None:
         )
 
 
-def _head(params: Any, actor: NetworkActor, name: str) -> dict[str, Any] | None:
+def _head(params: Any, actor: Actor, name: str) -> dict[str, Any] | None:
     """The last layer of one of the acting network's heads, within `params`."""
     own, towers = actor.by_network(params)[actor.acting], actor.network.towers
     return next((own[tower][name] for tower, heads in towers.items() if name in heads), None)

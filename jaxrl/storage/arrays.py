@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
+from jaxrl import migrate
 from jaxrl.storage.paths import plain_name
 
 _BLOCK = 2**23  # bytes that are read, or written to one file, at once
@@ -121,9 +122,7 @@ def _block_of(array: Any, index: Index) -> np.ndarray:
 
 def open_arrays(folder: Path, names: Sequence[str]) -> dict[str, ts.TensorStore]:
     """Each has a shape and a dtype, and is read only when it is turned into a NumPy array."""
-    # Under a path with brackets, the first release left the arrays in their process's own part.
-    part = "" if (folder / "manifest.ocdbt").exists() else "ocdbt.process_0/"
-    base = {"driver": "file", "path": f"{plain_name(folder)}/{part}"}
+    base = {"driver": "file", "path": f"{plain_name(folder)}/{migrate.arrays_folder(folder)}"}
 
     def spec(name: str) -> dict[str, Any]:
         large = _large_folder(folder, name)

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from jaxrl import migrate
+from jaxrl.core.spaces import EnvSpec
 from jaxrl.errors import ConfigError
 from jaxrl.storage.files import FORMAT
 
@@ -25,8 +27,6 @@ class _Group(BaseModel):
     @field_validator("spec")
     @classmethod
     def _names_spaces(cls, spec: dict[str, Any]) -> dict[str, Any]:
-        from jaxrl.core.spaces import EnvSpec  # it imports JAX, which `report` does without
-
         try:
             EnvSpec.from_json(spec)
         except (KeyError, TypeError, AttributeError) as error:
@@ -98,9 +98,9 @@ def read(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes())
         if data["format"] <= FORMAT:
-            kind.model_validate(data)
+            kind.model_validate(data := migrate.document(data))
             return data
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(
             f"Could not read {path}: {_cause(error)}. Restore it from a copy."
         ) from None

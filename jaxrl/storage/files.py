@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from jaxrl.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def cause_of(error: Exception) -> str:

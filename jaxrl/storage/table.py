@@ -120,10 +120,6 @@ def _old_rows(path: Path) -> Iterator[list[str]]:
 
 def _check_header(header: Sequence[str], needed: Sequence[str] = _KEYS) -> None:
     if missing := [name for name in needed if name not in header]:
-        first = header[0] if header else ""
-        for mark, name in (("\0", "as UTF-16"), (";", "with semicolons"), ("\t", "with tabs")):
-            if mark in first:
-                raise ValueError(f"it was saved {name}")
         raise ValueError(f"its first line names no column {missing[0]}")
     if twice := [name for name, count in collections.Counter(header).items() if count > 1]:
         raise ValueError(f"two of its columns are named {twice[0]!r}")

@@ -14,23 +14,20 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrl.accel.cuda.check.configs import check_ahead
-from jaxrl.config import imports
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.names import user_traceback
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.config.validation import located
 from jaxrl.config.values import in_words, values_of
+from jaxrl.display import Display
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.plan import runtime
 from jaxrl.plan.batches import Builder, MemberBatch
 from jaxrl.plan.explanation import describe_search
 from jaxrl.plan.groups import CompileGroup, make_groups
+from jaxrl.plan.start import prepare
 from jaxrl.run import training
 from jaxrl.run.callbacks import callbacks_of
-from jaxrl.run.display import Display
 from jaxrl.run.signals import Interruption
 from jaxrl.run.warm_start import first_weights
 from jaxrl.storage import code, files
@@ -134,7 +131,7 @@ class Search:
                 env.check({k: values_of(config.env.params[k])[0] for k in env.traced_params})
                 envs.for_evaluation(whole, "test_env")
                 if env.seed_fault and self.space.tune.final_seeds > 1:
-                    raise ConfigError(env.seed_fault)
+                    raise env.seed_fault
             except JaxrlError as error:
                 self.study.fail(trial, str(error))
                 continue
@@ -181,10 +178,7 @@ class Search:
 def tune(config: Config, folder: RunFolder) -> Result:
     """Run or continue the search in `folder`, then train the best trial on new seeds."""
     interruption = Interruption()
-    with located(config), imports.held(), interruption.listening():
-        runtime.start(config.runtime.model_copy(update={"distributed": None}))  # refused below
-        check_ahead(config)
-        builder = Builder()
+    with interruption.listening(), prepare(config, join=False) as builder:
         space = SearchSpace(config, builder.envs)
         callbacks_of(config)  # the winner's run is too late to find a mistake
         if (
@@ -228,9 +222,10 @@ def _confirm(
                 if "failure" in trial.user_attrs
             }
         )
-        raise ConfigError(
-            "tune.space: no trial was completed "
-            f"({'; '.join(reasons[:3]) or 'others are still running'}). Narrow the space."
+        raise ConfigError.at(
+            "tune.space",
+            "no trial was completed "
+            f"({'; '.join(reasons[:3]) or 'others are still running'}). Narrow the space.",
         )
     best = study.study.best_trial
     settings = space.settings(best.params)

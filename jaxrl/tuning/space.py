@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import math
 from typing import Any
@@ -17,6 +16,7 @@ from jaxrl.config.secrets import from_environment, masked, variables_in
 from jaxrl.config.sections import TuneConfig
 from jaxrl.config.sweeps import WHOLE_RUN, layer_of, point_at, to_data
 from jaxrl.config.values import Range, Schedule
+from jaxrl.core.calling import Arguments
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.plan.groups import EnvCache
 
@@ -35,23 +35,25 @@ class SearchSpace:
 
     def __init__(self, config: Config, envs: EnvCache) -> None:
         if config.tune is None:
-            raise ConfigError(
-                "tune: there is nothing to search. Add tune.space, like {agent.learning_rate: "
-                "{low: 1e-4, high: 1e-2, log: true}}."
+            raise ConfigError.at(
+                "tune",
+                "there is nothing to search. Add tune.space, like {agent.learning_rate: "
+                "{low: 1e-4, high: 1e-2, log: true}}.",
             )
         for key in ("sweep", "pbt"):
             if getattr(config, key):
-                raise ConfigError(
-                    f"{key}: tune chooses each trial's settings itself. Remove {key}, or move its "
-                    "keys to tune.space."
+                raise ConfigError.at(
+                    key,
+                    f"tune chooses each trial's settings itself. Remove {key}, or move its "
+                    "keys to tune.space.",
                 )
         if config.runtime.distributed:
-            raise ConfigError(
-                "runtime.distributed: start one tune worker per host, with a shared tune.storage."
+            raise ConfigError.at(
+                "runtime.distributed", "start one tune worker per host, with a shared tune.storage."
             )
         if not has_budget(config.stop):
-            raise ConfigError(
-                "stop: trials get shares of a budget. Set stop.env_steps or stop.iterations."
+            raise ConfigError.at(
+                "stop", "trials get shares of a budget. Set stop.env_steps or stop.iterations."
             )
         self.config, self.tune = config, TuneConfig.model_validate(config.tune)
         self._envs, self._choices = envs, dict[str, dict[str, Any]]()
@@ -60,10 +62,11 @@ class SearchSpace:
         if not any(key in _WARM_UP_KEYS or key.startswith("collect") for key in self.tune.space):
             self.budget(config, 0)
         if self.tune.trials_per_round * self.tune.seeds > MAX_MEMBERS:
-            raise ConfigError(
-                f"tune.trials_per_round: {self.tune.trials_per_round:,} trials times "
+            raise ConfigError.at(
+                "tune.trials_per_round",
+                f"{self.tune.trials_per_round:,} trials times "
                 f"{self.tune.seeds:,} seeds is more than {MAX_MEMBERS:,} members. Lower this or "
-                "tune.seeds."
+                "tune.seeds.",
             )
         self.distributions = {
             key: self._distribution(key, domain) for key, domain in self.tune.space.items()
@@ -79,7 +82,7 @@ class SearchSpace:
         self, key: str, domain: Range | tuple[Any, ...]
     ) -> distributions.BaseDistribution:
         if key.startswith(("stop", "seed", "evaluate", *WHOLE_RUN)):
-            raise ConfigError(f"tune.space: {key} is the same for all trials. Remove it here.")
+            raise ConfigError.at("tune.space", f"{key} is the same for all trials. Remove it here.")
         values = (domain.low, domain.high) if isinstance(domain, Range) else domain
         layer = layer_of(self.config)
         places = {
@@ -160,10 +163,11 @@ class SearchSpace:
             if not (steps := (getattr(config.stop, key) or 0) * size):
                 continue
             if idle and steps < idle + least:
-                raise ConfigError(
-                    f"agent.warmup_env_steps: the budget of {steps:,} env steps ends before the "
+                raise ConfigError.at(
+                    "agent.warmup_env_steps",
+                    f"the budget of {steps:,} env steps ends before the "
                     f"first gradient step, so there is nothing to compare. Lower this, or raise "
-                    f"stop.{key}."
+                    f"stop.{key}.",
                 )
             shortest = -(-(idle + least + played) // size)
             own = (idle + (steps - idle) // share) // size
@@ -193,8 +197,8 @@ class SearchSpace:
 def _declared_type(target: Any, argument: str) -> type | None:
     """Return int or float if the named code annotates an argument so, or has such a default."""
     try:
-        parameter = inspect.signature(resolve(target, "tune.space")).parameters[argument]
-    except (JaxrlError, KeyError, TypeError, ValueError):
+        parameter = Arguments.of(resolve(target, "tune.space")).named[argument]
+    except (JaxrlError, KeyError):
         return None
     hint = f"{parameter.annotation} {type(parameter.default)}"
     return next((kind for kind in (float, int) if kind.__name__ in hint), None)

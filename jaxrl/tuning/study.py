@@ -51,8 +51,8 @@ class Study:
             )
         except Exception as error:
             cause = self._masked(str(error)).partition("\n")[0]
-            raise ConfigError(
-                f"tune.storage: could not open the study: {cause}. Check the URL and its driver."
+            raise ConfigError.at(
+                "tune.storage", f"could not open the study: {cause}. Check the URL and its driver."
             ) from None
         self._check_identity()
 

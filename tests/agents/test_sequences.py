@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.engine import iteration
-from jaxrl.engine.collect import collect
+from jaxrl.engine import loop
 from jaxrl.networks import cores
 from tests.probes import config_for, numbered, targets_of
 
@@ -20,10 +19,12 @@ def next_rollout(trainer, state):
     state, hparams = jax.tree.map(lambda x: np.asarray(x)[0], (state, trainer._hparams[0]))
 
     def run(state, hparams):
-        inputs = iteration.begin(setup, state, hparams, True)
-        return collect(setup, state.learner.weights, state.envs, inputs)[1], setup.named(
-            inputs.values
-        )
+        envs, block = setup.live(state).envs, np.ones(setup.block_length, bool)
+        planned = loop.plan(setup, setup.live(state), loop.begin(setup, state, hparams, block))
+        inputs, draws, *_ = jax.tree.map(lambda x: x[0], planned)
+        settings = setup.named(inputs.values)
+        played = setup.collector.play(state.learner.weights, envs, inputs.quota, draws, settings)
+        return played.rollout, settings
 
     return setup.regime, state.learner.weights, *jax.jit(run)(state, hparams)
 

@@ -11,9 +11,9 @@ import jaxrl
 from jaxrl.agents import value_heads
 from jaxrl.agents.value_heads import CategoricalHead, QuantileHead
 from jaxrl.config.loading import load_config
-from jaxrl.config.sweeps import resolved_data
-from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.learn.build import make_actor
+from jaxrl.config.sweeps import members, resolved_data
+from jaxrl.core.spaces import Discrete
+from jaxrl.plan.batches import Builder
 from tests.agents.test_learning import DECAY
 from tests.probes import agent_for, config_for
 
@@ -64,12 +64,10 @@ def test_a_categorical_distribution_has_no_default_range():
     stored = resolved_data(config_for("dqn"))
     for config in config_for("sac", categorical), load_config(stored, categorical):
         with pytest.raises(jaxrl.ConfigError, match=r"agent\.value_range: set this key"):
-            make_actor(
-                config, EnvSpec(Box((1,)), Box((1,)) if config.agent.name == "sac" else CHOICE)
-            )
+            Builder().batches(members(config))
     chosen = config_for("dqn", categorical | {"agent.value_range": [-100, 100]})
     for config in chosen, load_config(resolved_data(chosen)):
-        assert make_actor(config, EnvSpec(Box((1,)), CHOICE)).agent.head.high == 100
+        assert Builder().batches(members(config))[0].actor.agent.head.high == 100
 
 
 def test_dueling_centres_each_atom_over_the_actions():

@@ -73,7 +73,7 @@ def test_a_log_with_semicolons_is_refused_and_nothing_changes(cli, run):
     before = contents(run)
     for command in (["resume", run, "stop.iterations=5"], ["report", run]):
         status, _, err = cli(*command)
-        assert status == 2 and "metrics.csv: it was saved with semicolons" in err
+        assert status == 2 and "metrics.csv: its first line names no column member" in err
     assert contents(run) == before
 
 

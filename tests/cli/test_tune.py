@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.loading import load_config
-from jaxrl.engine import iteration
+from jaxrl.engine import loop
 from jaxrl.plan.groups import EnvCache
 from jaxrl.run import training
 from jaxrl.storage.folder import RunFolder
@@ -53,8 +53,8 @@ def trials_of(url):
 
 
 def test_a_search_prunes_fails_confirms_and_compiles_once(cli, path, tmp_path, monkeypatch):
-    traces, advance, out = [], iteration.advance, tmp_path / "t?a/x{y} 9%25[1]"
-    monkeypatch.setattr(iteration, "advance", lambda *args: traces.append(1) or advance(*args))
+    traces, advance, out = [], loop.advance, tmp_path / "t?a/x{y} 9%25[1]"
+    monkeypatch.setattr(loop, "advance", lambda *args: traces.append(1) or advance(*args))
     assert cli("tune", path, "--out", out).status == 0
     assert len(traces) == 2  # the search, and the winner on fresh seeds
     trials = trials_of(f"sqlite:///{shutil.copy(out / 'study.db', tmp_path)}")

@@ -73,11 +73,6 @@ def test_as_people_type_it(read, old, new):
     check(read(YAML.replace(old, new)))
 
 
-@pytest.mark.parametrize("suffix", TEXTS)
-def test_in_a_markdown_fence(read, suffix):
-    check(read(f"```{suffix}\n{TEXTS[suffix]}\n```\n", suffix))
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("word", ["café", "Größe ÄÖÜäöüß", "±10 µs ½ § «€»"])
 def test_values_keep_their_letters(read, encoding, word):
@@ -87,27 +82,10 @@ def test_values_keep_their_letters(read, encoding, word):
 
 @pytest.mark.parametrize(
     "comment",
-    [b"\xff", b"\x81", "学习率".encode("gbk"), "学習率、です".encode("shift_jis"), b"\n\x1a"],
+    [b"\xff", b"\x81", "学习率".encode("gbk"), "学習率、です".encode("shift_jis")],
 )
 def test_the_bytes_of_a_comment_do_not_matter(read, comment):
     check(read(YAML.encode() + b"# " + comment))
-
-
-@pytest.mark.parametrize("end", [b"\x1a", b"\0" * 200])
-def test_a_short_file_with_an_end_mark_or_padding(read, end):
-    config = read(b"extends: ppo_cartpole\nenv.kwargs.name: caf\xe9\n" + end)
-    assert config.env.kwargs == {"name": "café"}
-
-
-def test_a_value_in_an_unknown_encoding_is_refused(read):
-    with pytest.raises(ConfigError, match="unknown encoding"):
-        read(YAML.encode() + "env.kwargs.name: 学習率、です\n".encode("shift_jis"))
-
-
-def test_a_stray_byte_never_garbles_a_value(read):
-    text = b"# it\x92s\n" + YAML.replace("CartPole-v1", "café.py:Env").encode()
-    with pytest.raises(ConfigError, match=r"'café\.py:Env' or as .* Save the file as UTF-8"):
-        read(text)
 
 
 @pytest.mark.parametrize(

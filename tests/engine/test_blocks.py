@@ -6,8 +6,10 @@ import pytest
 
 from jaxrl.config.sweeps import members
 from jaxrl.core import counters
-from jaxrl.engine.program import Program, StatusPoint
+from jaxrl.engine.jax_program import JaxProgram
+from jaxrl.engine.status import StatusPoint
 from jaxrl.engine.stopping import REASONS
+from jaxrl.plan.acceleration import plug_in
 from jaxrl.plan.batches import Builder
 from tests.probes import config_for
 
@@ -41,11 +43,13 @@ def ends(changes, lengths, kernels="off", unroll=1):
     hparams, everywhere = population.place(batch.group.hparams()), np.ones(population.padded, "i")
     points = [StatusPoint(until * everywhere, everywhere > 0) for until in (1, 12, 29, 100)]
     for length in lengths:
+        setup, unrolled = batch.program.setup, unroll if length > 1 else 1
+        collector = dataclasses.replace(setup.collector, unroll=unrolled)
         setup = dataclasses.replace(
-            batch.program.setup, block_length=length, unroll=unroll if length else 1
+            setup, collector=collector, block_length=length, on_accelerator=unrolled > 1
         )
-        program = Program(setup, population, batch.group.env)
-        state, status = program.run_chunk(batch.program.init(hparams), hparams, points)
+        program = JaxProgram(lambda setup=setup: setup, population)
+        state, status, _ = program.run_chunk(batch.program.init(hparams), hparams, points)
         # What a member that has diverged leaves in its envs and its replay is of no account.
         whole = jax.tree.map(lambda x: x[:4], (state.memory, state.envs))
         state = jax.tree.map(lambda x: x[:5], state._replace(memory=None, envs=None))
@@ -62,7 +66,7 @@ def ends(changes, lengths, kernels="off", unroll=1):
 def test_the_length_of_a_block_changes_no_result(changes):
     # What the kernel does not take runs in the form that XLA has on an accelerator.
     unroll = 4 if "prioritized" in changes else 1
-    one_by_one, short, long = ends(changes, [None, 5, 16], unroll=unroll)
+    one_by_one, short, long = ends(changes, [1, 5, 16], unroll=unroll)
     jax.tree.map(np.testing.assert_array_equal, short, long)
     state, _, status = long
     for ours, theirs in zip(*map(jax.tree.leaves, (long, one_by_one)), strict=True):
@@ -77,7 +81,7 @@ def test_the_length_of_a_block_changes_no_result(changes):
     assert (counters.to_int(state.counts.target_updates) == (steps - 20) // 7).all()
     assert np.isfinite(state.learner.weights.flat).all()
 
-    if "prioritized" not in changes:  # the kernel runs past each stop, and then goes back to it
+    if "prioritized" not in changes and plug_in():  # the kernel runs past each stop, and goes back
         short, fused = ends(changes, [5, 16], "on")
         jax.tree.map(np.testing.assert_array_equal, short, fused)
         assert not np.array_equal(fused[0].learner.weights.flat, state.learner.weights.flat)

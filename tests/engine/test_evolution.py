@@ -32,7 +32,7 @@ def test_the_weakest_of_each_sweep_point_copies_its_strongest_and_moves_its_sett
     trainer = jaxrl.Trainer(config)
     state, _ = trainer.step(trainer.init())
     state, before = trainer.step(state)
-    for part in (state.learner.weights.flat, state.learner.optimizer.nu):
+    for part in (state.learner.weights.flat, state.learner.optimizer["nu"]):
         np.testing.assert_array_equal(part[weak], part[strong])
         assert not np.array_equal(part[0], part[2])
     state, after = trainer.step(state)
@@ -53,11 +53,11 @@ def test_the_weakest_of_each_sweep_point_copies_its_strongest_and_moves_its_sett
     ],
 )
 def test_no_member_is_replaced_without_evidence(iteration, totals, episodes, parents):
-    setup = SimpleNamespace(pbt=PBTConfig(**PBT))
+    setup = SimpleNamespace(pbt=PBTConfig(**PBT), num_seeds=2)
     scores = Evolution(jnp.zeros((4, 1)), jnp.float32([totals, episodes]).T, None)
     blank = State(*[None] * len(State._fields))
     state = blank._replace(iteration=jnp.full(4, iteration), evolution=scores)
-    select = jax.jit(lambda x: selection(setup, x, jnp.arange(4), jnp.ones(4, bool), 2))
+    select = jax.jit(lambda x: selection(setup, x, jnp.arange(4), jnp.ones(4, bool)))
     assert select(state).evolution.parent.tolist() == parents
 
 

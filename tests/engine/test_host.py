@@ -12,9 +12,10 @@ import jaxrl
 from jaxrl.accel import cpu
 from jaxrl.accel.cpu import inlining, transcribe
 from jaxrl.config.sweeps import members
-from jaxrl.engine.program import StatusPoint
+from jaxrl.engine.python.iteration import LoopState
+from jaxrl.engine.status import StatusPoint
 from jaxrl.plan.batches import Builder
-from tests.compiler import AS_FOR_USERS
+from tests.compiler import AS_FOR_USERS, compile_as_for_users
 from tests.probes import config_for, flat_weights
 
 CARTPOLE, PENDULUM, MASKED = "gymnasium:CartPole-v1", "gymnasium:Pendulum-v1", "tests.probes:Masked"
@@ -75,9 +76,7 @@ def test_the_bits_do_not_depend_on_where_chunks_end(name, env):
     for ends in ([4], [1, 2, 3, 4]):
         state = program.init(hparams)
         for end in ends:
-            state, _ = program.advance(
-                state, hparams, StatusPoint(np.int32([end]), np.array([False]))
-            )
+            state, _ = program.step(state, hparams, StatusPoint(np.int32([end]), np.array([False])))
         results.append(jax.tree.leaves(jax.device_get(state)))
     assert state.iteration.tolist() == [4]
     for pair in zip(*results, strict=True):
@@ -90,9 +89,9 @@ def test_one_step_of_one_env_does_not_copy_replay(inlined, monkeypatch):
     monkeypatch.setattr(inlining, "MOST_WORK", 1e9 * inlined)
     changes = {"collect": {"num_envs": 1, "steps_per_env": 1}, "agent.replay_capacity": 10**5}
     program, hparams, state = started(config_of("dqn", CARTPOLE, changes))
-    loop, constants, _ = program._begin(state, hparams, np.int32([0]))
-    iterate = program._jitted_iterate(loop, constants, True)
-    compiled = iterate.lower(loop, constants, program._format.shape).compile(AS_FOR_USERS)
+    packed, constants, _ = program._begin(state._replace(memory=None), hparams).out_info
+    compile_as_for_users(monkeypatch)
+    compiled = program._iterate(LoopState(packed, state.memory), constants, donate=True)
     assert compiled.memory_analysis().alias_size_in_bytes > 5e6
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
     entry = compiled.as_text().partition("\nENTRY")[2]

@@ -9,8 +9,8 @@ import pytest
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.engine import iteration
-from jaxrl.engine.program import Program
+from jaxrl.engine import loop
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.envs import list_envs
 from jaxrl.plan.batches import Builder
 from jaxrl.plan.setups import make_setup
@@ -30,9 +30,7 @@ def traced(config, platform=None):
     (batch,) = Builder().batches(members(config))
     program = batch.program
     if platform:
-        program = Program(
-            make_setup(batch.group, platform), program.population, program.evaluation_env
-        )
+        program = JaxProgram(lambda: make_setup(batch.group, platform), program.population)
     return program.trace_chunk(program.population.place(batch.group.hparams()))
 
 
@@ -68,7 +66,7 @@ def test_replay_holds_true_successors():
     trainer = jaxrl.Trainer(config_for("dqn", {"collect.num_envs": 1, "agent.replay_capacity": 4}))
     state, setup = trainer.step(trainer.init())[0], trainer._batches[0].program.setup
     ring = jax.tree.map(lambda x: x[0], state.memory.ring)
-    steps, _ = setup.regime.replay(setup.rollout_shapes).steps(ring, np.arange(4))
+    steps, _ = setup.regime.replay(setup.collector.rollout_shapes).steps(ring, np.arange(4))
     assert list(zip(steps.obs[:, 0].tolist(), steps.next_obs[:, 0].tolist(), strict=True)) == [
         (0, 1),
         (1, 2),
@@ -99,8 +97,8 @@ def test_logging_evaluating_and_saving_change_no_bit(tmp_path, name):
 
 
 def test_chunks_knots_and_traced_sweeps_share_one_trace(monkeypatch):
-    calls, advance = [], iteration.advance
-    monkeypatch.setattr(iteration, "advance", lambda *args: calls.append(1) or advance(*args))
+    calls, advance = [], loop.advance
+    monkeypatch.setattr(loop, "advance", lambda *args: calls.append(1) or advance(*args))
     sweep = {
         "agent.gamma": [0.5, {"unit": "iterations", "step": {2: 0.1, 3: 0.2}}],
         "network.hidden": [[3], [4]],
@@ -155,8 +153,8 @@ def test_an_iteration_on_any_gymnax_env_keeps_the_states_types(env):
     config = config_for("ppo", {"env.id": env, "agent.epochs": 1})
     (batch,) = Builder().batches(members(config))
     setup, hparams = batch.program.setup, jax.tree.map(lambda x: x[0], batch.group.hparams())
-    state = jax.eval_shape(functools.partial(iteration.init, setup), hparams, None)
-    after = jax.eval_shape(functools.partial(iteration.advance, setup), state, hparams, 1)
+    state = jax.eval_shape(functools.partial(loop.init, setup), hparams, None)
+    after = jax.eval_shape(functools.partial(loop.advance, setup), state, hparams, 1)
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(after)] == [
         (x.shape, x.dtype) for x in jax.tree.leaves(state)
     ]

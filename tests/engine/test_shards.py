@@ -1,7 +1,6 @@
 """One agent across devices."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,9 @@ import pytest
 import jaxrl
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import Minibatch
-from jaxrl.engine.program import Program
 from jaxrl.learn.epochs.descent import standardize
 from jaxrl.plan.totals import totals
-from tests.compiler import AS_FOR_USERS
+from tests.compiler import compile_as_for_users
 from tests.probes import agent_for, config_for, new_learner, ppo_samples
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -97,8 +95,7 @@ def test_each_shard_has_its_own_envs():
 
 
 def test_a_sharded_agent_learns_cartpole_with_the_users_compiler(monkeypatch):
-    optimised = functools.partialmethod(Program._jit, compiler_options=AS_FOR_USERS)
-    monkeypatch.setattr(Program, "_jit", optimised)
+    compile_as_for_users(monkeypatch)
     changes = {
         "runtime.env_shards": 2,
         "stop.env_steps": 25_000,

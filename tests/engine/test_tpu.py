@@ -6,12 +6,13 @@ import types
 import jax
 import pytest
 
-from jaxrl.accel.cuda.choice import choose
 from jaxrl.config.definitions import BUILT_IN
 from jaxrl.config.sweeps import members
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
-from jaxrl.engine.program import Program
+from jaxrl.plan.acceleration import choose
 from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.setups import make_setup
 from tests.probes import config_for
 
 # What every back end's compiler takes. Any other call, such as LAPACK's or a kernel, is not.
@@ -31,8 +32,8 @@ def foreign_pieces(monkeypatch, name, platform):
     choice = choose(group, types.SimpleNamespace(platform=platform, device_kind="?"), 2)
     assert not any(path.language for path in choice.paths.values())
     population = Population.plan(2, jax.devices()[:1], 1, together=True)
-    program, hparams = Program(choice.setup, population, group.env), group.hparams()
-    programs = jax.jit(program.init_function).trace(hparams, None), program.trace_chunk(hparams)
+    program, hparams = JaxProgram(lambda: make_setup(group, platform), population), group.hparams()
+    programs = program.jitted_init.trace(hparams, None), program.trace_chunk(hparams)
     text = "".join(traced.lower(lowering_platforms=(platform,)).as_text() for traced in programs)
     calls = set(re.findall(r"custom_call @(\w+)", text)) - PORTABLE
     return calls | set(re.findall(r"frontend_attributes = \{(\w+)", text))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
+from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import HostEnv
 
@@ -55,3 +56,8 @@ def assert_keeps_its_types(env):
     assert jax.tree.flatten(start) == jax.tree.flatten(state)
     assert [(x.shape, x.dtype) for x in outcome[1:4]] == [((), "float32"), *[((), bool)] * 2]
     assert not any(leaf.weak_type for leaf in jax.tree.leaves(results))
+
+
+def of_an_earlier_release(env_id):
+    """The env as a run gets it that began before its faults were refused."""
+    return make_env(EnvConfig(id=env_id), [EnvSpec(Box((1,)), Box((1,)), lenient=True)])

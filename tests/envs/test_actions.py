@@ -1,7 +1,5 @@
 """The env gets actions in its space's range and dtype, from training and from saved policies."""
 
-import json
-
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -15,9 +13,11 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.core.actions import cast_action, env_action
 from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs import make_env
 from jaxrl.plan.groups import EnvCache, make_groups
 from jaxrl.results import scoring
 from jaxrl.results.policy import exported
+from jaxrl.storage import documents
 from tests.envs import jax_envs
 from tests.envs.driving import make, play
 from tests.probes import config_for
@@ -124,10 +124,13 @@ def test_a_sweep_over_the_bounds_rescales_each_member_as_its_own_run_would():
     assert [(len(g.members), g.env.spec.action.rescaled) for g in groups] == [(1, False), (2, True)]
 
 
-def test_a_spec_of_the_first_release_is_written_back_as_it_was():
-    stored = json.loads((SAMPLE / "run.json").read_text())["groups"][0]["spec"]
-    spec = EnvSpec.from_json(stored)
-    assert (spec.revision, spec.action.rescaled, spec.to_json()) == (1, False, stored)
+def test_the_env_of_a_run_of_the_first_release_keeps_its_spaces():
+    spec = EnvSpec.from_json(
+        documents.read(SAMPLE / "run.json", documents.RunLayout)["groups"][0]["spec"]
+    )
+    config = jaxrl.load(SAMPLE).config.env
+    assert make_env(config).spec.action.rescaled and not spec.action.rescaled
+    assert make_env(config, [spec]).spec == spec == EnvSpec.from_json(spec.to_json())
 
 
 def test_a_policy_of_the_first_release_keeps_its_actions_in_eval_and_in_a_new_run():

@@ -12,7 +12,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.sweeps import members
-from jaxrl.envs.construct import own_copy
+from jaxrl.core.calling import own_copy
 from jaxrl.plan.groups import EnvCache, make_groups
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play

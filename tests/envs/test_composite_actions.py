@@ -19,6 +19,7 @@ from jaxrl.core.actions import env_action
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.extend import Hybrid
 from jaxrl.learn.build import make_actor
+from jaxrl.plan.acceleration import plug_in
 from jaxrl.results.export.policies import to_onnx
 from jaxrl.results.policy import exported
 from tests.envs.driving import make
@@ -169,6 +170,7 @@ def test_each_member_learns_its_own_action_on_a_jax_env():
         assert choice == {"pick": 2} and number == pytest.approx([best], abs=0.2)
 
 
+@pytest.mark.skipif(not plug_in(), reason="needs the kernels")
 def test_the_kernels_take_such_actions():
     (group,) = plan_of(config_for("ppo", {"env.id": Dial, "runtime.kernels": "on"}))["groups"]
     assert {group["kernels"][stage]["path"] for stage in ("rollout", "values", "update")} == {

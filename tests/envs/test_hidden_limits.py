@@ -6,12 +6,9 @@ from flax import struct
 from gymnax.environments import environment, spaces
 from gymnax.wrappers import LogWrapper
 
-from jaxrl.config.sections import EnvConfig
-from jaxrl.envs import make_env
-from jaxrl.envs.revisions import at_revision
 from jaxrl.errors import ConfigError
 from tests.envs import jax_envs
-from tests.envs.driving import make, play
+from tests.envs.driving import make, of_an_earlier_release, play
 
 
 @struct.dataclass
@@ -132,5 +129,5 @@ def test_the_user_decides_where_behaviour_cannot(env_id, last):
 
 
 def test_a_run_that_began_on_such_an_env_still_opens():
-    (warning,) = make_env(at_revision(EnvConfig(id=Sooner), 2)).warnings
+    (warning,) = of_an_earlier_release(Sooner).warnings
     assert "env.max_episode_steps" in warning

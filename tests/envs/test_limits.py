@@ -12,9 +12,6 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnax.wrappers.gym import GymnaxToGymWrapper
 from gymnax.wrappers.purerl import GymnaxWrapper
 
-from jaxrl.config.sections import EnvConfig
-from jaxrl.envs import make_env
-from jaxrl.envs.revisions import at_revision
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play
 
@@ -123,16 +120,6 @@ def test_the_cap_on_evaluation_lengthens_nothing():
     assert play(make(OwnRule).capped(100), [0] * 4)[2].truncated.tolist() == [0, 0, 0, 1]
     for env in (make(OwnRule), make(python_envs.Walk)):
         assert play(env.capped(2), [0] * 2)[2].truncated.tolist() == [0, 1]
-
-
-def test_a_run_of_the_first_revision_keeps_the_env_that_it_learnt_on():
-    def first_revision(**settings):
-        return make_env(at_revision(EnvConfig(max_episode_steps=2, **settings), 1))
-
-    outcome = play(first_revision(id=Progress, log_info=["left"]), [0, 0])[2]
-    assert outcome.info["left"].tolist() == [2, 1]
-    outcome = play(first_revision(id=python_envs.limited_walk, wrappers=[TIME]), [0, 0])[2]
-    assert outcome.truncated.tolist() == [0, 1] and outcome.next_obs[:, -1].max() < 1e-9
 
 
 class FromGym(python_envs.Walk):

@@ -44,10 +44,10 @@ def test_replay_gives_the_stacks_of_one_episode(tmp_path, capsys):
     config = config_for("dqn", changes, tags=1)
     (batch,) = Builder().batches(members(config))
     program, hparams = batch.program, batch.program.population.place(batch.group.hparams())
-    state, point = program.init(hparams), program._standstill()[0]
-    state, _ = program.run_chunk(state, hparams, [point._replace(until=point.until + 9)])
+    state, point = program.init(hparams), program.standstill()[0]
+    state, *_ = program.run_chunk(state, hparams, [point._replace(until=point.until + 9)])
     ring, priorities = jax.tree.map(lambda x: np.asarray(x)[0], state.memory)
-    replay = program.setup.regime.replay(program.setup.rollout_shapes)
+    replay = program.setup.regime.replay(program.setup.collector.rollout_shapes)
     slots = np.flatnonzero(priorities.levels[0])
     assert len(slots) == ring.held == 13
     steps, _ = replay.steps(jax.device_put(ring), slots)

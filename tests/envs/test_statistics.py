@@ -9,12 +9,9 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnax.wrappers.purerl import GymnaxWrapper
 
-from jaxrl.config.sections import EnvConfig
-from jaxrl.envs import make_env
-from jaxrl.envs.revisions import at_revision
 from jaxrl.errors import ConfigError
 from tests.envs import brax_envs, jax_envs
-from tests.envs.driving import make
+from tests.envs.driving import make, of_an_earlier_release
 
 
 class Bit(gymnasium.Env):
@@ -173,5 +170,5 @@ def test_other_wrappers_pass(env_id, stack):
 
 
 def test_a_run_that_began_with_such_a_wrapper_still_opens():
-    (warning,) = make_env(at_revision(EnvConfig(id=normalised), 2)).warnings
+    (warning,) = of_an_earlier_release(normalised).warnings
     assert "agent.normalize_observations" in warning

@@ -14,7 +14,7 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.learn.build import make_actor
-from jaxrl.plan.description import parameter_shapes
+from jaxrl.plan.outline import parameter_shapes
 from jaxrl.results.policy import exported
 from tests.probes import config_for, numbered
 from tests.run.helpers import stop_at

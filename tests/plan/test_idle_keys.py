@@ -1,7 +1,6 @@
 """The one warning about keys that the user set and that no member reads."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +8,7 @@ from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sweeps import members
 from jaxrl.learn.build import make_actor
 from jaxrl.plan.groups import EnvCache, make_groups
-from jaxrl.plan.idle_keys import idle_key_warnings
+from jaxrl.plan.idle_keys import idle_key_warnings, needs_of
 
 ENVS = EnvCache()
 TORSO = {"network.torso": "tests.probes:Torso"}
@@ -17,8 +16,8 @@ TORSO = {"network.torso": "tests.probes:Torso"}
 
 def named(config):
     groups = make_groups(members(config), ENVS)
-    batches = [SimpleNamespace(group=g, actor=make_actor(g.config, g.env.spec)) for g in groups]
-    warnings = idle_key_warnings(batches)
+    needs = [list(needs_of(g.config, make_actor(g.config, g.env.spec))) for g in groups]
+    warnings = idle_key_warnings(zip(groups, needs, strict=True))
     assert len(warnings) <= 1
     return set(re.findall(r"([\w.]+) \(it needs", "".join(warnings)))
 

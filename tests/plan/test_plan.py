@@ -10,7 +10,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.sweeps import members
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.engine import iteration
+from jaxrl.engine import loop
 from jaxrl.learn.build import make_actor
 from jaxrl.plan.groups import EnvCache, make_groups
 from jaxrl.plan.setups import make_setup
@@ -117,11 +117,7 @@ def program_text(config):
     (group,) = make_groups(members(config), EnvCache())
     setup, hparams = make_setup(group, "cpu"), jax.tree.map(lambda x: x[0], group.hparams())
     return (
-        jax.jit(
-            lambda hparams: iteration.iterate(
-                setup, iteration.init(setup, hparams, None), hparams, True
-            )[0]
-        )
+        jax.jit(lambda hparams: loop.advance(setup, loop.init(setup, hparams, None), hparams, 1))
         .lower(hparams)
         .as_text()
     )

@@ -173,9 +173,9 @@ def test_a_log_as_an_editor_saves_it_keeps_every_row(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (LOG.replace(",", ";").encode(), "saved with semicolons"),
-        (LOG.replace(",", "\t").encode(), "saved with tabs"),
-        (LOG.encode("utf-16"), "saved as UTF-16"),
+        (LOG.replace(",", ";").encode(), "names no column member"),
+        (LOG.replace(",", "\t").encode(), "names no column member"),
+        (LOG.encode("utf-16"), "names no column member"),
         (LOG.partition("\n")[2].encode(), "names no column member"),
         (LOG.replace("0.5", "0,5").encode(), "line 2 is not a row of 3 cells"),
         (LOG.replace("0,2,", "mean,2,").encode(), "line 3 is not a row"),

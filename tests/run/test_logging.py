@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import jaxrl
-from jaxrl.engine.program import Program
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.run import chunks
 from jaxrl.storage.table import csv_lines
 from tests.probes import config_for
@@ -27,13 +27,13 @@ def test_a_chunk_holds_the_log_points_of_every_interval():
 
 
 def test_many_log_points_share_a_call_and_give_the_rows_of_one_call_each(tmp_path, monkeypatch):
-    sizes, run_chunk = [], Program.run_chunk
+    sizes, run_chunk = [], JaxProgram.run_chunk
 
     def counted(program, state, hparams, points):
         sizes.append(len(points))
         return run_chunk(program, state, hparams, points)
 
-    monkeypatch.setattr(Program, "run_chunk", counted)
+    monkeypatch.setattr(JaxProgram, "run_chunk", counted)
     monkeypatch.setattr(chunks.ChunkSizer, "iterations", lambda *_: 1000)
     # Two members stop between log points, in the middle of the chunk.
     changes = {"log.every_iterations": 3, "stop.iterations": 20}

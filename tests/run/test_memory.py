@@ -13,7 +13,7 @@ import pytest
 import jaxrl
 from jaxrl import ConfigError
 from jaxrl.config.sweeps import members
-from jaxrl.engine.program import Program
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.plan import capacity
 from jaxrl.plan.batches import Builder
 from jaxrl.plan.capacity import Capacity
@@ -50,7 +50,7 @@ def test_too_much_memory_is_refused_or_split(small_machine):
 
 def test_the_compilers_figure_decides_how_many_train_together(small_machine, monkeypatch):
     monkeypatch.setattr(
-        Program, "temporary_bytes", lambda self, _: self.population.each * 4 * 10**8
+        JaxProgram, "temporary_bytes", lambda self, _: self.population.each * 4 * 10**8
     )
     changes = {"agent.batch_size": 10**6, "num_seeds": 6, "runtime.devices": 1}
     batches = Builder().batches(members(config_for("dqn", changes)))

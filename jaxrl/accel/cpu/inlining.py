@@ -20,7 +20,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
 from jaxrl.accel.cpu.products import plain_products, unfused
-from jaxrl.core.jaxprs import CALLS, LOOPS, OperandAxes, Scope, bodies, nested
+from jaxrl.core.jaxprs import CALLS, LOOPS, OperandAxes, Scope, bodies, nested, rebound
 
 # The first option compiles each small loop as one kernel. The others tile the products that
 # `_OPTIONS` keep away from the libraries, and have no effect on other products. A tile must not be
@@ -149,21 +149,11 @@ def _equation(inside: bool, equation: JaxprEqn, operands: list[Any]) -> list[Any
     if primitive.name == "concatenate" and sum(map(jnp.size, operands)) > _LARGE:
         # Fused with its readers, it would branch for each element.
         return [unfused(functools.partial(primitive.bind, **params), *operands)]
-    if not inside or _contains(equation, {"dot_general"}):  # its bodies have something to rewrite
-        if primitive.name in CALLS:
-            return _run(bodies(equation)[0], inside, *operands)
-        if primitive.name in LOOPS:
-            params = {name: _retraced(value, inside) for name, value in params.items()}
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
-
-
-def _retraced(param: Any, inside: bool) -> Any:
-    if type(param) is tuple:
-        return tuple(_retraced(each, inside) for each in param)
-    if hasattr(param, "eqns"):
-        return jax.make_jaxpr(functools.partial(_run, param, inside))(*param.in_avals)
-    return param
+    if inside and not _contains(equation, {"dot_general"}):  # its bodies have nothing to rewrite
+        return rebound(equation, operands, None)
+    if primitive.name in CALLS:
+        return _run(bodies(equation)[0], inside, *operands)
+    return rebound(equation, operands, lambda body, *arguments: _run(body, inside, *arguments))
 
 
 def _product(equation: JaxprEqn, a: Array, b: Array) -> Array:

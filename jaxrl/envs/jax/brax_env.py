@@ -17,14 +17,13 @@ from gymnasium.spaces import Box
 
 from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
-from jaxrl.envs.construct import blame, label
+from jaxrl.core.calling import blame, label
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.jax.checks import check_values
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Drawn, Pose, Simulator, SimulatorStep, precise
 from jaxrl.envs.jax.spare_starts import SpareStartEnv
 from jaxrl.envs.python.layers import layers
-from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.suites import wrapped
 from jaxrl.errors import ConfigError
 
@@ -56,9 +55,7 @@ class Brax(Simulator):
         # copy of the state's dicts, which these libraries update in place.
         self._reset = jax.jit(lambda drawn, key: self._call("reset", drawn, key))
         self._step = jax.jit(lambda drawn, state, action: self._call("step", drawn, state, action))
-        self._logs_metrics = revision_of(config) > 1
-        if revision_of(config) > 1:
-            self._adopt_wrappers(config.max_episode_steps)
+        self._adopt_wrappers(config.max_episode_steps)
 
     def _adopt_wrappers(self, limit: int | None) -> None:
         """Take out the wrappers whose work jaxrl does, and give an `EpisodeWrapper` the limit."""
@@ -66,9 +63,10 @@ class Brax(Simulator):
         while hasattr(layer := vars(outer).get("env"), "step") and layer is not self.bare:
             name = type(layer).__name__
             if name.endswith("DomainRandomizationVmapWrapper"):
-                raise ConfigError(
-                    f"env.id: jaxrl batches the env itself, so it cannot use a {name}. Remove it, "
-                    "and name its function in env.randomize."
+                raise ConfigError.at(
+                    "env.id",
+                    f"jaxrl batches the env itself, so it cannot use a {name}. Remove it, "
+                    "and name its function in env.randomize.",
                 )
             if name in _LEFT_OUT:
                 outer.env = layer.env
@@ -96,8 +94,9 @@ class Brax(Simulator):
         if jax.tree.map(jnp.shape, obs) == jax.tree.map(jnp.shape, last_obs):
             obs = jax.tree.map(lambda old, new: jnp.where(blown, old, new), last_obs, obs)
         info = {**state.info, **state.metrics}
-        metrics = state.metrics if self._logs_metrics else {}
-        return SimulatorStep(obs, state, reward, terminated, state.done, info, metrics=metrics)
+        return SimulatorStep(
+            obs, state, reward, terminated, state.done, info, metrics=state.metrics
+        )
 
     def carried_over(self, last: Any, start: Any) -> Any:
         if _PRESERVED not in start.info:
@@ -121,14 +120,16 @@ class Brax(Simulator):
 
     def randomizer(self, name: Any) -> Callable[[jax.Array], Drawn]:
         if name is True:
-            raise ConfigError(
-                "env.randomize: this env has no randomiser of its own. Name a function "
-                "(model, keys) -> (model, in_axes), as Brax's randomization_fn is."
+            raise ConfigError.at(
+                "env.randomize",
+                "this env has no randomiser of its own. Name a function "
+                "(model, keys) -> (model, in_axes), as Brax's randomization_fn is.",
             )
         if self._model is None:
-            raise ConfigError(
-                "env.randomize: the env has no model to randomise. Keep it in self.sys, as Brax "
-                "does, or in self._mjx_model, as Playground does."
+            raise ConfigError.at(
+                "env.randomize",
+                "the env has no model to randomise. Keep it in self.sys, as Brax "
+                "does, or in self._mjx_model, as Playground does.",
             )
         function, (names, _, structure) = resolve(name, "env.randomize"), self._fields()
 
@@ -136,9 +137,10 @@ class Brax(Simulator):
             with blame("env.randomize", f"calling {label(function)}"):
                 result = function(self._model, key[None])
                 if not (isinstance(result, tuple) and len(result) == 2):
-                    raise ConfigError(
-                        f"env.randomize: {label(function)} returned a {type(result).__name__}. "
-                        "Return the model and its in_axes."
+                    raise ConfigError.at(
+                        "env.randomize",
+                        f"{label(function)} returned a {type(result).__name__}. "
+                        "Return the model and its in_axes.",
                     )
                 fields = zip(names, *map(structure.flatten_up_to, result), strict=True)
                 return {name: x.squeeze(axis) for name, x, axis in fields if axis is not None}
@@ -155,9 +157,10 @@ class Brax(Simulator):
         with self._model_with(drawn) if drawn else contextlib.nullcontext():
             state = getattr(self.env, method)(*arguments)
         if not all(hasattr(state, name) for name in ("obs", "reward", "done", "metrics", "info")):
-            raise ConfigError(
-                f"env.id: {method} returned a {type(state).__name__}. An env with an action_size "
-                "follows Brax, so return a State with obs, reward, done, metrics and info."
+            raise ConfigError.at(
+                "env.id",
+                f"{method} returned a {type(state).__name__}. An env with an action_size "
+                "follows Brax, so return a State with obs, reward, done, metrics and info.",
             )
         return state
 
@@ -175,9 +178,10 @@ class Brax(Simulator):
 def _refuse_warp(model: Any) -> None:
     impl = getattr(getattr(model, "impl", None), "value", "jax")
     if impl != "jax":
-        raise ConfigError(
-            f"env.kwargs: the env's physics has impl={impl!r}, whose envs share their buffers, so "
-            "jaxrl cannot reset them one by one. Set impl to jax in the env's config."
+        raise ConfigError.at(
+            "env.kwargs",
+            f"the env's physics has impl={impl!r}, whose envs share their buffers, so "
+            "jaxrl cannot reset them one by one. Set impl to jax in the env's config.",
         )
 
 
@@ -193,7 +197,7 @@ def adapt(env: Any, config: EnvConfig, trusted: bool = True) -> SimulatedEnv:
     if any(kind.__module__ in _TIMED_TASKS for kind in type(simulator.bare).__mro__):
         config = config.model_copy(update={"time_limit_is_terminal": True})
         simulator.notes += ("This task observes its clock, so its time limit is terminal.",)
-    adapted = (SpareStartEnv if revision_of(config) > 1 else SimulatedEnv)(simulator, config)
+    adapted = SpareStartEnv(simulator, config)
     *_, inner = layers(simulator.env)
     if inner is not simulator.env:
         adapted.check_wrappers(inner.reset)

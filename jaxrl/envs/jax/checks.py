@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.actions import env_action
+from jaxrl.core.calling import blame
 from jaxrl.core.spaces import ACTION_MASK, box_size, choice_sizes, flat_action
-from jaxrl.envs.construct import blame
 from jaxrl.envs.info import keys_of, lookup, not_a_number, unknown_key
 from jaxrl.envs.jax.simulator import SimulatorStep
 from jaxrl.envs.protocol import Params
@@ -39,9 +39,10 @@ def check_state(before: Any, after: Any) -> None:
     """Check that a step keeps the fields and shapes of the state that `reset` returned."""
     structures = {jax.tree.structure(before), jax.tree.structure(after)}
     if len(structures) > 1 or _differ(before, after):
-        raise ConfigError(
-            "env.id: step must return a state with the fields and shapes of the one from reset, "
-            f"but {_differ(before, after) or 'their containers differ'}."
+        raise ConfigError.at(
+            "env.id",
+            "step must return a state with the fields and shapes of the one from reset, "
+            f"but {_differ(before, after) or 'their containers differ'}.",
         )
 
 
@@ -49,16 +50,16 @@ def check_shapes(first: Any, step: SimulatorStep, log_info: Sequence[str]) -> No
     """Check the shapes of the first observation and of a step's results. Nothing is run."""
     observed = step.obs if step.restart_obs is None else step.restart_obs
     if difference := _differ(first, observed):
-        raise ConfigError(
-            f"env.id: reset and step must return observations of one shape, but {difference}."
+        raise ConfigError.at(
+            "env.id", f"reset and step must return observations of one shape, but {difference}."
         )
     if _differ(first, step.obs):
         raise StaleFinalObservation
     for name in ("reward", "terminated", "truncated"):
         value = getattr(step, name)
         if getattr(value, "size", None) != 1:
-            raise ConfigError(
-                f"env.id: step returned a {name} {_described(value)}. Return one scalar."
+            raise ConfigError.at(
+                "env.id", f"step returned a {name} {_described(value)}. Return one scalar."
             )
     for key in log_info:
         value = lookup(step.info, key)
@@ -86,10 +87,11 @@ def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
     }
     for what, value in results.items():
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
-            raise ConfigError(f"env.id: {what} with NaN or infinity. Return finite numbers.")
+            raise ConfigError.at("env.id", f"{what} with NaN or infinity. Return finite numbers.")
     if env.spec.masked and not all(part.any() for part in _mask_parts(env, first)):
-        raise ConfigError(
-            "env.id: reset returned an action mask that allows nothing. Allow at least one action."
+        raise ConfigError.at(
+            "env.id",
+            "reset returned an action mask that allows nothing. Allow at least one action.",
         )
     if stale.any():
         raise StaleFinalObservation

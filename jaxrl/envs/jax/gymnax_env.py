@@ -13,9 +13,10 @@ from gymnax.wrappers.compat import LegacyStepAPIWrapper
 from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core.calling import blame, label
 from jaxrl.core.spaces import SpaceTree
 from jaxrl.envs import spaces
-from jaxrl.envs.construct import blame, call, label, wrap
+from jaxrl.envs.construct import call, wrap
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.jax import legacy
 from jaxrl.envs.jax.checks import StaleFinalObservation, check_values
@@ -92,9 +93,10 @@ class BareGymnax(Gymnax):
     def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         result = self.env.step_env(key, state, action, params)
         if _count(result) != 5:
-            raise ConfigError(
-                f"env.id: step_env returned {_count(result)} values. Return five: observation, "
-                "state, reward, terminated, info."
+            raise ConfigError.at(
+                "env.id",
+                f"step_env returned {_count(result)} values. Return five: observation, "
+                "state, reward, terminated, info.",
             )
         obs, new_state, reward, terminated, info = result
         truncated = self._is_truncated(new_state, params)
@@ -192,9 +194,10 @@ def _current(env: Any, params: Any, trust_final: bool, key: str = "env.wrappers"
     action = spaces.action_space(_space(env.action_space, params))
     jax.eval_shape(trial, jax.eval_shape(jax.random.key, 0))
     if counts[0] not in (5, 6):
-        raise ConfigError(
-            f"{key}: step returned {counts[0]} values. Return six: observation, state, reward, "
-            "terminated, truncated, info."
+        raise ConfigError.at(
+            key,
+            f"step returned {counts[0]} values. Return six: observation, state, reward, "
+            "terminated, truncated, info.",
         )
     older = counts[0] == 5 or (hasattr(env, "is_truncated") and legacy.done_includes_limit(env))
     return legacy.SixValues(env, trust_final) if older else env
@@ -219,15 +222,17 @@ def _count(result: Any) -> int:
 
 def _pair(result: Any) -> tuple[Any, Any]:
     if _count(result) != 2:
-        raise ConfigError(
-            f"env.id: reset returned {_count(result)} values. Return two: observation, state."
+        raise ConfigError.at(
+            "env.id", f"reset returned {_count(result)} values. Return two: observation, state."
         )
     return result[0], result[1]
 
 
 def _arrays(info: Any) -> dict[str, Any]:
     if not isinstance(info, dict):
-        raise ConfigError(f"env.id: step returned a {type(info).__name__} as info. Return a dict.")
+        raise ConfigError.at(
+            "env.id", f"step returned a {type(info).__name__} as info. Return a dict."
+        )
     return {name: value for name, value in info.items() if not isinstance(value, str)}
 
 
@@ -239,7 +244,8 @@ def _unknown_id(name: str) -> ConfigError:
         hint = f" Did you mean atari:{game[1] or game[2]}?"
     elif name in gymnasium.registry:
         hint = f" Did you mean gymnasium:{name}?"
-    return ConfigError(
-        f"env.id: gymnax has no env {name}.{hint} `jaxrl list envs` shows its ids. Others are "
-        "written gymnasium:ID, package.module:Name or path/file.py:Name."
+    return ConfigError.at(
+        "env.id",
+        f"gymnax has no env {name}.{hint} `jaxrl list envs` shows its ids. Others are "
+        "written gymnasium:ID, package.module:Name or path/file.py:Name.",
     )

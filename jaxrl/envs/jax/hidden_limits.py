@@ -30,7 +30,7 @@ from jaxrl.envs.jax import legacy
 from jaxrl.envs.jax.dataflow import Dataflow, by_path, replaced
 from jaxrl.envs.jax.params import replace
 from jaxrl.envs.jax.simulator import CLOCKS, Simulator, SimulatorStep
-from jaxrl.envs.revisions import refuse_if_new
+from jaxrl.errors import ConfigError
 
 if TYPE_CHECKING:
     from jaxrl.envs.jax.simulated import SimulatedEnv
@@ -155,7 +155,7 @@ def find_hidden_limit(
             env.notes += (f"The env is done after {last:,} steps, which counts as a time limit.",)
             return
         elif observed or (reached and _only_counts(Dataflow(bare, params), clock)):
-            env.warnings += refuse_if_new(config, _unclear(last, config.action_repeat))
+            env.faults += (_unclear(last, config.action_repeat),)
 
 
 def _may_count(path: str, leaf: Any) -> bool:
@@ -183,10 +183,11 @@ def _only_counts(flow: Dataflow, clock: str) -> bool:
     return own not in rest and flow.sources(lambda step: by_path(step.state)[own]) == [own]
 
 
-def _unclear(last: int, repeat: int) -> str:
-    return (
-        f"env.id: the env's clock ends every episode after {last:,} steps, and the env does not "
+def _unclear(last: int, repeat: int) -> ConfigError:
+    return ConfigError.at(
+        "env.id",
+        f"the env's clock ends every episode after {last:,} steps, and the env does not "
         "show whether that is a time limit or the task's own end. For a time limit, after which "
         f"the agent bootstraps, set env.max_episode_steps to {-(-last // repeat)}. For the task's "
-        "own end, set env.time_limit_is_terminal to true."
+        "own end, set env.time_limit_is_terminal to true.",
     )

@@ -60,8 +60,8 @@ def build_in(defaults: Any, settings: Mapping[str, Any], key: str = "env.params"
     for name in settings:
         if name not in names:
             fix = f"It has {', '.join(names)}." if names else "It has none: use env.kwargs."
-            raise ConfigError(
-                f"{key}.{name}: the env has no such parameter.{suggestion(name, names)} {fix}"
+            raise ConfigError.at(
+                f"{key}.{name}", f"the env has no such parameter.{suggestion(name, names)} {fix}"
             )
     values = {name: _read(defaults, name, setting, key) for name, setting in settings.items()}
     # Envs are written for parameters that jit has made arrays: `~True` is -2. NumPy scalars act
@@ -84,10 +84,11 @@ def choose_traced(
         names = tuple(name for name in names if traces(ParamBinding(base, (name,))))
     for name, setting in settings.items():
         if isinstance(setting, Schedule) and name not in names:
-            raise ConfigError(
-                f"env.params.{name}: the env needs this value when it is compiled (it is not a "
+            raise ConfigError.at(
+                f"env.params.{name}",
+                "the env needs this value when it is compiled (it is not a "
                 "scalar pytree field, or it sets a shape), so it cannot follow a schedule. "
-                "Give one value."
+                "Give one value.",
             )
     return ParamBinding(base, names)
 
@@ -117,10 +118,10 @@ def _read(defaults: Any, name: str, setting: Any, key: str) -> Any:
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf" or (array.ndim and not np.ndim(default)):
-        raise ConfigError(f"{key}.{name}: expected a value like {default}, got {value!r}.")
+        raise ConfigError.at(f"{key}.{name}", f"expected a value like {default}, got {value!r}.")
     if kind in "iu" and not isinstance(setting, Schedule) and (array % 1).any():
-        raise ConfigError(
-            f"{key}.{name}: the env declares a whole number, got {value!r}. Round it."
+        raise ConfigError.at(
+            f"{key}.{name}", f"the env declares a whole number, got {value!r}. Round it."
         )
     if np.ndim(default):
         return jnp.asarray(array if array.ndim else np.full(default.shape, array), default.dtype)

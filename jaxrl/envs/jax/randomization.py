@@ -74,9 +74,10 @@ def randomized(simulator: Simulator, config: EnvConfig, params: Any) -> Simulato
         sample = simulator.randomizer(config.randomize)
         drawn = jax.eval_shape(sample, jax.random.key(0))
         if not (names := _read_by(simulator, params, drawn)):
-            raise ConfigError(
-                f"{_KEY}: the function changes nothing that the env reads. Mark each field that "
-                "it draws with a 0 in in_axes, and let the env read its model at every step."
+            raise ConfigError.at(
+                _KEY,
+                "the function changes nothing that the env reads. Mark each field that "
+                "it draws with a 0 in in_axes, and let the env read its model at every step.",
             )
     result = Randomized(simulator, sample)
     result.notes = (*simulator.notes, f"Each env draws {', '.join(names)} at every reset.")
@@ -93,19 +94,22 @@ def _field(
 ) -> Callable[[jax.Array], jax.Array]:
     """Return the function that draws one field of `params`, or say why it cannot be drawn."""
     if simulator.params is None:
-        raise ConfigError(
-            f"{_KEY}.{name}: this env has no params to draw. For Brax and Playground, set "
-            f"{_KEY} to a function that randomises the model."
+        raise ConfigError.at(
+            f"{_KEY}.{name}",
+            f"this env has no params to draw. For Brax and Playground, set "
+            f"{_KEY} to a function that randomises the model.",
         )
     values = [getattr(build_in(params, {name: value}, _KEY), name) for value in given]
     if obstacle := _obstacle(simulator, params, name, values):
-        raise ConfigError(f"{_KEY}.{name}: {obstacle}")
+        raise ConfigError.at(f"{_KEY}.{name}", f"{obstacle}")
     options = np.stack(values)
     shape, whole = options.shape[1:], options.dtype.kind in "iu"
     if kind == "choice":
         return lambda key: jnp.asarray(options)[jax.random.randint(key, (), 0, len(options))]
     if options.dtype == bool:
-        raise ConfigError(f"{_KEY}.{name}: this is true or false. Use {{choice: [true, false]}}.")
+        raise ConfigError.at(
+            f"{_KEY}.{name}", "this is true or false. Use {choice: [true, false]}."
+        )
     low, high = given
     if kind == "uniform" and whole:
         return lambda key: jax.random.randint(key, shape, int(low), int(high) + 1)

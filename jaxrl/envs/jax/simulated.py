@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
+from jaxrl.core.calling import blame
 from jaxrl.core.differentiation import without_stop_gradient
 from jaxrl.core.spaces import ACTION_MASK, ActionSpace, Box, box_size, conform, mask_parts, parts_of
 from jaxrl.envs import spaces
-from jaxrl.envs.construct import blame
 from jaxrl.envs.info import lookup
 from jaxrl.envs.jax import checks
 from jaxrl.envs.jax.hidden_limits import HiddenLimit
@@ -25,7 +25,6 @@ from jaxrl.envs.jax.randomization import randomized
 from jaxrl.envs.jax.simulator import Simulator, SimulatorStep, inner_steps
 from jaxrl.envs.jax.statistics import jax_faults
 from jaxrl.envs.protocol import JaxEnv, Params, StepOutcome
-from jaxrl.envs.revisions import refuse_if_new, revision_of
 
 
 class SimulatedEnv(JaxEnv):
@@ -42,18 +41,18 @@ class SimulatedEnv(JaxEnv):
         self.simulator = simulator
         self._config = config
         self._limit = config.max_episode_steps or simulator.default_limit
-        revision, base = revision_of(config), build_in(simulator.params, config.params)
+        base = build_in(simulator.params, config.params)
         with blame("env.id", "tracing the env"):
             base = self._with_limit(base)
             self.simulator = simulator = randomized(simulator, config, base)
             declared = simulator.action_space(base)
-            action = spaces.action_space(declared, revision)
+            action = spaces.action_space(declared)
             self.bind = choose_traced(base, config.params, functools.partial(self._traces, action))
             first, self._state_types, step = _settle(simulator, self.bind, action)
             checks.check_shapes(first, step, config.log_info)
-            returned = jax.tree.map(_observed, first, step.obs) if revision > 1 else first
+            returned = jax.tree.map(_observed, first, step.obs)
             observation = spaces.as_returned(simulator.observation_space(base), returned)
-            action = spaces.within(action, spaces.bounds(declared, np), revision)
+            action = spaces.within(action, spaces.bounds(declared, np))
         if simulator.binary:
             observation = Box(observation.shape, "bool")
         self.spec = spaces.env_spec(observation, action, config)
@@ -68,8 +67,7 @@ class SimulatedEnv(JaxEnv):
         key = "env.wrappers" if self._config.wrappers else "env.id"
         with blame(key, "running the env"):
             bare = jax.eval_shape(bare_reset, jax.eval_shape(jax.random.key, 0))
-            faults = list(jax_faults(self.simulator, self.bind.base, bare, key))
-        self.warnings += refuse_if_new(self._config, *faults)
+            self.faults += tuple(jax_faults(self.simulator, self.bind.base, bare, key))
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         own, field = self.simulator.limit, self.simulator.limit_field
@@ -167,10 +165,7 @@ class SimulatedEnv(JaxEnv):
         field, limit = self.simulator.limit_field, self._limit
         if field is None or not limit or field in self._config.params:
             return params
-        if revision_of(self._config) == 1:
-            if getattr(params, field) >= limit:
-                return params
-        elif self.simulator.may_repeat:
+        if self.simulator.may_repeat:
             limit *= inner_steps(self.simulator, params)
         return build_in(replace(params, **{field: limit}), {})
 

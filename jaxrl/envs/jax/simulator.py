@@ -100,9 +100,10 @@ class Simulator(abc.ABC):
 
     def randomizer(self, name: Any) -> Callable[[jax.Array], Drawn]:
         """Return what draws one env's values from a key, if `env.randomize` names a function."""
-        raise ConfigError(
-            "env.randomize: true and functions are for Brax and Playground. Name fields of this "
-            "env's params, like {gravity: {uniform: [5, 12]}}."
+        raise ConfigError.at(
+            "env.randomize",
+            "true and functions are for Brax and Playground. Name fields of this "
+            "env's params, like {gravity: {uniform: [5, 12]}}.",
         )
 
 

@@ -17,16 +17,17 @@ import numpy as np
 from jaxrl.envs import spaces
 from jaxrl.envs.jax.dataflow import Dataflow, by_path, replaced
 from jaxrl.envs.jax.simulator import Simulator
+from jaxrl.errors import ConfigError
 
 # By the name of what is scaled in the results of a step.
 FAULTS = {
     "obs": (
-        "{key}: {culprit} scales observations by running statistics. Each copy of the env would "
+        "{culprit} scales observations by running statistics. Each copy of the env would "
         "keep its own, and evaluation and a saved policy would lack them. Remove that, and set "
         "agent.normalize_observations to true."
     ),
     "reward": (
-        "{key}: {culprit} scales rewards by running statistics, so returns would be logged and "
+        "{culprit} scales rewards by running statistics, so returns would be logged and "
         "compared in a unit that keeps changing. Remove that, and set agent.normalize_rewards "
         "(PPO) or agent.reward_scale."
     ),
@@ -43,7 +44,9 @@ def shrinks(before: Any, after: Any) -> bool:
     return any(((new > 0) & (new < old / 30)).any() for old, new in sizes)
 
 
-def jax_faults(simulator: Simulator, params: Any, bare_state: Any, key: str) -> Iterator[str]:
+def jax_faults(
+    simulator: Simulator, params: Any, bare_state: Any, key: str
+) -> Iterator[ConfigError]:
     """Yield a message for each result that a wrapper divides by a number that steps update.
 
     Args:
@@ -83,4 +86,6 @@ def jax_faults(simulator: Simulator, params: Any, bare_state: Any, key: str) -> 
 
     for result, paths in suspects.items():
         if path := next((path for path in paths if divides(path, result)), None):
-            yield FAULTS[result].format(key=key, culprit=f"the wrapper that keeps state{path}")
+            yield ConfigError.at(
+                key, FAULTS[result].format(culprit=f"the wrapper that keeps state{path}")
+            )

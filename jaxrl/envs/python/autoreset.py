@@ -39,9 +39,10 @@ class OneOfVector:
     def __init__(self, env: VectorEnv) -> None:
         if env.num_envs != 1:
             env.close()
-            raise ConfigError(
-                "env.wrappers: the wrappers make a vector env. Make it in a function that takes "
-                "num_envs, and name that in env.id."
+            raise ConfigError.at(
+                "env.wrappers",
+                "the wrappers make a vector env. Make it in a function that takes "
+                "num_envs, and name that in env.id.",
             )
         self.env = env
         self._start: Any = None  # what `reset` returns if the env has already reset itself

@@ -28,7 +28,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Contract:
-    """What an `EnvGroup` needs from the spec and the config, in a form that needs no JAX."""
+    """What a `Group` needs from the spec and the config, in a form that needs no JAX."""
 
     leaves: tuple[Leaf, ...]
     action_dtype: Any  # a dtype, or dicts and tuples of them
@@ -40,6 +40,21 @@ class Contract:
     def cast(self, actions: Any) -> Any:
         """Return actions in the dtypes of the env's space, and with its order of keys."""
         return conform(self.action_dtype, actions, lambda dtype, x: cast_action(x, dtype))
+
+    @property
+    def mask(self) -> int | None:
+        """The position of the action mask among the `leaves`, if there is one."""
+        return next((i for i, leaf in enumerate(self.leaves) if leaf.is_mask), None)
+
+    def check_mask(self, obs: list[np.ndarray], rows: Any, method: str) -> None:
+        """Refuse an action mask that allows nothing, in some rows of what `method` returned."""
+        mask = obs[self.mask or 0][rows]
+        if not np.logical_or.reduceat(mask, self.mask_starts, -1).all():
+            raise ConfigError.at(
+                "env.id",
+                f"after {method}, the action mask allows nothing. Allow at least one "
+                "action, or end the episode.",
+            )
 
 
 def as_env_error(error: BaseException) -> JaxrlError:
@@ -61,14 +76,16 @@ def reset(env: Any, seed: int | None = None, **options: Any) -> tuple[Any, dict[
     except TypeError as error:
         if "unexpected keyword argument" not in str(error) or "reset()" not in str(error):
             raise
-        raise ConfigError(
-            f"env.id: {error}. Write reset(self, *, seed=None, options=None), and return "
-            "(observation, info)."
+        raise ConfigError.at(
+            "env.id",
+            f"{error}. Write reset(self, *, seed=None, options=None), and return "
+            "(observation, info).",
         ) from None
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise ConfigError(
-            f"env.id: reset returned {described(result)} and no info. Return two values: "
-            "(observation, info), where info is a dict."
+        raise ConfigError.at(
+            "env.id",
+            f"reset returned {described(result)} and no info. Return two values: "
+            "(observation, info), where info is a dict.",
         )
     return result
 
@@ -77,9 +94,10 @@ def wrong_step(result: Any) -> ConfigError:
     """Return the error for a `step` that did not return Gymnasium's five values."""
     count = len(result) if isinstance(result, tuple | list) else 1
     found = f"{described(result[4])} as info" if count == 5 else f"{count} values"
-    return ConfigError(
-        f"env.id: step returned {found}. Return 5: (observation, reward, terminated, truncated, "
-        "info), where info is a dict."
+    return ConfigError.at(
+        "env.id",
+        f"step returned {found}. Return 5: (observation, reward, terminated, truncated, "
+        "info), where info is a dict.",
     )
 
 
@@ -95,39 +113,42 @@ def scalar(value: Any, name: str) -> float:
     """Return a step's reward or flag as a float. `name` says which it is, for the error."""
     result = number(value)
     if result is None:
-        raise ConfigError(f"env.id: step returned {described(value)} as {name}. Return a scalar.")
+        raise ConfigError.at(
+            "env.id", f"step returned {described(value)} as {name}. Return a scalar."
+        )
     return result
 
 
-def empty_mask(method: str) -> ConfigError:
-    """Return the error for an action mask that allows nothing after `method`."""
-    return ConfigError(
-        f"env.id: after {method}, the action mask allows nothing. Allow at least one action, or "
-        "end the episode."
-    )
-
-
-def read(leaf: Leaf, obs: Any, method: str, batched: bool = False) -> np.ndarray:
+def read(leaf: Leaf, obs: Any, method: str, envs: int | None = None) -> np.ndarray:
     """Take one array from the observation that `method` returned, and check its space.
 
-    If it is `batched`, it may have leading axes.
+    That of a vector env has a first axis of its number of `envs`, and is copied.
     """
+    batched = envs is not None
     try:
         for part in leaf.path:
             obs = obs[part]
     except (KeyError, IndexError, TypeError):
-        raise ConfigError(
-            f"env.id: {method} did not return {leaf}, which observation_space declares. "
-            "Make the two agree."
+        raise ConfigError.at(
+            "env.id",
+            f"{method} did not return {leaf}, which observation_space declares. "
+            "Make the two agree.",
         ) from None
     value = flat_mask(leaf, obs, batched) if leaf.is_mask else _array(obs)
     if breach := misfit(leaf.space, value, batched):
         source = "action_space" if leaf.is_mask else "observation_space"
-        raise ConfigError(
-            f"env.id: {method} returned {leaf} {breach[0]}, but {source} calls for {breach[1]}. "
-            "Make the two agree."
+        raise ConfigError.at(
+            "env.id",
+            f"{method} returned {leaf} {breach[0]}, but {source} calls for {breach[1]}. "
+            "Make the two agree.",
         )
-    return value
+    if batched and value.shape != (envs, *leaf.space.shape):
+        raise ConfigError.at(
+            "env.id",
+            f"{method} returned {leaf} of shape {value.shape}. Return one for each of the "
+            f"{envs} envs, with the shape {(envs, *leaf.space.shape)}.",
+        )
+    return value.astype(leaf.space.dtype, order="C") if batched else value
 
 
 def described(value: Any) -> str:

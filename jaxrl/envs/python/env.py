@@ -18,6 +18,7 @@ import numpy as np
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.core.actions import env_action
+from jaxrl.core.calling import FAILURES
 from jaxrl.core.spaces import (
     ACTION_MASK,
     Box,
@@ -31,19 +32,18 @@ from jaxrl.core.spaces import (
     parts_of,
 )
 from jaxrl.envs import spaces
-from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.info import keys_of, unknown_key
 from jaxrl.envs.protocol import SHAPING, EnvPool, HostEnv, Params
 from jaxrl.envs.python import contract, seeding
 from jaxrl.envs.python.contract import Contract, Leaf
-from jaxrl.envs.python.group import EnvGroup, StepArrays, close
+from jaxrl.envs.python.group import StepArrays
 from jaxrl.envs.python.layers import attribute
 from jaxrl.envs.python.limits import own_limits, shortest
 from jaxrl.envs.python.pool import Pool
 from jaxrl.envs.python.recipe import Recipe
 from jaxrl.envs.python.remote import RemoteGroups
+from jaxrl.envs.python.single_group import EnvGroup, close
 from jaxrl.envs.python.statistics import own_faults, wrapper_faults
-from jaxrl.envs.revisions import refuse_if_new, revision_of
 from jaxrl.errors import ConfigError
 
 _MASK_SOURCES = {
@@ -66,6 +66,7 @@ _ONE = np.ones(1, bool)
 class PythonEnv(HostEnv):
     """A Python env. One trial copy is built and stepped first, to find its spaces and check it."""
 
+    terms: Contract
     recipe_class: ClassVar[type[Recipe]] = Recipe
     space_prefix: ClassVar[str] = ""  # of the attributes that hold the spaces of a single env
 
@@ -73,13 +74,13 @@ class PythonEnv(HostEnv):
         """`made` is a spare, unused env from `env.id`. `choices` are fields of the recipe."""
         if config.params:
             name = next(iter(config.params))
-            raise ConfigError(
-                f"env.params.{name}: a Python env has no params. Pass it to the constructor as "
-                f"env.kwargs.{name}."
+            raise ConfigError.at(
+                f"env.params.{name}",
+                f"a Python env has no params. Pass it to the constructor as env.kwargs.{name}.",
             )
         self._config = config
         wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
-        parts = config.id, config.kwargs, wrappers, config.max_episode_steps, revision_of(config)
+        parts = config.id, config.kwargs, wrappers, config.max_episode_steps
         self.recipe = self.recipe_class(*parts, **choices)
         self._instance_bytes: int | None = None
         env, limit = self.recipe.build() if made is None else self.recipe.finish(made)
@@ -90,7 +91,7 @@ class PythonEnv(HostEnv):
             self._try_out(self.alone(env, limit))
             response = self._response(env)
             draws_globally = _global_randomness() != randomness
-            self.warnings = refuse_if_new(config, *self._statistics(env, response))
+            self.faults = self._statistics(env, response)
         except FAILURES as error:
             raise contract.as_env_error(error) from None
         finally:
@@ -98,8 +99,7 @@ class PythonEnv(HostEnv):
         if draws_globally:
             self.recipe = dataclasses.replace(self.recipe, own_randomness=True)
             self.notes += (_RANDOMNESS_NOTE,)
-        if revision_of(config) > 2:
-            self._settle_seed(seeding.Response() if draws_globally else response)
+        self._settle_seed(seeding.Response() if draws_globally else response)
 
     def time_limit(self, params: Mapping[str, float]) -> int | None:
         return self._limit
@@ -128,6 +128,9 @@ class PythonEnv(HostEnv):
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         return self._bounds
 
+    def adopt(self, spec: EnvSpec) -> None:
+        self.spec, self.terms = spec, dataclasses.replace(self.terms, leaves=_leaves(spec))
+
     def alone(self, env: Any, limit: int | None) -> Any:
         """Return a group that steps just one env, from what the recipe has built."""
         return EnvGroup([env], limit, self.terms)
@@ -153,14 +156,14 @@ class PythonEnv(HostEnv):
         # One step shows little, but a single env's generators can be seen, and it may be slow.
         return seeding.response_of(env, self._play, seeding.LONG_PLAY if self.vector_size else 1)
 
-    def _statistics(self, env: Any, response: seeding.Response) -> list[str]:
+    def _statistics(self, env: Any, response: seeding.Response) -> tuple[ConfigError, ...]:
         """List the ways in which the trial env scales its results by running statistics."""
-        faults: list[str] = []
+        faults: list[ConfigError] = []
         if self._may_spoil(env):
             faults += wrapper_faults(env, "env.wrappers" if self._config.wrappers else "env.id")
         if not (faults or response.repeats):
             faults += own_faults(env, lambda: self._play(env, 0, seeding.LONG_PLAY))
-        return list(dict.fromkeys(faults))
+        return tuple({str(fault): fault for fault in faults}.values())
 
     def _may_spoil(self, env: Any) -> bool:
         """Return whether the trial env is jaxrl's own, and may be given made-up values."""
@@ -172,7 +175,8 @@ class PythonEnv(HostEnv):
         if self.recipe.seeded:
             self.notes += (_SEED_NOTE,)
         if ignored:
-            self.seed_fault, self.warnings = seeding.IGNORED, (*self.warnings, seeding.IGNORED)
+            self.seed_fault = ConfigError.at("env.id", seeding.IGNORED)
+            self.warnings += (str(self.seed_fault),)
 
     def _own_limit(self, env: Any) -> int | None:
         return shortest(*own_limits(env))
@@ -182,14 +186,11 @@ class PythonEnv(HostEnv):
 
     def _describe(self, env: Any) -> None:
         """Set the spec, the action bounds and the source of the action mask from the trial env."""
-        revision = self.recipe.revision
         seen = _declared(env, f"{self.space_prefix}observation_space")
-        observation = spaces.observation_space(seen, revision > 1)
+        observation = spaces.observation_space(seen, wide=True)
         declared = _declared(env, f"{self.space_prefix}action_space")
-        self._bounds = (
-            spaces.inner_bounds(declared) if revision > 1 else spaces.bounds(declared, np)
-        )
-        action = spaces.within(spaces.action_space(declared, revision), self._bounds, revision)
+        self._bounds = spaces.inner_bounds(declared)
+        action = spaces.within(spaces.action_space(declared), self._bounds)
         source = None
         starts: tuple[int, ...] = ()
         if self._config.use_action_mask and (sizes := choice_sizes(action)):
@@ -200,10 +201,9 @@ class PythonEnv(HostEnv):
                 observation = {ACTION_MASK: mask, "observation": observation}
         self.spec = spaces.env_spec(observation, action, self._config)
         dtypes = map_leaves(lambda part: np.dtype(part.dtype), spaces.nested(declared))
-        if revision > 1:
-            names = tuple(dtype.name for dtype in leaves(dtypes))
-            own = names if isinstance(action, Composite) else names[0]
-            self.spec = dataclasses.replace(self.spec, action_dtype=own)
+        names = tuple(dtype.name for dtype in leaves(dtypes))
+        own = names if isinstance(action, Composite) else names[0]
+        self.spec = dataclasses.replace(self.spec, action_dtype=own)
         self.notes = (spaces.mask_note(_MASK_SOURCES[source]),) if source else ()
         self.terms = Contract(
             _leaves(self.spec),
@@ -263,8 +263,8 @@ class PythonEnv(HostEnv):
 def _declared(env: Any, name: str) -> Any:
     space = attribute(env, name)
     if space is None:
-        raise ConfigError(
-            f"env.id: the env has no {name}. Set it to a Gymnasium space in __init__."
+        raise ConfigError.at(
+            "env.id", f"the env has no {name}. Set it to a Gymnasium space in __init__."
         )
     return space
 
@@ -288,9 +288,10 @@ def _leaves(spec: EnvSpec) -> tuple[Leaf, ...]:
 
 def _check_finite(arrays: list[np.ndarray], what: str) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
-        raise ConfigError(
-            f"env.id: {what} with NaN, infinity or a number beyond float32's 3.4e38. "
-            "Return finite numbers, nearer to unit scale."
+        raise ConfigError.at(
+            "env.id",
+            f"{what} with NaN, infinity or a number beyond float32's 3.4e38. "
+            "Return finite numbers, nearer to unit scale.",
         )
 
 

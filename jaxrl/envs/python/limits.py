@@ -74,20 +74,14 @@ def own_limits(env: Any) -> list[int]:
     return [x._max_episode_steps for x in layers(env, deep=True) if isinstance(x, TimeLimit)]
 
 
-def lift_limits(env: Any, deep: bool) -> None:
-    """Turn off the env's `TimeLimit` wrappers. `deep` is as in `layers`."""
-    for layer in layers(env, deep):
-        if isinstance(layer, TimeLimit):
-            layer._max_episode_steps = sys.maxsize
-
-
 def state_limit(env: Any, limit: int) -> None:
     """Put `limit` wherever an env or a wrapper looks for it, in place of the env's own."""
-    lift_limits(env, deep=True)
     *outer, bare = layers(env, deep=True)
     if isinstance(bare, gymnasium.Env) and isinstance(bare.spec, EnvSpec | None):
         bare.spec = dataclasses.replace(bare.spec or EnvSpec("Env"), max_episode_steps=limit)
     for layer in outer:
+        if isinstance(layer, TimeLimit):
+            layer._max_episode_steps = sys.maxsize
         if type(layer) is TimeLimit:
             layer.__class__, layer._max_episode_steps = StatedLimit, limit
         if isinstance(layer, TimeAwareObservation):  # it read the limit when it was built

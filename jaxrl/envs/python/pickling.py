@@ -19,7 +19,7 @@ from gymnasium.utils import EzPickle
 from jaxrl import migrate
 from jaxrl.config import imports
 from jaxrl.config.sources import files_of, homes_of
-from jaxrl.envs.construct import FAILURES
+from jaxrl.core.calling import FAILURES
 
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 _HOLD_ONLY_DATA = {"numpy", "pandas", "gymnasium", "jax", "jaxlib", *sys.stdlib_module_names}

@@ -9,24 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.core.calling import FAILURES
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.envs.construct import FAILURES
 from jaxrl.envs.protocol import EnvPool, StepOutcome
 from jaxrl.envs.python.contract import as_env_error
+from jaxrl.envs.python.group import Group
 
 
 class Pool(EnvPool):
     """Gives a group's observations their dicts and tuples, and closes the group if an env fails."""
 
-    def __init__(self, group: Any, spec: EnvSpec, log_info: Sequence[str]) -> None:
-        """`group` has the methods of an `EnvGroup`."""
+    def __init__(self, group: Group, spec: EnvSpec, log_info: Sequence[str]) -> None:
         self._group, self._log_info = group, log_info
         structure: Any = jax.tree.structure(spec.observation)
         plain = jax.tree_util.treedef_is_leaf(structure)
         self._nest = operator.itemgetter(0) if plain else structure.unflatten
 
     def waiting(self) -> np.ndarray | None:
-        return getattr(self._group, "waiting", None)
+        return self._group.waiting
 
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))

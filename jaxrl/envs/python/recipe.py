@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import random
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -15,15 +14,8 @@ import numpy as np
 
 from jaxrl.config.names import import_module, names_file, resolve
 from jaxrl.config.values import suggestion
-from jaxrl.envs.construct import (
-    blame,
-    explain_arguments,
-    instantiate,
-    is_instance,
-    own_copy,
-    takes,
-    wrap,
-)
+from jaxrl.core.calling import Arguments, blame, own_copy
+from jaxrl.envs.construct import explain_arguments, instantiate, is_instance, takes, wrap
 from jaxrl.envs.python import limits
 from jaxrl.envs.python.autoreset import OneOfVector, is_vector
 from jaxrl.envs.python.layers import layers
@@ -38,7 +30,6 @@ class Recipe:
     """The parts of the config that build one Python env.
 
     Attributes:
-        revision: Which of jaxrl's rules for envs apply (see `envs.revisions`).
         own_randomness: Whether to wrap the env in `OwnRandomness`.
         cap: A further time limit, which the env and its wrappers are not told of.
         seeded: Whether the factory is given a `seed`. Each seeded reset then builds a new env.
@@ -48,7 +39,6 @@ class Recipe:
     kwargs: Mapping[str, Any]
     wrappers: tuple[tuple[Any, Mapping[str, Any]], ...]
     max_episode_steps: int | None
-    revision: int
     own_randomness: bool = False
     cap: int | None = None
     seeded: bool = False
@@ -77,7 +67,7 @@ class Recipe:
             with blame("env.id", "copying the env (name its class or a factory instead)"):
                 env = copy.deepcopy(target)
         else:
-            if drawn and "render_mode" in inspect.signature(target).parameters:
+            if drawn and "render_mode" in Arguments.of(target).named:
                 kwargs["render_mode"] = "rgb_array"
             env = instantiate(target, kwargs)
         if drawn:
@@ -97,11 +87,8 @@ class Recipe:
 
         Outer wrappers that only check or count steps are removed, since `EnvGroup` does their work.
         """
-        limit, shared = self.max_episode_steps, self.revision > 1
-        if limit and shared:
+        if limit := self.max_episode_steps:
             limits.state_limit(env, limit)
-        elif limit:
-            limits.lift_limits(env, deep=False)
         for name, kwargs in self.wrappers:
             env = wrap(env, resolve(name, "env.wrappers"), kwargs)
         while type(env) in limits.BOOKKEEPING:
@@ -109,7 +96,7 @@ class Recipe:
             env = env.env
         if is_vector(env):
             env = OneOfVector(env)
-        if self.max_episode_steps and shared:
+        if self.max_episode_steps:
             env = limits.enforce_limit(env, self.max_episode_steps)
         return OwnRandomness(env) if self.own_randomness else env, shortest(limit, self.cap)
 
@@ -150,12 +137,13 @@ def _registered(name: str, kwargs: Mapping[str, Any], drawn: bool) -> Any:
             return gymnasium.make(name, **{"disable_env_checker": True, **own_copy(options)})
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
             hint = suggestion(name, gymnasium.registry)
-            raise ConfigError(
-                f"env.id: Gymnasium has no env {name}.{hint} If a "
-                f"module registers it, write gymnasium:module:{name}."
+            raise ConfigError.at(
+                "env.id",
+                f"Gymnasium has no env {name}.{hint} If a "
+                f"module registers it, write gymnasium:module:{name}.",
             ) from None
         except gymnasium.error.DependencyNotInstalled as error:
-            raise ConfigError(f"env.id: {name} needs another package. {error}") from None
+            raise ConfigError.at("env.id", f"{name} needs another package. {error}") from None
         except TypeError as error:
             explain_arguments(str(error), _creator(name), kwargs, "env.kwargs")
             raise

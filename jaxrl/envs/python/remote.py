@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import signal
 import subprocess
@@ -15,14 +14,12 @@ from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
-import jax
 import numpy as np
 
 from jaxrl.config import imports
-from jaxrl.core.actions import rows_of
-from jaxrl.envs.construct import blame
+from jaxrl.core.calling import blame
 from jaxrl.envs.python.contract import Contract
-from jaxrl.envs.python.group import StepArrays
+from jaxrl.envs.python.group import Split
 from jaxrl.envs.python.recipe import Recipe
 from jaxrl.errors import EnvError, JaxrlError
 
@@ -80,45 +77,30 @@ class _Worker:
         self.process.wait()
 
 
-class RemoteGroups:
-    """Divides `count` envs among worker processes, and has the methods of one `EnvGroup`."""
+class RemoteGroups(Split):
+    """Divides `count` envs among worker processes, each of which steps an `EnvGroup`."""
 
     def __init__(self, recipe: Recipe, terms: Contract, count: int, workers: int) -> None:
-        edges = [count * index // workers for index in range(workers + 1)]
-        self._rows = [slice(*pair) for pair in itertools.pairwise(edges)]
+        sizes = np.diff([count * index // workers for index in range(workers + 1)]).tolist()
+        super().__init__(sizes)
         with blame("env.workers", "pickling the env for the workers (name it by module or file)"):
-            orders = [cloudpickle.dumps((recipe, terms, r.stop - r.start)) for r in self._rows]
+            orders = [cloudpickle.dumps((recipe, terms, size)) for size in sizes]
         self._workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _end, self._workers)
+        self._end = weakref.finalize(self, _end, self._workers)
         try:
             self._workers.extend(_Worker() for _ in orders)
-            self._call("build", [(imports.known, order) for order in orders])
+            self.call("build", [(imports.known, order) for order in orders])
         except BaseException:
             self.close()
             raise
 
-    def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
-        return _join(self._call("reset", [(seeds[rows],) for rows in self._rows]))
+    def close(self) -> None:
+        self._end()
 
-    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
-        orders = [(rows_of(actions, rows), active[rows]) for rows in self._rows]
-        return _join(self._call("step", orders))
-
-    def save(self) -> list[bytes] | None:
-        parts = self._call("save", [()] * len(self._rows))
-        return None if None in parts else list(itertools.chain(*parts))
-
-    def restore(self, saved: Sequence[bytes]) -> bool:
-        return all(self._call("restore", [(saved[rows],) for rows in self._rows]))
-
-    def _call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         for worker, own in zip(self._workers, arguments, strict=True):
             worker.send(method, own)
         return [worker.receive() for worker in self._workers]
-
-
-def _join(parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _end(workers: list[_Worker]) -> None:

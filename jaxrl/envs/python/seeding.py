@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.envs.construct import FAILURES
+from jaxrl.core.calling import FAILURES
 from jaxrl.envs.python import pickling
-from jaxrl.envs.python.group import close
 from jaxrl.envs.python.layers import held
 from jaxrl.envs.python.recipe import Recipe
+from jaxrl.envs.python.single_group import close
 
 # Resets an env with a seed, takes so many steps, and returns their observations and rewards.
 Play = Callable[[Any, int, int], Any]
@@ -25,9 +25,9 @@ LONG_PLAY = 32  # steps
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 IGNORED = (
-    "env.id: the env is random, but plays the same whatever seed it is given, so several seeds and "
-    "the evaluation would all see the same episodes. Seed its randomness in reset(seed=...), or "
-    "let its factory take a `seed` and leave that out of env.kwargs."
+    "the env is random, but plays the same whatever seed it is given, so several seeds and the "
+    "evaluation would all see the same episodes. Seed its randomness in reset(seed=...), or let "
+    "its factory take a `seed` and leave that out of env.kwargs."
 )
 
 

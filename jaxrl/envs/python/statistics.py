@@ -15,17 +15,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.envs.construct import FAILURES
+from jaxrl.core.calling import FAILURES
 from jaxrl.envs.jax.statistics import FAULTS, LARGE, SPREAD, shrinks
-from jaxrl.envs.python.group import close
 from jaxrl.envs.python.layers import attribute, held, is_wrapped, layers
+from jaxrl.envs.python.single_group import close
+from jaxrl.errors import ConfigError
 
 _STEPS = 16  # of each episode beneath the wrappers
 _MOST_CALLS = 100 * _STEPS  # a wrapper may step until something happens that never will
 _LOUD = 1e6
 
 
-def wrapper_faults(env: Any, key: str) -> Iterator[str]:
+def wrapper_faults(env: Any, key: str) -> Iterator[ConfigError]:
     """Yield a message for each result that the wrappers scale. The env is unfit for use afterwards.
 
     `key` is the config key that names the wrappers.
@@ -35,7 +36,7 @@ def wrapper_faults(env: Any, key: str) -> Iterator[str]:
         with contextlib.suppress(*FAILURES):  # a wrapper need not accept made-up values
             if is_wrapped(env) and _remembers(env, bare, result):
                 names = [type(x).__name__ for x in outer if "jaxrl." not in type(x).__module__]
-                yield fault.format(key=key, culprit=" or ".join(names))
+                yield ConfigError.at(key, fault.format(culprit=" or ".join(names)))
     own = getattr(bare, "__dict__", {})
     if isinstance(own.get("envs"), list):
         yield from wrapper_faults(own["envs"][0], "env.id")
@@ -105,7 +106,7 @@ def _raised(leaf: Any, size: float) -> Any:
     return leaf
 
 
-def own_faults(env: Any, replay: Callable[[], dict[str, Any]]) -> Iterator[str]:
+def own_faults(env: Any, replay: Callable[[], dict[str, Any]]) -> Iterator[ConfigError]:
     """Yield a message for each result that the env divides by a number that outlasts its episodes.
 
     `replay` plays a few steps from one seed, and returns their observations and rewards.
@@ -126,7 +127,9 @@ def own_faults(env: Any, replay: Callable[[], dict[str, Any]]) -> Iterator[str]:
                 own[name] = value
             for result, fault in FAULTS.items():
                 if shrinks(*(each[result] for each in results)):
-                    yield fault.format(key="env.id", culprit=f"the env, with its {name},")
+                    yield ConfigError.at(
+                        "env.id", fault.format(culprit=f"the env, with its {name},")
+                    )
 
 
 def _is_real(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reading what a vector env returns, with a clear error wherever it breaks Gymnasium's API.
+"""Reading what only a vector env returns. `contract` has all that it shares with a single one.
 
 `N` is the number of envs in the vector env.
 """
@@ -26,18 +26,20 @@ def reset_mode(env: Any) -> AutoresetMode:
     try:
         return AutoresetMode(mode)
     except ValueError:
-        raise ConfigError(
-            "env.id: this vector env does not say when it resets. Set its "
+        raise ConfigError.at(
+            "env.id",
+            "this vector env does not say when it resets. Set its "
             'metadata["autoreset_mode"] to NEXT_STEP, SAME_STEP or DISABLED of '
-            "gymnasium.vector.AutoresetMode."
+            "gymnasium.vector.AutoresetMode.",
         ) from None
 
 
 def wrong_mode(mode: AutoresetMode) -> ConfigError:
     """Return the error for a vector env that gives `final_obs` in a mode that has none."""
-    return ConfigError(
-        f"env.id: this vector env's autoreset_mode is {mode.name}, but it gives "
-        'info["final_obs"], so it resets within the step. Declare SAME_STEP.'
+    return ConfigError.at(
+        "env.id",
+        f"this vector env's autoreset_mode is {mode.name}, but it gives "
+        'info["final_obs"], so it resets within the step. Declare SAME_STEP.',
     )
 
 
@@ -55,23 +57,13 @@ def step(result: Any, size: int) -> tuple[Any, np.ndarray, np.ndarray, np.ndarra
     columns = [np.asarray(x) for x in result[1:4]]
     for name, x in zip(("reward", "terminated", "truncated"), columns, strict=True):
         if x.shape != (size,) or x.dtype.kind not in "biuf":
-            raise ConfigError(
-                f"env.id: step returned {contract.described(x)} as {name}. Return one number for "
-                f"each of the {size} envs."
+            raise ConfigError.at(
+                "env.id",
+                f"step returned {contract.described(x)} as {name}. Return one number for "
+                f"each of the {size} envs.",
             )
     reward, terminated, truncated = columns
     return result[0], reward.astype(np.float32), terminated != 0, truncated != 0, result[4]
-
-
-def read(leaf: Leaf, obs: Any, size: int, method: str) -> np.ndarray:
-    """Copy one array `[N, ...]` from the observations that `method` returned, and check it."""
-    value = contract.read(leaf, obs, method, batched=True)
-    if value.shape != (size, *leaf.space.shape):
-        raise ConfigError(
-            f"env.id: {method} returned {leaf} of shape {value.shape}. Return one for each of the "
-            f"{size} envs, with the shape {(size, *leaf.space.shape)}."
-        )
-    return value.astype(leaf.space.dtype, order="C")
 
 
 def final_observations(
@@ -80,9 +72,10 @@ def final_observations(
     """Return `obs` with the last observation of each episode that is `over`, under `SAME_STEP`."""
     final = info.get("final_obs")
     if final is None:
-        raise ConfigError(
-            "env.id: this vector env's autoreset_mode is SAME_STEP, but an episode ended without "
-            'info["final_obs"]. Put the last observations there, or declare the mode that it has.'
+        raise ConfigError.at(
+            "env.id",
+            "this vector env's autoreset_mode is SAME_STEP, but an episode ended without "
+            'info["final_obs"]. Put the last observations there, or declare the mode that it has.',
         )
     # Gymnasium's classes give an observation or None for each env, and others give a whole batch.
     by_env = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
@@ -95,7 +88,7 @@ def final_observations(
         elif by_env:
             rows[over] = [contract.read(own, final[i], "step") for i in over.nonzero()[0]]
         else:
-            rows[over] = read(own, final, len(rows), "step")[over]
+            rows[over] = contract.read(own, final, "step", len(rows))[over]
     return result
 
 

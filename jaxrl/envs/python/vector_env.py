@@ -15,16 +15,17 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
-from jaxrl.envs.construct import instantiate, is_instance, label, takes, wrap
+from jaxrl.core.calling import label
+from jaxrl.envs.construct import instantiate, is_instance, takes, wrap
 from jaxrl.envs.protocol import EnvPool
 from jaxrl.envs.python import pickling, vector_contract
 from jaxrl.envs.python.autoreset import is_vector
 from jaxrl.envs.python.env import PythonEnv
-from jaxrl.envs.python.group import close
 from jaxrl.envs.python.layers import attribute, layers
 from jaxrl.envs.python.limits import shortest
 from jaxrl.envs.python.pool import Pool
 from jaxrl.envs.python.recipe import OwnRandomness, Recipe
+from jaxrl.envs.python.single_group import close
 from jaxrl.envs.python.vector_group import (
     VectorGroup,
     VectorGroups,
@@ -45,11 +46,12 @@ def check_size(factory: Any, env: Any, count: int) -> None:
     """Refuse a vector env that does not hold as many envs as its factory was asked for."""
     if env.num_envs != count:
         close(env)
-        raise ConfigError(
-            f"env.id: {label(factory)} does not make as many envs as it is asked for: it made "
+        raise ConfigError.at(
+            "env.id",
+            f"{label(factory)} does not make as many envs as it is asked for: it made "
             f"{env.num_envs} when jaxrl tried it with {count}. jaxrl asks for collect.num_envs to "
             "train on, and for other numbers to try the env and to evaluate. Pass its num_envs on, "
-            "or fix the size with env.kwargs.num_envs."
+            "or fix the size with env.kwargs.num_envs.",
         )
 
 
@@ -88,9 +90,10 @@ class VectorRecipe(Recipe):
             wrapper = resolve(name, "env.wrappers")
             if inspect.isclass(wrapper) and hasattr(wrapper, "get_wrapper_attr"):
                 close(env)
-                raise ConfigError(
-                    f"env.wrappers: {label(wrapper)} wraps a single env, and this is a vector env. "
-                    "Use a wrapper from gymnasium.wrappers.vector."
+                raise ConfigError.at(
+                    "env.wrappers",
+                    f"{label(wrapper)} wraps a single env, and this is a vector env. "
+                    "Use a wrapper from gymnasium.wrappers.vector.",
                 )
             env = wrap(env, wrapper, kwargs)
         return env
@@ -104,9 +107,10 @@ class _Lent(VectorWrapper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         if self._in_use.setdefault(id(env), self) is not self:
-            raise ConfigError(
-                "env.id: this vector env cannot be copied, and the run needs a second one. Name a "
-                "function that takes num_envs and returns a new vector env."
+            raise ConfigError.at(
+                "env.id",
+                "this vector env cannot be copied, and the run needs a second one. Name a "
+                "function that takes num_envs and returns a new vector env.",
             )
 
     def close(self, **_: Any) -> None:
@@ -140,8 +144,8 @@ class VectorPythonEnv(PythonEnv):
                 env, limit = self.recipe.build(count=used)
                 on_failure.callback(close, env)
                 rebuild = functools.partial(self._rebuilt, used) if self.recipe.seeded else None
-                groups.append(VectorGroup(env, limit, self.terms, used, rebuild))
-            pool = Pool(VectorGroups(groups, self.recipe.files()), self.spec, self.terms.log_info)
+                groups.append(VectorGroup(env, limit, self.terms, used, rebuild, self.recipe.files))
+            pool = Pool(VectorGroups(groups), self.spec, self.terms.log_info)
             on_failure.pop_all()
         return pool
 
@@ -167,14 +171,16 @@ class VectorPythonEnv(PythonEnv):
     def _describe(self, env: Any) -> None:
         resets_some, limit = can_reset_some(env), self._config.max_episode_steps
         if limit and not resets_some:
-            raise ConfigError(
-                "env.max_episode_steps: jaxrl cannot reset one env of this vector env. Set the "
-                "limit in the env itself, through env.kwargs."
+            raise ConfigError.at(
+                "env.max_episode_steps",
+                "jaxrl cannot reset one env of this vector env. Set the "
+                "limit in the env itself, through env.kwargs.",
             )
         if limit and limit > (own := self._own_limit(env) or limit):
-            raise ConfigError(
-                f"env.max_episode_steps: the vector env ends its episodes after {own:,} steps, and "
-                "jaxrl can only shorten that. Set the limit in the env itself, through env.kwargs."
+            raise ConfigError.at(
+                "env.max_episode_steps",
+                f"the vector env ends its episodes after {own:,} steps, and "
+                "jaxrl can only shorten that. Set the limit in the env itself, through env.kwargs.",
             )
         self.vector_size = 1 if self.recipe.sized else attribute(env, "num_envs")
         mode = vector_contract.reset_mode(env)
@@ -202,7 +208,8 @@ def refuse_other_batches(env: Any) -> None:
     """Refuse a batch of envs from another library, which would be read as a single env."""
     if not is_vector(env) and any(hasattr(layer, "step_wait") for layer in layers(env)):
         close(env)
-        raise ConfigError(
-            f"env.id: {label(env)} holds several envs, but is not a gymnasium.vector.VectorEnv. "
-            "Name the single env, or a factory of a Gymnasium vector env."
+        raise ConfigError.at(
+            "env.id",
+            f"{label(env)} holds several envs, but is not a gymnasium.vector.VectorEnv. "
+            "Name the single env, or a factory of a Gymnasium vector env.",
         )

@@ -11,7 +11,6 @@ Nor can each be reset at will. Under `AutoresetMode.NEXT_STEP`, an env whose epi
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -21,12 +20,12 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxrl.core.actions import rows_of
 from jaxrl.core.spaces import ACTION_MASK, Box, Space, conform, leaves, map_leaves
 from jaxrl.envs.python import contract, pickling, vector_contract
 from jaxrl.envs.python.contract import Contract
-from jaxrl.envs.python.group import StepArrays, close
+from jaxrl.envs.python.group import Group, Split, StepArrays, joined
 from jaxrl.envs.python.layers import attribute, is_wrapped, layers
+from jaxrl.envs.python.single_group import close
 from jaxrl.errors import ConfigError
 
 
@@ -39,8 +38,8 @@ def can_reset_some(env: Any) -> bool:
     return own or vector_contract.reset_mode(env) is AutoresetMode.DISABLED
 
 
-class VectorGroup:
-    """Steps one vector env. It has the methods of an `EnvGroup` of its first `count` envs.
+class VectorGroup(Group):
+    """Steps the first `count` envs of one vector env.
 
     Args:
         env: The vector env, with its wrappers.
@@ -48,6 +47,7 @@ class VectorGroup:
         terms: What the env must return.
         count: How many of its envs are used.
         rebuild: Makes the env anew from a seed, if its factory takes one.
+        files: Gives the modules that the config names by path, as `pickling.loads` takes them.
     """
 
     def __init__(
@@ -57,12 +57,13 @@ class VectorGroup:
         terms: Contract,
         count: int = 1,
         rebuild: Callable[[int], Any] | None = None,
+        files: Callable[[], Sequence[ModuleType]] = tuple,
     ) -> None:
-        self._rebuild = rebuild
+        self._rebuild, self._files = rebuild, files
         self._env, self._limit, self._terms, self.count = env, limit, terms, count
         self._mode, self._resets_some = vector_contract.reset_mode(env), can_reset_some(env)
         self._size: int = attribute(env, "num_envs")
-        self._mask = next((i for i, leaf in enumerate(terms.leaves) if leaf.is_mask), None)
+        self._mask = terms.mask
         self._spare = vector_contract.some_actions(
             attribute(env, "single_action_space"), self._size
         )
@@ -70,7 +71,6 @@ class VectorGroup:
 
     @property
     def waiting(self) -> np.ndarray:
-        """The envs whose next step gives no transition."""
         return self._waiting[: self.count]
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
@@ -111,7 +111,8 @@ class VectorGroup:
         self._steps = self._steps + 1
         ended = valid & (over | (self._steps >= self._limit) if self._limit else over)
         self._begin_episodes(over, ended, active)
-        self._check_mask(active & ~self._waiting)
+        if self._mask is not None:
+            self._terms.check_mask(self._obs, active & ~self._waiting, "step")
         terminated = ended & (terminated | self._terms.time_limit_is_terminal)
         next_obs = _chosen(valid, next_obs, self._shown)
         self._shown = _chosen(active, self._obs, self._shown)
@@ -126,13 +127,13 @@ class VectorGroup:
         data = None if self._adrift[: self.count].any() else pickling.dumps(state)
         return None if data is None else [data, *[b""] * (self.count - 1)]
 
-    def restore(self, saved: Sequence[bytes], files: Sequence[ModuleType]) -> bool:
-        """`files` are as in `pickling.loads`."""
-        state = pickling.loads(saved[0], files)
-        if state is not None:
-            close(self._env)
-            vars(self).update(state)
-        return state is not None
+    def restore(self, saved: Sequence[bytes]) -> bool:
+        state = pickling.loads(saved[0], self._files())
+        if state is None or len(state["_steps"]) != self._size:
+            return False
+        close(self._env)
+        vars(self).update(state)
+        return True
 
     def close(self) -> None:
         close(self._env)
@@ -165,13 +166,7 @@ class VectorGroup:
             leaf = self._terms.leaves[self._mask]
             mask = vector_contract.masks(self._env, info, self._terms.mask_source, leaf, self._size)
             obs = {"observation": obs, ACTION_MASK: mask}
-        return [vector_contract.read(leaf, obs, self._size, method) for leaf in self._terms.leaves]
-
-    def _check_mask(self, rows: np.ndarray) -> None:
-        if self._mask is not None:
-            allowed = np.logical_or.reduceat(self._obs[self._mask], self._terms.mask_starts, 1)
-            if not allowed[rows].all():
-                raise contract.empty_mask("step")
+        return [contract.read(leaf, obs, method, self._size) for leaf in self._terms.leaves]
 
     def _with_spares(self, actions: Any, valid: np.ndarray) -> Any:
         """The actions as the env takes them, with an allowed one for each env that has none."""
@@ -214,41 +209,24 @@ def _chosen(rows: np.ndarray, new: list[np.ndarray], old: list[np.ndarray]) -> l
     return [np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs]
 
 
-class VectorGroups:
-    """Several vector envs, with the methods of one `EnvGroup`. No member shares one with another.
+class VectorGroups(Split):
+    """Several vector envs as one group. No member shares one with another."""
 
-    `files` are the modules that the config names by path.
-    """
-
-    def __init__(self, groups: Sequence[VectorGroup], files: Sequence[ModuleType]) -> None:
-        edges = itertools.accumulate((group.count for group in groups), initial=0)
-        rows = itertools.starmap(slice, itertools.pairwise(edges))
-        self._groups, self._files = dict(zip(groups, rows, strict=True)), files
+    def __init__(self, groups: Sequence[VectorGroup]) -> None:
+        super().__init__(group.count for group in groups)
+        self._groups = list(groups)
 
     @property
     def waiting(self) -> np.ndarray:
-        return _join([group.waiting for group in self._groups])
+        return joined([group.waiting for group in self._groups])
 
-    def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
-        return _join([group.reset(seeds[rows]) for group, rows in self._groups.items()])
-
-    def step(self, actions: Any, active: np.ndarray) -> StepArrays:
-        return _join([g.step(rows_of(actions, at), active[at]) for g, at in self._groups.items()])
-
-    def save(self) -> list[bytes] | None:
-        parts: list[Any] = [group.save() for group in self._groups]
-        return None if None in parts else list(itertools.chain(*parts))
-
-    def restore(self, saved: Sequence[bytes]) -> bool:
-        return all(group.restore(saved[rows], self._files) for group, rows in self._groups.items())
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        pairs = zip(self._groups, arguments, strict=True)
+        return [getattr(group, method)(*own) for group, own in pairs]
 
     def close(self) -> None:
         while self._groups:
-            self._groups.popitem()[0].close()
-
-
-def _join(parts: list[Any]) -> Any:
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+            self._groups.pop().close()
 
 
 def check_partial_reset(env: Any) -> None:
@@ -262,7 +240,8 @@ def check_partial_reset(env: Any) -> None:
     after, _ = contract.reset(bare, options={"reset_mask": np.arange(bare.num_envs) == 0})
     pairs = zip(before, jax.tree.leaves(after), strict=True)
     if not all(np.array_equal(old[1:], new[1:]) for old, new in pairs):
-        raise ConfigError(
-            "env.id: this vector env's autoreset_mode is DISABLED, but its reset changed envs "
-            'outside options["reset_mask"]. Reset only the marked envs, or use SAME_STEP.'
+        raise ConfigError.at(
+            "env.id",
+            "this vector env's autoreset_mode is DISABLED, but its reset changed envs "
+            'outside options["reset_mask"]. Reset only the marked envs, or use SAME_STEP.',
         )

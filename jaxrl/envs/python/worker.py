@@ -37,9 +37,9 @@ def _answer(connection: Connection) -> None:
     import pickle
 
     from jaxrl.config import imports
-    from jaxrl.envs.construct import FAILURES
+    from jaxrl.core.calling import FAILURES
     from jaxrl.envs.python.contract import as_env_error
-    from jaxrl.envs.python.group import EnvGroup
+    from jaxrl.envs.python.single_group import EnvGroup
 
     group = None
     try:

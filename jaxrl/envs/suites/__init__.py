@@ -12,7 +12,8 @@ from typing import Any
 from jaxrl.config.names import resolve
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
-from jaxrl.envs.construct import blame, wrap
+from jaxrl.core.calling import blame
+from jaxrl.envs.construct import wrap
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 
@@ -23,9 +24,10 @@ MODULES = {"atari": "ale_py", "playground": "mujoco_playground"}  # where the tw
 def make(suite: str, name: str, config: EnvConfig) -> JaxEnv | HostEnv:
     """Import a suite and build its env `name`, or say how to install the suite."""
     if importlib.util.find_spec(MODULES.get(suite, suite)) is None:
-        raise ConfigError(
-            f"env.id: {suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
-            f'pip install ".[{suite}]"'
+        raise ConfigError.at(
+            "env.id",
+            f"{suite}:{name} needs the {suite} extra. In a clone of jaxrl, run: "
+            f'pip install ".[{suite}]"',
         )
     with contextlib.redirect_stdout(sys.stderr):  # they print as they load; stdout is for results
         with blame("env.id", f"importing {suite}"):
@@ -37,9 +39,9 @@ def check_name(suite: str, name: str, known: Iterable[str]) -> None:
     """Raise a `ConfigError` that lists the suite's envs, unless `name` is one of them."""
     known = sorted(known)
     if name not in known:
-        raise ConfigError(
-            f"env.id: {suite} has no env {name}.{suggestion(name, known)} "
-            f"It has {', '.join(known)}."
+        raise ConfigError.at(
+            "env.id",
+            f"{suite} has no env {name}.{suggestion(name, known)} It has {', '.join(known)}.",
         )
 
 

@@ -18,8 +18,8 @@ from gymnasium.vector import AutoresetMode, VectorWrapper, utils
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core.calling import blame
 from jaxrl.envs import suites
-from jaxrl.envs.construct import blame
 from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED
 from jaxrl.envs.python.seeding import Response
 from jaxrl.envs.python.vector_env import VectorPythonEnv, VectorRecipe
@@ -70,17 +70,18 @@ def make(name: str, config: EnvConfig) -> AtariEnv:
 
 def _check_argument(key: str, value: Any) -> None:
     if key in _TAKEN:
-        raise ConfigError(f"env.kwargs.{key}: jaxrl sets this itself. {_TAKEN[key]}.")
+        raise ConfigError.at(f"env.kwargs.{key}", f"jaxrl sets this itself. {_TAKEN[key]}.")
     if key not in _DEFAULTS:
-        raise ConfigError(
-            f"env.kwargs.{key}: Atari has no such argument.{suggestion(key, _DEFAULTS)} It takes "
-            f"{', '.join(_DEFAULTS)}."
+        raise ConfigError.at(
+            f"env.kwargs.{key}",
+            f"Atari has no such argument.{suggestion(key, _DEFAULTS)} It takes "
+            f"{', '.join(_DEFAULTS)}.",
         )
     kind, (low, high) = type(_DEFAULTS[key]), _RANGES.get(key, (-np.inf, np.inf))
     if type(value) not in ((int, float) if kind is float else (kind,)) or not low <= value <= high:
         number = f"a {'whole ' * (kind is int)}number from {low:,} to {high:,}"
         wanted = "true or false" if kind is bool else number
-        raise ConfigError(f"env.kwargs.{key}: {value!r} will not do. Write {wanted}.")
+        raise ConfigError.at(f"env.kwargs.{key}", f"{value!r} will not do. Write {wanted}.")
 
 
 class _Frames(VectorWrapper):

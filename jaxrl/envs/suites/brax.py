@@ -20,8 +20,9 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     except ConfigError as error:
         if "MjModel' object has no attribute" not in str(error):
             raise
-        raise ConfigError(
-            f"env.id: Brax's own physics cannot load {name} with MuJoCo {mujoco.__version__}. Set "
+        raise ConfigError.at(
+            "env.id",
+            f"Brax's own physics cannot load {name} with MuJoCo {mujoco.__version__}. Set "
             "env.kwargs.backend to mjx, or install an older MuJoCo. In a clone of jaxrl, run: "
-            'pip install ".[brax]"'
+            'pip install ".[brax]"',
         ) from None

@@ -17,7 +17,6 @@ from jaxrl.core.spaces import ACTION_MASK, Box, SpaceTree
 from jaxrl.envs.construct import call
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Simulator, SimulatorStep
-from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.spaces import plain, stored_dtype
 from jaxrl.envs.suites import check_name, wrapped
 
@@ -29,8 +28,7 @@ class Jumanji(Simulator):
         if self.default_limit:
             limit = config.max_episode_steps or self.default_limit
             # A wrapper may take several of the env's steps in one.
-            only_lengthen = config.wrappers or revision_of(config) == 1
-            env.time_limit = max(self.default_limit if only_lengthen else 0, limit + 1)
+            env.time_limit = max(self.default_limit if config.wrappers else 0, limit + 1)
         self.env = wrapped(env, config)
         self._example = plain(jax.eval_shape(self.env.reset, jax.random.key(0))[1].observation)
         self._spec = self.env.action_spec

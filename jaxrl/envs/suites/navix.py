@@ -12,11 +12,11 @@ from navix.rendering.cache import RenderingCache
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core.calling import blame
 from jaxrl.core.spaces import Box, SpaceTree
-from jaxrl.envs.construct import blame, call
+from jaxrl.envs.construct import call
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Simulator, SimulatorStep, inner_steps
-from jaxrl.envs.revisions import revision_of
 from jaxrl.envs.suites import check_name, wrapped
 from jaxrl.errors import ConfigError
 
@@ -71,16 +71,14 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     kwargs = dict(config.kwargs)
     if isinstance(view := kwargs.get("observation_fn"), str):
         if view not in _VIEWS:
-            raise ConfigError(
-                f"env.kwargs.observation_fn: Navix has no view {view}.{suggestion(view, _VIEWS)} "
-                f"It has {', '.join(_VIEWS)}."
+            raise ConfigError.at(
+                "env.kwargs.observation_fn",
+                f"Navix has no view {view}.{suggestion(view, _VIEWS)} It has {', '.join(_VIEWS)}.",
             )
         kwargs["observation_fn"] = _VIEWS[view]
     env = call(navix.registry()[name], kwargs, "env.id", "env.kwargs")
     limit = config.max_episode_steps
-    if limit and revision_of(config) == 1:
-        limit = max(limit, env.max_steps)
-    elif limit and config.wrappers:
+    if limit and config.wrappers:
         with blame("env.wrappers", "tracing the env"):
             limit *= inner_steps(Navix(env, config, env.max_steps), None)
     return SimulatedEnv(Navix(env, config, limit or env.max_steps), config)

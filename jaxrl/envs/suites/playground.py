@@ -11,10 +11,9 @@ from mujoco_playground._src.mjx_env import MENAGERIE_PATH
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import shown, suggestion
-from jaxrl.envs.construct import blame
+from jaxrl.core.calling import blame
 from jaxrl.envs.jax.brax_env import adapt
 from jaxrl.envs.jax.simulated import SimulatedEnv
-from jaxrl.envs.revisions import refuse_if_new
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
 
@@ -24,11 +23,12 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     with_robots = (*locomotion.ALL_ENVS, *manipulation.ALL_ENVS)
     check_name("playground", name, (*dm_control_suite.ALL_ENVS, *with_robots))
     if name in with_robots and not MENAGERIE_PATH.exists():
-        raise ConfigError(
-            f"env.id: playground:{name} needs the robot models of MuJoCo Menagerie, which are a "
+        raise ConfigError.at(
+            "env.id",
+            f"playground:{name} needs the robot models of MuJoCo Menagerie, which are a "
             "download that jaxrl does not start. With git and a network connection, run this "
             'once: python -c "from mujoco_playground._src import mjx_env; '
-            f'mjx_env.ensure_menagerie_exists()". Or put a copy at {MENAGERIE_PATH}.'
+            f'mjx_env.ensure_menagerie_exists()". Or put a copy at {MENAGERIE_PATH}.',
         )
     settings = registry.get_default_config(name)
     settings.impl = "jax"
@@ -45,17 +45,19 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     except ConfigError as error:
         if "unexpected keyword argument 'a_max'" not in str(error):
             raise
-        raise ConfigError(
-            f"env.id: playground:{name} calls jax.numpy.clip with a_max, which JAX has dropped. "
+        raise ConfigError.at(
+            "env.id",
+            f"playground:{name} calls jax.numpy.clip with a_max, which JAX has dropped. "
             "Upgrade Playground, or subclass the task, write max in place of a_max, and name your "
-            "class in env.id."
+            "class in env.id.",
         ) from None
     if (meant := settings.get("action_repeat", 1)) not in (1, config.action_repeat):
-        env.warnings += refuse_if_new(
-            config,
-            f"env.action_repeat: the config of {name} has action_repeat {meant}, which is for the "
+        fault = ConfigError.at(
+            "env.action_repeat",
+            f"the config of {name} has action_repeat {meant}, which is for the "
             f"trainer to apply. Set this to {meant}, or else env.kwargs.action_repeat to 1.",
         )
+        env.faults += (fault,)
     return env
 
 
@@ -65,9 +67,10 @@ def _change(settings: ConfigDict, changes: Mapping[str, Any], key: str) -> None:
         name, dot, rest = str(name).partition(".")
         value = {rest: value} if dot else value
         if name not in settings:
-            raise ConfigError(
-                f"{key}.{name}: the task's config has no such key.{suggestion(name, settings)} "
-                f"It has {', '.join(settings)}."
+            raise ConfigError.at(
+                f"{key}.{name}",
+                f"the task's config has no such key.{suggestion(name, settings)} "
+                f"It has {', '.join(settings)}.",
             )
         if isinstance(settings[name], ConfigDict) and isinstance(value, Mapping):
             _change(settings[name], value, f"{key}.{name}")
@@ -75,6 +78,7 @@ def _change(settings: ConfigDict, changes: Mapping[str, Any], key: str) -> None:
         try:
             settings[name] = value
         except TypeError:
-            raise ConfigError(
-                f"{key}.{name}: expected a value like {shown(settings[name])}, got {shown(value)}."
+            raise ConfigError.at(
+                f"{key}.{name}",
+                f"expected a value like {shown(settings[name])}, got {shown(value)}.",
             ) from None

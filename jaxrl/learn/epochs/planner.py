@@ -30,7 +30,7 @@ _MOST_SCHEDULED_ITERATIONS = 10**7
 
 
 class EpochPlanner(Planner):
-    has_target_networks, trains_on_rollouts, members_take_turns = False, True, True
+    has_target_networks, members_take_turns = False, True
 
     @property
     def keys(self) -> EpochConfig:
@@ -53,10 +53,10 @@ class EpochPlanner(Planner):
             standardized = tuple(agent.standardized())
         if agent.steer_rate and agent.steer_rate[0] in self.config.settings:
             step = dataclasses.replace(step, steering=Steering(*agent.steer_rate))
-        epochs = backend.make_epochs(
+        epochs = backend.stages.epochs(
             step, self.split, backend.fixed_epochs, ragged, standardized, agent.early_stop
         )
-        return EpochRegime(agent, epochs, backend.valuation, tuple(diagnostics))
+        return EpochRegime(agent, epochs, backend.stages.values, tuple(diagnostics))
 
     @property
     def example_steps(self) -> int:
@@ -112,9 +112,6 @@ class EpochPlanner(Planner):
     def fixed_epochs(self) -> int | None:
         epochs, varies = self.keys.epochs, self.may_stop_early or self._epochs_are_searched
         return epochs if isinstance(epochs, int) and not varies else None
-
-    def trial_settings(self) -> dict[str, float]:
-        return {self._limit_key: math.inf} if self._limit_key else {}
 
     def training_counts(
         self, counts: PlannedCounts, done: PlannedCounts | None = None

@@ -11,17 +11,19 @@ from jax import Array
 
 from jaxrl.core import normalization, returns
 from jaxrl.core.reductions import tally
-from jaxrl.core.types import Learner, Report, Rollout, Settings, Weights
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weights
 from jaxrl.learn.agent import EpochAgent
 from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors, RolloutContext, Sample
 from jaxrl.learn.epochs.descent import Epochs
 from jaxrl.learn.epochs.values import Valuation
-from jaxrl.learn.updates import AGENT_KEYS, GradientStep
+from jaxrl.learn.regime import Regime
+from jaxrl.learn.updates import AGENT_KEYS, GradientStep, StepSums
 
 
 @dataclasses.dataclass(frozen=True)
-class EpochRegime:
+class EpochRegime(Regime):
+    """All that is `due` in an iteration is its random key."""
+
     agent: EpochAgent
     epochs: Epochs
     valuation: Valuation
@@ -32,45 +34,54 @@ class EpochRegime:
         return self.epochs.step
 
     @property
-    def actor(self) -> NetworkActor:
-        return self.step.actor
+    def undoes_faults(self) -> bool:
+        return self.epochs.undoes_faults
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return (*self.epochs.metrics, *self.diagnostics)
-
-    def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
-        return self.step.init(key, weights, settings)
 
     def init_memory(self, rollout: Rollout) -> Array | None:
         """Each env's discounted return so far, by whose spread rewards are normalised."""
         normalizes = self.agent.config.normalize_rewards
         return jnp.zeros(rollout.valid.shape[1]) if normalizes else None
 
-    def learn(
+    def plan(
+        self, keys: Array, learner: Learner, memory: Array | None, rollout: Rollout, steps: Array
+    ) -> Array:
+        return keys
+
+    def train(
         self,
-        key: Array,
+        due: Array,
+        active: Array,
         learner: Learner,
         memory: Array | None,
         rollout: Rollout,
         settings: Settings,
+        share: Array | float,
         record: int = 0,
-        share: Array | float = 1.0,
-    ) -> tuple[Learner, Array | None, Report]:
+    ) -> tuple[Learner, Array | None, StepSums, Minibatch | None]:
         weights, shards = learner.weights, self.step.shards
         if self.agent.observe_first:
             weights = self.actor.observe(weights, rollout, shards)
         weights, memory, reward = self.scale_rewards(weights, memory, rollout, settings)
-        batch, targets = self.targets(key, weights, rollout._replace(reward=reward), settings)
+        batch, targets = self.targets(due, weights, rollout._replace(reward=reward), settings)
         samples = self.step.samples(targets, rollout.obs)
         learner, report = self.epochs.run(
-            key, learner._replace(weights=weights), rollout, samples, settings, record, share
+            due, learner._replace(weights=weights), rollout, samples, settings, record, share
         )
         for name, value in self.agent.diagnostics(batch, Sample(targets)).items():
             report.metrics[name] = tally(value, ~jnp.isnan(value))
         if not self.agent.observe_first:
             learner = learner._replace(weights=self.actor.observe(learner.weights, rollout, shards))
-        return learner, memory, report
+        rows = jnp.stack([report.metrics[name] for name in self.metrics])
+        sums = StepSums(report.gradient_steps, report.samples_trained, rows)
+        return learner, memory, sums, report.minibatches
+
+    def report(self, due: Array, sums: StepSums) -> Report:
+        metrics = dict(zip(self.metrics, sums.terms, strict=True))
+        return Report(sums.steps, sums.samples, jnp.int32(0), metrics)
 
     def scale_rewards(
         self, weights: Weights, so_far: Array | None, rollout: Rollout, settings: Settings

@@ -12,7 +12,7 @@ from jax import Array
 from jaxrl.core import returns
 from jaxrl.core.control import scan
 from jaxrl.core.types import Outputs, Rollout, Weights
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.learn.actor import Actor
 
 _FULL_BATCH = 64  # envs that keep a CPU busy; more rows at once only fall out of its cache
 _FULL_STEP = 2**17  # elements of observations that do the same, as a few images have
@@ -30,7 +30,7 @@ def has_own_successor(rollout: Rollout) -> Array:
     return rollout.valid & ~rollout.terminated & (rollout.truncated | last)
 
 
-def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> Values:
+def rollout_values(actor: Actor, weights: Weights, rollout: Rollout) -> Values:
     """One batched pass, not one per step while acting.
 
     A successor is the next step's observation, except at a time limit and at the rollout's end.
@@ -61,5 +61,5 @@ def rollout_values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> V
 class Valuation(NamedTuple):
     """The two parts of making targets, which kernels may replace."""
 
-    values: Callable[[NetworkActor, Weights, Rollout], Values] = rollout_values
+    values: Callable[[Actor, Weights, Rollout], Values] = rollout_values
     recurrence: returns.Recurrence = returns.recurrence

@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.config.regimes import ReplayConfig
-from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import counted, in_words, values_of
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.core.types import Learner, Regime, Rollout, Settings
+from jaxrl.core.types import Learner, Rollout, Settings
 from jaxrl.errors import ConfigError
 from jaxrl.learn.agent import ReplayAgent
 from jaxrl.learn.contract import calling, check_targets
 from jaxrl.learn.planner import Backend, Plan, PlannedCounts, Planner
+from jaxrl.learn.regime import Regime
 from jaxrl.learn.replay.buffer import Window
 from jaxrl.learn.replay.frames import Frames, entries_of
-from jaxrl.learn.replay.regime import PRIORITY_TERM, Clocks, ReplayRegime, TargetState
+from jaxrl.learn.replay.regime import PRIORITY_TERM, ReplayRegime
 from jaxrl.learn.replay.tables import HostMemory
 from jaxrl.learn.updates import GradientStep
 
@@ -45,8 +45,7 @@ _PLANNED_KEYS = (
 
 
 class ReplayPlanner(Planner):
-    has_target_networks, trains_on_rollouts, members_take_turns = True, False, False
-    update_covers = ("rollout", "gradient")
+    has_target_networks, members_take_turns = True, False
 
     @property
     def keys(self) -> ReplayConfig:
@@ -66,7 +65,7 @@ class ReplayPlanner(Planner):
 
     def _frames(self, spec: EnvSpec, backend: Backend) -> Frames | None:
         entries, shards = entries_of(spec), self.config.runtime.env_shards
-        if not entries or spec.revision == 1:
+        if not entries or spec.whole_observations:
             return None
         steps, envs = self.keys.replay_capacity // shards, self.config.collect.num_envs // shards
         if self.keys.replay_episodes:
@@ -126,10 +125,11 @@ class ReplayPlanner(Planner):
     def check_terms(self, step: GradientStep) -> None:
         logged = [name for update in step.updates if update.every == 1 for name in update.terms]
         if self.keys.prioritized and PRIORITY_TERM not in logged:
-            raise ConfigError(
-                f"agent.prioritized: priorities are made from a logged value {PRIORITY_TERM}, and "
+            raise ConfigError.at(
+                "agent.prioritized",
+                f"priorities are made from a logged value {PRIORITY_TERM}, and "
                 f"{self.keys.definition.__name__} logs none on every gradient step. Return it from "
-                "the loss, or turn this off."
+                "the loss, or turn this off.",
             )
 
     def training_counts(
@@ -254,22 +254,3 @@ class ReplayPlanner(Planner):
 
     def samples_per_inlined_step(self) -> float:
         return self.keys.batch_size + self.config.collect.num_envs
-
-    def for_trial(self, steps: int) -> tuple[Config, int]:
-        # One rollout fills a small replay with whole windows, and makes two gradient steps due.
-        length = 2 * (self.config.window_length + self.keys.n_step)
-        size = length * self.config.collect.num_envs
-        changes = {"warmup_env_steps": 0, "env_steps_per_update": size / 2, "replay_capacity": size}
-        keys = self.keys.model_copy(update=changes)
-        return self.config.model_copy(update={"agent": keys}), length
-
-    def for_block_trial(
-        self, regime: Regime, learner: Learner, memory: Any, rollout: Rollout, steps: int
-    ) -> tuple[Learner, Any]:
-        # A gradient step falls due at the first env step, and a target update at the last.
-        assert isinstance(regime, ReplayRegime)
-        update, target = self.keys.update_period.numerator, self.keys.target_every_env_steps
-        clocks = Clocks(*map(jnp.int32, (0, update - 1, -steps % target)))
-        ring, _ = regime.replay(rollout).write(memory.ring, rollout)
-        extra = TargetState(0.5 * learner.weights.flat, clocks)
-        return learner._replace(extra=extra), memory._replace(ring=ring)

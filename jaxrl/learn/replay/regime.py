@@ -21,9 +21,9 @@ from jaxrl.core import returns
 from jaxrl.core.control import scan, select
 from jaxrl.core.reductions import masked_sum
 from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weights
-from jaxrl.learn.actor import NetworkActor
 from jaxrl.learn.agent import ReplayAgent
 from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors
+from jaxrl.learn.regime import Regime
 from jaxrl.learn.replay import priorities
 from jaxrl.learn.replay.buffer import Replay, Ring, Window
 from jaxrl.learn.replay.frames import Frames
@@ -51,7 +51,7 @@ class ReplayMemory(NamedTuple):
     priorities: priorities.Priorities | None
 
 
-class Due(NamedTuple):
+class ReplayDue(NamedTuple):
     """What one iteration is to do. `U` is the most gradient steps that an iteration can have."""
 
     key: Array
@@ -80,7 +80,7 @@ class _LoopState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplayRegime:
+class ReplayRegime(Regime):
     agent: ReplayAgent
     config: ReplayConfig
     step: GradientStep
@@ -89,10 +89,6 @@ class ReplayRegime:
     frames: Frames | None = None  # of one shard's replay
     gaps: bool = False  # some envs take fewer steps of a rollout than others
     host: HostMemory | None = None  # where the bulk of replay lives, if not on the device
-
-    @property
-    def actor(self) -> NetworkActor:
-        return self.step.actor
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -117,25 +113,6 @@ class ReplayRegime:
             priorities.init(replay.capacity) if self.config.prioritized else None,
         )
 
-    def learn(
-        self,
-        key: Array,
-        learner: Learner,
-        memory: ReplayMemory,
-        rollout: Rollout,
-        settings: Settings,
-        record: int = 0,
-        share: Array | float = 1.0,  # not needed: fewer env steps make fewer gradient steps due
-    ) -> tuple[Learner, ReplayMemory, Report]:
-        steps = rollout.valid.sum()
-        planned = self.plan(key[None], learner, memory, rollout, steps[None])
-        due, active = jax.tree.map(lambda x: x[0], planned), jnp.array(True)
-        learner, memory, sums, batches = self.train(
-            due, active, learner, memory, rollout, settings, record
-        )
-        report = self.report(due, sums)._replace(minibatches=batches)
-        return *self.moved_on(learner, memory, rollout, steps), report
-
     @property
     def windows(self) -> int:
         """How many one gradient step draws on one shard."""
@@ -154,11 +131,11 @@ class ReplayRegime:
 
     def plan(
         self, keys: Array, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array
-    ) -> Due:
+    ) -> ReplayDue:
         replay, shards, period = self.replay(rollout), self.step.shards, self.config.update_period
         index = jnp.arange(math.ceil(self.most_steps(rollout)))
 
-        def one(key: Array, before: Array, written: Array) -> Due:
+        def one(key: Array, before: Array, written: Array) -> ReplayDue:
             clocks, _, _ = self.ticked(learner.extra.clocks, shards.sum(before))
             _, due, targets = self.ticked(clocks, shards.sum(written))
             # Target updates that fell due before a gradient step's env step come first.
@@ -171,7 +148,7 @@ class ReplayRegime:
             start = replay.moved_on(memory.ring, before)
             size = replay.moved_on(memory.ring, before + written).size[0]
             counts = jnp.diff(made, prepend=0, append=targets)
-            return Due(key, start.cursor[0], written, size, start.size[0], due, counts, noise)
+            return ReplayDue(key, start.cursor[0], written, size, start.size[0], due, counts, noise)
 
         return jax.vmap(one)(keys, jnp.cumsum(steps) - steps, steps)
 
@@ -183,12 +160,13 @@ class ReplayRegime:
 
     def train(
         self,
-        due: Due,
+        due: ReplayDue,
         active: Array,
         learner: Learner,
         memory: ReplayMemory,
         rollout: Rollout,
         settings: Settings,
+        share: Array | float,  # not needed: fewer env steps make fewer gradient steps due
         record: int = 0,
     ) -> tuple[Learner, ReplayMemory, StepSums, Minibatch | None]:
         replay, tree = self.replay(rollout), memory.priorities
@@ -224,9 +202,9 @@ class ReplayRegime:
         batches = jax.tree.map(lambda x: x[None], batches)
         return learner, ReplayMemory(ring, end.priorities), end.sums, batches
 
-    def report(self, due: Due, sums: StepSums) -> Report:
+    def report(self, due: ReplayDue, sums: StepSums) -> Report:
         targets = due.target_updates.sum()
-        return Report(sums.steps, sums.samples, targets, self.step.tallies(sums), None)
+        return Report(sums.steps, sums.samples, targets, self.step.tallies(sums))
 
     def moved_on(
         self, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import mimetypes
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,19 +13,13 @@ from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
 
 if TYPE_CHECKING:
-    from jaxrl.api.run import Run
+    from jaxrl.results.run import Run
 
 MAX_BATCH = 2**16
-# Formats of models and data that Python's table of media types lacks.
-_OTHER_FORMATS = (
-    "ort pt pth pt2 ptl pte ts torchscript pb pbtxt tflite lite litert keras hdf5 savedmodel "
-    "mlmodel mlpackage engine trt plan gguf safetensors ckpt orbax msgpack flax eqx npy npz pkl "
-    "pickle joblib dill mat parquet mlir hlo vmfb yaml yml toml md ipynb 7z zst webp"
-)
 
 
 def _is_onnx(out: Path) -> bool:
-    """Whether `out` names an ONNX file. Any other file is for JAX, and its name must allow that."""
+    """Whether `out` names an ONNX file. If not, it must name one for JAX."""
     suffix = out.suffix.lower()
     if suffix == ".onnx":
         if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
@@ -35,11 +28,10 @@ def _is_onnx(out: Path) -> bool:
                 'pip install ".[onnx]" in a clone of jaxrl.'
             )
         return True
-    media, packing = mimetypes.MimeTypes().guess_type(f"policy{suffix}")
-    if suffix != ".bin" and (media or packing or suffix[1:] in _OTHER_FORMATS.split()):
+    if suffix not in (".bin", ".jax"):
         raise ConfigError(
-            f"{out}: export writes no {suffix} file. End --out in .onnx for ONNX, or in .bin or "
-            ".jax for a program that JAX runs."
+            f"{out}: export writes no {suffix or 'such'} file. End --out in .onnx for ONNX, or in "
+            ".bin or .jax for a program that JAX runs."
         )
     return False
 
@@ -77,8 +69,8 @@ def export(
     as_onnx = _is_onnx(out)
 
     # JAX is imported only now, so that a mistake is reported at once.
-    from jaxrl.api.run import load
     from jaxrl.results.policy import exported
+    from jaxrl.results.run import load
 
     run = load(run) if isinstance(run, str | os.PathLike) else run
     policy = run.policy(member, best=best)

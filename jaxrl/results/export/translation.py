@@ -10,10 +10,11 @@ from typing import Any
 import flax
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
-import jaxrl
+from jaxrl import errors
+from jaxrl.core.jaxprs import CALLS, Scope, bodies
 from jaxrl.errors import ConfigError
 from jaxrl.results.export import arithmetic, indexing, layers
 from jaxrl.results.export.graph import (
@@ -26,7 +27,6 @@ from jaxrl.results.export.graph import (
 )
 
 _RULES = arithmetic.RULES | indexing.RULES | layers.RULES
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"}
 _IN_WORDS = {
     "while": "a loop whose length is not fixed",
     "scan": "a loop over the batch, as a callback makes",
@@ -72,30 +72,23 @@ class Translation:
         return jax.tree.unflatten(tree, self._run(jaxpr, arguments))
 
     def _run(self, closed: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
-        whole, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        tensors = dict(zip(whole.invars, arguments, strict=True))
-        for variable, value in zip(whole.constvars, constants, strict=True):
-            tensors[variable] = _tensor(value, variable.aval)
-
-        def read(atom: Any) -> Tensor:
-            return _tensor(atom.val, atom.aval) if isinstance(atom, Literal) else tensors[atom]
-
-        for equation in dce_jaxpr(whole, [True] * len(whole.outvars))[0].eqns:
+        def rule(equation: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
             try:
-                results = self._equation(equation, list(map(read, equation.invars)))
+                results = self._equation(equation, operands)
             except Inexpressible as error:
                 raise Inexpressible(*error.args, equation) from None
-            for variable, x in zip(equation.outvars, results, strict=True):
-                tensors[variable] = _tensor(x.value if isinstance(x, Tensor) else x, variable.aval)
-        return list(map(read, whole.outvars))
+            pairs = zip(results, equation.outvars, strict=True)
+            return [_tensor(x.value if isinstance(x, Tensor) else x, own.aval) for x, own in pairs]
+
+        scope = Scope(closed, arguments, _tensor)
+        needed, _ = dce_jaxpr(scope.jaxpr, [True] * len(scope.jaxpr.outvars))
+        return scope.run(needed.eqns, rule).read(scope.jaxpr.outvars)
 
     def _equation(self, equation: JaxprEqn, operands: list[Tensor]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
         results: list[Any] = [variable.aval for variable in equation.outvars]
-        if name in _CALLS:
-            return self._run(
-                params.get("jaxpr") or params.get("call_jaxpr") or params["call"], operands
-            )
+        if name in CALLS:
+            return self._run(bodies(equation)[0], operands)
         if name == "cond":  # vmap has made a selection of any that depends on an input
             return self._run(params["branches"][int(operands[0].value)], operands[1:])
         if not results:  # such as a debugging print
@@ -138,14 +131,15 @@ def _author(equations: Sequence[JaxprEqn]) -> str:
     If the config names one of Flax's own layers, it is that layer.
     """
 
-    def within(package: Any, frame: Any) -> bool:
-        return Path(frame.file_name).is_relative_to(Path(package.__file__).parent)
+    def within(module: Any, frame: Any) -> bool:
+        """Whether a frame lies in the package whose folder holds this module."""
+        return Path(frame.file_name).is_relative_to(Path(module.__file__).parent)
 
     tracebacks: list[Any] = [equation.source_info.traceback for equation in equations]
     frames = [
         frame
         for traceback in filter(None, tracebacks)
-        for frame in itertools.takewhile(lambda f: not within(jaxrl, f), traceback.frames)
+        for frame in itertools.takewhile(lambda f: not within(errors, f), traceback.frames)
         if not within(jax, frame)
         and frame.function_name != "ContextDecorator.__call__.<locals>.inner"
     ]

@@ -7,15 +7,19 @@ import jax
 import pytest
 
 import jaxrl
+from jaxrl import migrate
 from jaxrl.accel.cuda import choice as choosing
 from jaxrl.accel.cuda import driver
 from jaxrl.accel.cuda.check import child, gate, verdicts
 from jaxrl.accel.cuda.kernels import TargetGPU, emulator, launches
+from jaxrl.accel.cuda.stages import record
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
+from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
-from jaxrl.engine.program import Program
+from jaxrl.plan import acceleration
 from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.setups import make_setup
 from tests.probes import config_for
 from tests.run.helpers import stop_at
 
@@ -31,7 +35,7 @@ def _own_verdicts(tmp_path, monkeypatch):
 def choose(changes=None, name="ppo", before=None, kind="NVIDIA L4", capability="8.9", **options):
     (group,) = make_groups(members(config_for(name, changes, tags=1)), EnvCache())
     gpu = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
-    return choosing.choose(group, gpu, 2, before, **options)
+    return acceleration.choose(group, gpu, 2, before, **options)
 
 
 def languages(choice):
@@ -87,7 +91,8 @@ def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name, co
     normalized = {"agent.normalize_observations": name != "dqn"}
     choice = choose({"env.id": "CartPole-v1", "env.params": None, **normalized}, name)
     group = checked[0].group
-    program = Program(choice.setup, Population.plan(1, jax.devices(), 1, True), group.env)
+    setup = make_setup(group, "gpu", record.stages(group, choice.fused, checked[0].gpu))
+    program = JaxProgram(lambda: setup, Population.plan(1, jax.devices(), 1, True))
     training = sources(program.trace_chunk(program.population.place(group.hparams())))
     assert len(training) == count and training <= set.union(*(sources(t.traced) for t in checked))
 
@@ -154,10 +159,11 @@ def test_a_resumed_run_keeps_its_paths_or_says_why_it_cannot():
     choice = choose(before=first_release)
     assert (languages(choice), choice.warnings) == ({}, [])
     first_release = {"rollout": {"path": "kernel"}, "gradient": {"path": "kernel"}}
+    migrate.document({"format": 1, "groups": [{"kernels": first_release}]})
     choice = choose(before=first_release, check=False)
     assert languages(choice) == dict.fromkeys(first_release, "CUDA")
     (warning,) = choice.warnings
-    assert "its rollout and gradient: it began on Triton kernels" in warning
+    assert "its rollout and gradient: it began on other kernels" in warning
     before = choose(check=False).to_json()
     (warning,) = choose(before=before, kind="Tesla T4", capability="7.5").warnings
     assert "cannot keep the path of its rollout, values and update" in warning

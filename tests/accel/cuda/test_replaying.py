@@ -10,7 +10,7 @@ from jaxrl.accel.cuda import kernels
 from jaxrl.agents.dqn import DQN
 from jaxrl.config.loading import load_config
 from jaxrl.core import counters
-from jaxrl.engine import blocks, iteration
+from jaxrl.engine import loop
 from tests.accel.cuda.reference import CAPABILITIES, error, launches, most_spilled, plain
 from tests.accel.cuda.test_stages import trial_of
 from tests.probes import config_for
@@ -73,8 +73,8 @@ def compare(config, gpu):
 
     def traced(setup):
         def train(hparams):
-            start = iteration.init(setup, hparams, None)
-            return start, blocks.advance(setup, start, hparams, 100)
+            start = loop.init(setup, hparams, None)
+            return start, loop.advance(setup, start, hparams, 100)
 
         setup = dataclasses.replace(setup, block_length=3)
         with jax.default_matmul_precision("highest"):
@@ -89,7 +89,7 @@ def compare(config, gpu):
 
     def played(state):
         ring = state.memory.ring
-        steps = trial.setup.regime.replay(trial.setup.rollout_shapes).steps
+        steps = trial.setup.regime.replay(trial.setup.collector.rollout_shapes).steps
         slots = (ring.cursor - 1 - np.arange(ring.held[0])) % config.agent.replay_capacity
         return steps(jax.device_put(ring), slots), ring.cursor, ring.most_lost, state.envs
 

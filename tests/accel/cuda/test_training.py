@@ -97,13 +97,13 @@ def test_a_non_finite_iteration_is_left_out_whole_and_the_others_go_on():
     sweep = {"env.params.bad_obs_at": [-1, 6], "env.params.reward": [1, 1e30]}
     changes = {"runtime.kernels": "on", "env.max_episode_steps": 9, "sweep": sweep}
     trainer = jaxrl.Trainer(config_for("ppo", changes))
-    assert trainer._batches[0].program.setup.undoes_faults
+    assert trainer._batches[0].program.setup.regime.undoes_faults
     states = [trainer.init()]
     for _ in range(2):
         states.append(trainer.step(states[-1])[0])
     assert states[2].fault.tolist() == [0, 3, 1, 3]
     assert states[2].iteration.tolist() == [2, 0, 1, 0]
-    assert states[2].learner.optimizer.count.tolist() == [32, 0, 16, 0]
+    assert states[2].learner.optimizer["count"].tolist() == [32, 0, 16, 0]
     for member, last_good in ((1, 0), (2, 1), (3, 0)):
         pair = ((state.learner, state.counts) for state in (states[2], states[last_good]))
         jax.tree.map(lambda a, b, m=member: np.testing.assert_array_equal(a[m], b[m]), *pair)

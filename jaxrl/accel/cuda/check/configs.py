@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 
 import jax
 
-from jaxrl.accel.cuda import choice, driver, kernels
+from jaxrl.accel.cuda import choice, kernels
 from jaxrl.accel.cuda.check import child
 from jaxrl.accel.cuda.check.child import Check
 from jaxrl.accel.cuda.check.trials import KernelTrial
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members
-from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.errors import ConfigError
+from jaxrl.plan.acceleration import COVERED, STAGES
 from jaxrl.plan.batches import devices_for
 from jaxrl.plan.groups import CompileGroup, EnvCache, make_groups
 
-_gpu_is_open = False  # by an earlier run of this process
+
+def check(config: Config, anew: bool) -> list[Check]:
+    """Check the kernels that the config would take: all `anew`, or else those with no verdict."""
+    return child.run(functools.partial(_plan, config, anew))
 
 
-def check_anew(config: Config) -> list[Check]:
-    """Check every kernel that the config would take, whatever its verdict is so far."""
-    return child.run(functools.partial(_plan, config, anew=True))
-
-
-def check_ahead(config: Config) -> None:
-    """Where a GPU admits one process at a time, make the missing checks before this one opens it.
-
-    Call this before JAX starts. Whatever goes wrong here, the run meets again and reports.
-    """
-    global _gpu_is_open
-    if config.runtime.kernels == "auto" and not _gpu_is_open and driver.admits_one_process():
-        with contextlib.suppress(JaxrlError):
-            child.run(functools.partial(_plan, config, anew=False))
-    _gpu_is_open = True
+def described(checks: list[Check]) -> list[tuple[str, bool]]:
+    """Return a line for each check, and whether it has failed."""
+    lines = []
+    for each in checks:
+        group = f"group {each.group + 1}, " * (checks[-1].group > 0)
+        if each.verdict is None:
+            text = f"no kernel ({each.outcome})"
+        elif each.failed:
+            text = f"FAILED: {each.outcome}"
+        else:
+            text = f"passed, with a relative error of {each.error:.1g}"
+        lines.append((f"{group}{each.stage}: {text}", each.failed))
+    return lines
 
 
 def _plan(config: Config, anew: bool) -> list[tuple[Check, KernelTrial | None]]:
@@ -49,9 +50,9 @@ def _plan(config: Config, anew: bool) -> list[tuple[Check, KernelTrial | None]]:
         declined, trials = choice.candidates(group, device.platform, gpu)
         if trials and (obstacle := kernels.obstacle()):
             raise kernels.KernelError(f"No kernel can be checked: {obstacle}.")
-        for stage in choice.STAGES:
+        for stage in STAGES:
             if stage not in trials:
-                why = declined.get(stage, choice.COVERED)
+                why = declined.get(stage, COVERED)
                 entries.append((Check(number, stage, outcome=why), None))
                 continue
             check, trial = child.planned(trials[stage], number)

@@ -6,6 +6,7 @@ the kernel's observations. So every step is compared, and one flipped action spo
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -16,25 +17,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl.accel.cuda.check.agreement import Findings
+from jaxrl.accel.cuda.kernels import TargetGPU
 from jaxrl.accel.cuda.kernels.translation import raw
-from jaxrl.accel.cuda.stages.block import by_iteration
+from jaxrl.accel.cuda.stages import block
 from jaxrl.core.control import select
 from jaxrl.core.rows import merge_axes
 from jaxrl.core.types import Learner, Rollout, Weights
-from jaxrl.engine import blocks, iteration, metrics
-from jaxrl.engine.collect import (
-    Info,
-    IterationInputs,
-    RandomDraws,
-    RunnerState,
-    play,
-    random_draws,
-    step_env,
-)
-from jaxrl.engine.setup import TrainingSetup, env_params
+from jaxrl.engine import loop
+from jaxrl.engine.collector import Info, IterationInputs, Played
+from jaxrl.engine.jax_collector import RandomDraws, RunnerState, step_env
+from jaxrl.engine.setup import TrainingSetup
 from jaxrl.engine.state import EnvStates, HParams, State
-from jaxrl.envs.protocol import JaxEnv
-from jaxrl.learn.planner import Planner
+from jaxrl.envs.protocol import JaxEnv, env_params
+from jaxrl.learn.replay.regime import Clocks, ReplayRegime, TargetState
 
 _FEWEST_STEPS = 32  # a shorter rollout is played for several rounds
 _NEAR_THE_LIMIT = 6  # steps
@@ -45,7 +40,7 @@ _GIVEN: Any = types.SimpleNamespace(choose=lambda action, *_: action)  # an acto
 class Case(NamedTuple):
     """One member's made-up inputs. Members with odd seeds get a short iteration."""
 
-    planner: Planner
+    gpu: TargetGPU
     time_limit: int | None
     hparams: HParams
     values: Array  # [S] its settings
@@ -88,7 +83,7 @@ def _learning(setup: TrainingSetup, case: Case) -> tuple[Findings, None]:
     )
     start = _warmed(regime.init(key, case.weights, settings))
     memory = regime.init_memory(case.rollout)
-    share = iteration.share_of_full(setup, case.rollout.valid)
+    _, share = setup.collector.quota(setup.collector.shards.sum(case.rollout.valid.sum()))
     end, _, report = regime.learn(key, start, memory, case.rollout, settings, share=share)
     means = {name: total / jnp.maximum(n, 1) for name, (total, n) in report.metrics.items()}
     counts = {"gradient steps": report.gradient_steps, "samples trained": report.samples_trained}
@@ -102,7 +97,7 @@ def _warmed(learner: Learner) -> Learner:
 
 
 def _learned(setup: TrainingSetup, start: Learner, end: Learner) -> dict[str, Any]:
-    actor: Any = setup.regime.actor
+    actor = setup.regime.actor
     arrays = jax.tree.leaves_with_path(end.optimizer)
     return {f"optimiser{jax.tree_util.keystr(path)}": x for path, x in arrays} | {
         "change of the weights": actor.params(end.weights.flat - start.weights.flat)
@@ -111,17 +106,17 @@ def _learned(setup: TrainingSetup, start: Learner, end: Learner) -> dict[str, An
 
 def _start(setup: TrainingSetup, case: Case) -> State:
     """A member's first state, in which every other env is a few steps from its time limit."""
-    state, env = iteration.init(setup, case.hparams, case.weights), setup.env
+    state, env = loop.init(setup, case.hparams, case.weights), setup.collector.env
     if case.time_limit is None:
         return state
     assert isinstance(env, JaxEnv)
     first, key = jax.tree.map(lambda x: x[0], state.envs), jax.random.key(0)
-    settings, action = setup.named(case.values), setup.rollout_shapes.action
+    settings, action = setup.named(case.values), setup.collector.rollout_shapes.action
     runner = RunnerState(first.obs, first.state, first.first, jnp.int32(1))
     draw = RandomDraws(None, key, tuple(env.reset(key, env_params(settings))))
     blank: Any = jnp.zeros(action.shape[2:], action.dtype)
     after, _ = step_env(env, _GIVEN, False, runner, blank, draw, settings)
-    number = jnp.arange(setup.num_envs) + jnp.int32(case.hparams.seed // 2)
+    number = jnp.arange(setup.collector.num_envs) + jnp.int32(case.hparams.seed // 2)
     age = jnp.maximum(case.time_limit - 1 - number // 2 % _NEAR_THE_LIMIT, 0) * (number % 2 == 0)
 
     def aged(x: Array, stepped: Array) -> Array:
@@ -135,20 +130,23 @@ def _start(setup: TrainingSetup, case: Case) -> State:
 
 
 def _rollouts(setup: TrainingSetup, case: Case) -> tuple[Findings, Any]:
-    state = _start(setup, case)
+    state, collector, settings = _start(setup, case), setup.collector, setup.named(case.values)
 
     def one_round(envs: EnvStates, number: Array) -> tuple[EnvStates, Any]:
         then = state._replace(iteration=number)
-        inputs = iteration.begin(setup, then, case.hparams, jnp.array(True))
+        one = dataclasses.replace(setup, block_length=1)
+        inputs = jax.tree.map(
+            lambda x: x[0], loop.begin(one, then, case.hparams, jnp.ones(1, bool))
+        )
         # Many get a few steps only, after which even a chaotic env's final state can be compared.
         fewer = (inputs.quota + 2.0) ** jax.random.uniform(inputs.keys[3], inputs.quota.shape) - 1
         quota = jnp.where(case.is_short, jnp.minimum(jnp.int32(fewer), inputs.quota), inputs.quota)
         inputs = inputs._replace(values=case.values, quota=quota)
-        draws = random_draws(setup, envs, inputs)
-        after, rollout, info = play(setup, case.weights, envs, inputs, draws)
+        draws = collector.draws(envs, inputs, settings)
+        after, rollout, info = collector.step_envs(case.weights, envs, quota, draws, settings)
         return after, ((envs, inputs, draws, rollout), (after, rollout, info))
 
-    rounds = jnp.arange(-(-_FEWEST_STEPS // setup.steps))
+    rounds = jnp.arange(-(-_FEWEST_STEPS // setup.collector.steps))
     _, (record, (after, rollout, info)) = lax.scan(one_round, state.envs, rounds)
     return _of_play(setup, after, rollout, info, rollout.valid), record
 
@@ -168,13 +166,15 @@ def _follow(
     played: Rollout,
 ) -> tuple[EnvStates, Rollout, Info]:
     """What XLA's network and env give at each step of a rollout that a kernel has `played`."""
-    env, actor, settings = setup.env, setup.regime.actor, setup.named(inputs.values)
+    env, actor, settings = setup.collector.env, setup.regime.actor, setup.named(inputs.values)
     assert isinstance(env, JaxEnv)
     forward = actor.bind(weights)
-    take = functools.partial(step_env, env, _GIVEN, bool(setup.episodes_per_env), settings=settings)
+    take = functools.partial(
+        step_env, env, _GIVEN, bool(setup.collector.episodes_per_env), settings=settings
+    )
 
-    def step(loop: tuple[RunnerState, Array], given: tuple[RandomDraws, Any]) -> Any:
-        (runners, carry), (draw, own) = loop, given
+    def step(before: tuple[RunnerState, Array], given: tuple[RandomDraws, Any]) -> Any:
+        (runners, carry), (draw, own) = before, given
         outputs, after = forward(own.obs, own.first, own.carry)
         action = jax.vmap(actor.choose, (0, 0, 0, None))(outputs, own.obs, draw.noise, settings)
         runners = runners._replace(state=_shaken(runners.state, draw.key[0], shake))
@@ -215,7 +215,7 @@ def _of_play(
     after = jnp.concatenate([rollout.carry[:, 1:], envs.carry[:, None]], 1)
     chosen = _where_valid(acted, {"action": rollout.action, "carry": rollout.carry})
     chosen["next carry"] = after
-    if not setup.episodes_per_env:  # then no env has a say in it
+    if not setup.collector.episodes_per_env:  # then no env has a say in it
         chosen["valid"] = rollout.valid
     rows = jax.tree.map(lambda x: x.reshape(acted.size, *x.shape[3:]), chosen)
     steps = rollout._asdict() | {"action": None, "carry": None, "info": _comparable(info)}
@@ -241,20 +241,23 @@ def _comparable(tree: Any) -> Any:
 
 def _block(setup: TrainingSetup, case: Case) -> tuple[Findings, Any]:
     """A whole block, with a gradient step at its start and a target update halfway."""
-    assert setup.block_length and setup.fused_block
     state, length = _start(setup, case), setup.block_length
     count = jnp.where(case.is_short, length - length // 4, length)
     halfway = max(1, length * case.rollout.valid.size // 2)
-    learner, memory = case.planner.for_block_trial(
-        setup.regime, _warmed(state.learner), state.memory, case.rollout, halfway
-    )
+    regime = setup.regime
+    assert isinstance(regime, ReplayRegime)
+    update, target = regime.config.update_period.numerator, regime.config.target_every_env_steps
+    clocks = Clocks(*map(jnp.int32, (0, update - 1, -halfway % target)))
+    extra = TargetState(0.5 * state.learner.weights.flat, clocks)
+    ring, _ = regime.replay(case.rollout).write(state.memory.ring, case.rollout)
+    learner, memory = _warmed(state.learner)._replace(extra=extra), state.memory._replace(ring=ring)
     state = state._replace(learner=learner, memory=memory)
-    planned = blocks.plan(setup, state, case.hparams, count)
+    inputs = loop.begin(setup, state, case.hparams, jnp.arange(length) < count)
+    planned = loop.plan(setup, state, inputs)
     values = jnp.broadcast_to(case.values, planned.inputs.values.shape)
     planned = planned._replace(inputs=planned.inputs._replace(values=values))
-    block: Any = setup.fused_block
-    end = block.launcher(setup, state, planned)(count)
-    rollouts, info, played = by_iteration(setup, planned, end.records)
+    end = block.launcher(case.gpu, setup, state, planned)(count)
+    rollouts, info, played = block.by_iteration(setup, planned, end.records)
     findings = _of_block(
         setup, state, planned, end.learner, end.envs, rollouts, info, played, end.sums
     )
@@ -268,12 +271,14 @@ def _follow_block(setup: TrainingSetup, case: Case, record: Any, shake: Array) -
     learner = state.learner._replace(weights=case.weights)  # which may have been shaken
     state = state._replace(learner=learner)
 
-    def iterate(loop: tuple[Learner, Any, EnvStates], given: Any) -> Any:
-        (learner, memory, envs), ((inputs, draws, due), own) = loop, given
+    def iterate(before: tuple[Learner, Any, EnvStates], given: Any) -> Any:
+        (learner, memory, envs), ((inputs, draws, _, due), own) = before, given
         envs, rollout, info = _follow(setup, learner.weights, shake, envs, inputs, draws, own)
-        envs, played = metrics.follow(setup, learner.weights, envs, rollout, info)
+        envs, played = setup.collector.follow(learner.weights, envs, rollout, info)
         settings = setup.named(inputs.values)
-        after, memory, sums, _ = regime.train(due, inputs.active, learner, memory, own, settings)
+        after, memory, sums, _ = regime.train(
+            due, inputs.active, learner, memory, own, settings, 1.0
+        )
         return (select(inputs.active, after, learner), memory, envs), (rollout, info, played, sums)
 
     start = learner, state.memory, state.envs
@@ -284,12 +289,12 @@ def _follow_block(setup: TrainingSetup, case: Case, record: Any, shake: Array) -
 def _of_block(
     setup: TrainingSetup,
     start: State,
-    planned: blocks.BlockPlan,
+    planned: loop.BlockPlan,
     end: Learner,
     envs: EnvStates,
     rollouts: Rollout,
     info: Info,
-    played: metrics.Played,
+    played: Played,
     sums: Any,
 ) -> Findings:
     """From the records `[K, ...]` of a block, which counts as one round."""

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl.accel.cuda.kernels import emulator, files, nvrtc
+from jaxrl.core.jaxprs import nested
 
 _PTX_LAUNCHER = "__gpu$xla.gpu.ptx"
 
@@ -60,13 +61,7 @@ class Launch:
 
 def launches(jaxpr: Any) -> Iterator[Launch]:
     """The kernels that a jaxpr launches, at any depth."""
-    for equation in jaxpr.eqns:
-        if equation.primitive is launch_p:
-            yield equation.params["launch"]
-            continue
-        for value in jax.tree.leaves(equation.params):
-            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
-                yield from launches(inner)
+    return (each.params["launch"] for each in nested(jaxpr.eqns) if each.primitive is launch_p)
 
 
 def obstacle() -> str | None:

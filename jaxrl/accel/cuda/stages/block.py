@@ -6,7 +6,6 @@ again from its start, up to the stop. That gives the same iterations, and a memb
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,16 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.accel.cuda import kernels
+from jaxrl.accel.cuda.stages.replay import BlockResult, KernelReplay
 from jaxrl.core.control import for_any_member
 from jaxrl.core.rows import merge_axes
 from jaxrl.core.types import Outputs, Rollout, Weights
-from jaxrl.engine import iteration, metrics, stopping
-from jaxrl.engine.blocks import BlockPlan, BlockState, Record
-from jaxrl.engine.collect import Info, RunnerState, step_env
-from jaxrl.engine.metrics import Played
+from jaxrl.engine import stopping
+from jaxrl.engine.collector import Info, Played
+from jaxrl.engine.jax_collector import RunnerState, step_env
+from jaxrl.engine.loop import BlockPlan, BlockState, Record
 from jaxrl.engine.setup import TrainingSetup
-from jaxrl.engine.state import EnvStates, Fault, HParams, State
+from jaxrl.engine.state import EnvStates, State, StopConditions
 from jaxrl.envs.protocol import JaxEnv
+from jaxrl.learn.replay.regime import ReplayRegime
 
 
 class _StepRecord(NamedTuple):
@@ -37,54 +39,61 @@ class _StepRecord(NamedTuple):
     observation_size: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class KernelLoop:
-    """`blocks.loop` on a `kernel`, which is a `KernelReplay`."""
+def play_and_learn(
+    gpu: kernels.TargetGPU,
+    setup: TrainingSetup,
+    limits: StopConditions,
+    start: BlockState,
+    planned: BlockPlan,
+) -> tuple[BlockState, Record]:
+    """`loop.play_and_learn` as one kernel."""
+    run, count = launcher(gpu, setup, start, planned), planned.inputs.active.sum()
+    found = run(count)
+    rollouts, _, played = by_iteration(setup, planned, found.records)
+    records = Record(played, found.sums)
+    end = _stop(setup, limits, start, count, rollouts, records)
 
-    kernel: Any
+    def again(_: Any) -> Any:
+        shorter = run(end.iterations)
+        return False, shorter.learner, shorter.envs
 
-    def __call__(
-        self, setup: TrainingSetup, hparams: HParams, start: BlockState, planned: BlockPlan
-    ) -> tuple[BlockState, Record]:
-        run, count = self.launcher(setup, start, planned), planned.inputs.active.sum()
-        found = run(count)
-        rollouts, _, played = by_iteration(setup, planned, found.records)
-        records = Record(played, found.sums)
-        end = _stop(setup, hparams, start, count, rollouts, records)
+    overran = for_any_member(end.iterations < count)
+    with jax.named_scope("again"):  # by which the bench knows that it rarely runs
+        _, learner, envs = lax.while_loop(
+            lambda x: x[0], again, (overran, found.learner, found.envs)
+        )
+    kept = jnp.arange(len(rollouts.valid)) < end.iterations
+    steps = found.records.step._replace(valid=merge_axes(rollouts.valid & kept[:, None, None]))
+    memory = _kernel(gpu, setup).remember(start.memory, steps, jnp.where(kept, found.lost, 0))
+    return end._replace(learner=learner, memory=memory, envs=envs), records
 
-        def again(_: Any) -> Any:
-            shorter = run(end.iterations)
-            return False, shorter.learner, shorter.envs
 
-        overran = for_any_member(end.iterations < count)
-        with jax.named_scope("again"):  # by which the bench knows that it rarely runs
-            _, learner, envs = lax.while_loop(
-                lambda x: x[0], again, (overran, found.learner, found.envs)
-            )
-        kept = jnp.arange(len(rollouts.valid)) < end.iterations
-        steps = found.records.step._replace(valid=merge_axes(rollouts.valid & kept[:, None, None]))
-        memory = self.kernel.remember(start.memory, steps, jnp.where(kept, found.lost, 0))
-        return end._replace(learner=learner, memory=memory, envs=envs), records
+def _kernel(gpu: kernels.TargetGPU, setup: TrainingSetup) -> KernelReplay:
+    assert isinstance(setup.regime, ReplayRegime)
+    return KernelReplay(setup.regime, gpu)
 
-    def launcher(
-        self, setup: TrainingSetup, start: BlockState | State, planned: BlockPlan
-    ) -> Callable[[Array], Any]:
-        """The function that runs the first so many planned iterations in the kernel."""
-        values, valid = planned.inputs.values, _valid(setup, planned)
-        settings = {
-            name: jnp.broadcast_to(x[:, None, None], valid.shape)
-            for name, x in setup.named(values.T).items()
-        }
-        draws = merge_axes((planned.draws, valid, settings))
-        step = functools.partial(_step, setup, start.learner.weights)
 
-        @jax.jit  # so that it is translated once
-        def run(count: Array) -> Any:
-            before = setup.rollout_shapes, start.learner, start.memory, start.envs
-            functions = setup.named, lambda env: env.obs, step
-            return self.kernel.run(*functions, *before, values, draws, planned.due, count)
+def launcher(
+    gpu: kernels.TargetGPU, setup: TrainingSetup, start: BlockState | State, planned: BlockPlan
+) -> Callable[[Array], BlockResult]:
+    """Return the function that runs the first so many planned iterations in the kernel."""
+    kernel, values, valid = _kernel(gpu, setup), planned.inputs.values, _valid(setup, planned)
+    settings = {
+        name: jnp.broadcast_to(x[:, None, None], valid.shape)
+        for name, x in setup.named(values.T).items()
+    }
+    draws = merge_axes((planned.draws, valid, settings))
+    step = functools.partial(_step, setup, start.learner.weights)
 
-        return run
+    @jax.jit  # so that it is translated once
+    def run(count: Array) -> BlockResult:
+        before = setup.collector.rollout_shapes, start.learner, start.memory, start.envs
+        due = planned.due
+        return kernel.run(
+            setup.named, lambda env: env.obs, step, *before, values, draws, due, count
+        )
+
+    return run
 
 
 def by_iteration(
@@ -99,24 +108,25 @@ def by_iteration(
 
 def _valid(setup: TrainingSetup, planned: BlockPlan) -> Array:
     """Which steps `[K, T, N]` are to be taken."""
-    return jnp.arange(setup.steps)[:, None] < planned.inputs.quota[:, None]
+    return jnp.arange(setup.collector.steps)[:, None] < planned.inputs.quota[:, None]
 
 
 def _step(
     setup: TrainingSetup, weights: Weights, env: EnvStates, outputs: Outputs, draw: Any
 ) -> tuple[EnvStates, _StepRecord]:
-    """`step_env` and `metrics.follow`, for one step of one env."""
-    assert isinstance(setup.env, JaxEnv)
+    """`step_env` and `Collector.follow`, for one step of one env."""
+    collector = setup.collector
+    assert isinstance(collector.env, JaxEnv)
     random, valid, settings = draw
     runner = RunnerState(env.obs, env.state, env.first, jnp.int32(valid))
     runner, (step, info) = step_env(
-        setup.env, setup.regime.actor, False, runner, outputs, random, settings
+        collector.env, collector.actor, False, runner, outputs, random, settings
     )
     sums = jnp.stack([env.episode_return, env.episode_length])
     sums += jnp.where(valid, jnp.stack([step.reward, 1.0]), 0.0)
     ended = valid & step.done
     after = EnvStates(*runner[:3], env.carry, *jnp.where(ended, 0.0, sums))
-    size = metrics.observation_size(setup, weights, runner.obs, ())
+    size = collector.observation_size(weights, runner.obs, ())
     total, length = jnp.where(ended, sums, 0.0)
     return after, _StepRecord(step._replace(carry=env.carry), info, total, length, size)
 
@@ -125,35 +135,28 @@ def _played(records: _StepRecord) -> Played:
     """From the records of one iteration, `[T, N, ...]`."""
     step, info, returns, lengths, size = records
     ended = step.valid & step.done
-    return Played(step.reward, ended, step.action, info, returns.sum(0), lengths.sum(0), size[-1])
+    totals = returns.sum(0), lengths.sum(0), size[-1]
+    return Played(step.reward, step.valid, ended, step.action, info, *totals)
 
 
 def _stop(
     setup: TrainingSetup,
-    hparams: HParams,
+    limits: StopConditions,
     start: BlockState,
     count: Array,
     rollouts: Rollout,
     records: Record,
 ) -> BlockState:
     """`start` with the iterations that count, of the `count` that ran, and with any fault."""
-    number = jnp.arange(len(rollouts.valid))
-    faults = jax.vmap(functools.partial(iteration.env_fault, setup))(rollouts)
-    faults = jnp.where((faults == 0) & ~jnp.isfinite(records.sums.terms).all(1), Fault.LOSS, faults)
-    episodes = records.played.ended.sum((1, 2))
-    may_begin = (number < count) & (jnp.cumsum(episodes) - episodes < start.episodes_left)
-    returns = jax.vmap(metrics.returns_row)(records.played)
+    number, collector = jnp.arange(len(rollouts.valid)), setup.collector
+    finite = jnp.isfinite(records.sums.terms).all(1)
+    faults = stopping.fault_of(jax.vmap(collector.fault)(rollouts), finite)
+    returns = jax.vmap(collector.returns)(records.played)
 
-    def recent_before(k: Array) -> Array:
-        assert start.recent is not None
-        return stopping.remember_all(start.recent, jnp.where(number[:, None] < k, returns, 0))
+    def goes_on(done: Array) -> Array:
+        return start.watch.after(jnp.where(number[:, None] < done, returns, 0)).goes_on(limits)
 
-    if start.recent is not None:
-        reached = jax.vmap(lambda k: stopping.return_reached(recent_before(k), hparams.limits))
-        may_begin &= ~reached(number)
+    may_begin = (number < count) & jax.vmap(goes_on)(number)
     done = jnp.where(may_begin & (faults == 0), len(number), number).min()
-    return start._replace(
-        iterations=done,
-        fault=start.fault + jnp.where((number == done) & may_begin, faults, 0).sum(),
-        recent=None if start.recent is None else recent_before(done),
-    )
+    fault = start.fault + jnp.where((number == done) & may_begin, faults, 0).sum()
+    return start._replace(iterations=done, fault=fault)

@@ -12,15 +12,17 @@ from jax import Array
 
 from jaxrl.accel.cuda import kernels
 from jaxrl.core.rows import merge_axes
-from jaxrl.core.types import Outputs, Rollout, Weights
-from jaxrl.learn.actor import NetworkActor
+from jaxrl.core.types import Outputs, Rollout, Settings, Weights
+from jaxrl.engine.collector import Info
+from jaxrl.engine.jax_collector import JaxCollector, RandomDraws, RunnerState, step_env
+from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Terms
 from jaxrl.learn.epochs.values import Valuation, Values, has_own_successor
 from jaxrl.learn.updates import Objective
 from jaxrl.networks.cores import KINDS
 
 
-def flat_network(actor: NetworkActor) -> kernels.FlatNetwork:
+def flat_network(actor: Actor) -> kernels.FlatNetwork:
     """Where each layer of the acting network lies in the flat weights; or raise `Unsupported`."""
     model, size = actor.network, actor.weight_shapes.flat.size
     config = model.config
@@ -70,17 +72,16 @@ def flat_network(actor: NetworkActor) -> kernels.FlatNetwork:
 
 def rollout(
     gpu: kernels.TargetGPU,
-    actor: NetworkActor,
-    step: Callable[..., Any],
+    collector: JaxCollector,
     weights: Weights,
-    runners: Any,
+    runners: RunnerState,
     carry: Array,
-    draws: Any,
-) -> tuple[Any, Array, Any]:
-    """The step loop as one kernel. `step(runner, outputs, draw)` is that of one env.
-
-    Returns the last runners and carry, and the rollout with its info.
-    """
+    draws: RandomDraws,
+    settings: Settings,
+) -> tuple[RunnerState, Array, tuple[Rollout, Info]]:
+    """`jax_collector.step_loop` as one kernel."""
+    actor, episodes = collector.actor, bool(collector.episodes_per_env)
+    step = functools.partial(step_env, collector.env, actor, episodes, settings=settings)
     loop = kernels.EnvLoop(
         lambda runner: actor.features(weights, runner.obs),
         step,
@@ -94,7 +95,7 @@ def rollout(
 def valuation(gpu: kernels.TargetGPU) -> Valuation:
     """`rollout_values` and `returns.recurrence` as a kernel each."""
 
-    def values(actor: NetworkActor, weights: Weights, rollout: Rollout) -> Values:
+    def values(actor: Actor, weights: Weights, rollout: Rollout) -> Values:
         features, apart = functools.partial(actor.features, weights), has_own_successor(rollout)
         observations = rollout.obs, rollout.next_obs, apart, rollout.first, rollout.carry
         outputs, value, successor = kernels.values(
@@ -107,7 +108,7 @@ def valuation(gpu: kernels.TargetGPU) -> Valuation:
 
 def gradient(
     gpu: kernels.TargetGPU,
-    actor: NetworkActor,
+    actor: Actor,
     loss: Callable[..., Any],
     weights: Weights,
     objective: Objective,

@@ -21,7 +21,7 @@ from jaxrl.core.rows import merge_axes
 from jaxrl.core.types import Learner, Outputs, Rollout, Settings, Weights
 from jaxrl.learn.batch import Batch, Observations
 from jaxrl.learn.replay.buffer import Replay, Ring
-from jaxrl.learn.replay.regime import Due, ReplayMemory, ReplayRegime
+from jaxrl.learn.replay.regime import ReplayDue, ReplayMemory, ReplayRegime
 from jaxrl.learn.updates import StepSums
 
 
@@ -76,7 +76,7 @@ class KernelReplay:
         envs: Any,
         values: Array,
         draws: Any,
-        due: Due,
+        due: ReplayDue,
         count: Array,
     ) -> BlockResult:
         """Run the first `count` of `K` iterations, and leave replay as it is.
@@ -129,7 +129,7 @@ class KernelReplay:
         return memory._replace(ring=ring._replace(cursor=memory.ring.cursor, size=memory.ring.size))
 
 
-def _positions(replay: Replay, ring: Ring, due: Due, steps: int) -> Array:
+def _positions(replay: Replay, ring: Ring, due: ReplayDue, steps: int) -> Array:
     """Each `_Position` of a block of up to so many `steps`, after that of its start."""
     frames, count = replay.frames, jnp.cumsum(jnp.pad(due.written, (1, 0)))
     if frames and ring.lost is not None and 2 * steps > frames.steps + frames.episodes:

@@ -25,11 +25,11 @@ from jaxrl.accel.cuda.kernels.translation.tensors import (
     repeat,
     scalars,
 )
+from jaxrl.core.jaxprs import CALLS, Scope, bodies
 
 _LARGEST_ARRAY = 2**14  # elements
 _UNROLLED_SCAN = 4  # steps
 _TRANSLATORS = arithmetic.TRANSLATORS | indexing.TRANSLATORS
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 
 
 def _objection(aval: Any, table: bool = False) -> str | None:
@@ -60,26 +60,21 @@ class JaxprWalk:
 
     def run(self, closed: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The results of a jaxpr, closed or not, on these arguments."""
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr = getattr(closed, "jaxpr", closed)
         atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
         readers = collections.Counter(atom for atom in atoms if not isinstance(atom, Literal))
-        tensors: dict[Any, Tensor] = {}
 
-        def bind(variables: Sequence[Any], values: Sequence[Tensor]) -> None:
-            for variable, x in zip(variables, values, strict=True):
-                if readers[variable]:
-                    tensors[variable] = x.settled(shared=readers[variable] > 1)
+        def settled(variables: Sequence[Any], values: Sequence[Tensor]) -> list[Tensor]:
+            pairs = zip(map(readers.__getitem__, variables), values, strict=True)
+            return [x.settled(shared=count > 1) if count else x for count, x in pairs]
 
-        def read(atom: Any) -> Tensor:
-            return (
-                self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else tensors[atom]
-            )
+        def rule(equation: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+            return settled(equation.outvars, self._equation(equation, operands))
 
-        bind(jaxpr.invars, arguments)
-        bind(jaxpr.constvars, list(map(self._constant, consts, (v.aval for v in jaxpr.constvars))))
-        for equation in jaxpr.eqns:
-            bind(equation.outvars, self._equation(equation, list(map(read, equation.invars))))
-        return list(map(read, jaxpr.outvars))
+        scope = Scope(closed, settled(jaxpr.invars, arguments), self._constant)
+        constants = settled(jaxpr.constvars, scope.read(jaxpr.constvars))
+        scope.values.update(zip(jaxpr.constvars, constants, strict=True))
+        return scope.run(jaxpr.eqns, rule).read(jaxpr.outvars)
 
     def _refused(self, aval: Any, reason: str) -> Tensor:
         name = self.listing.refuse(reason)
@@ -96,8 +91,8 @@ class JaxprWalk:
     def _equation(self, equation: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor]:
         name, params = equation.primitive.name, equation.params
         results: list[Any] = [variable.aval for variable in equation.outvars]
-        if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], operands)
+        if name in CALLS:
+            return self.run(bodies(equation)[0], operands)
         if equation.effects:
             raise Unsupported(f"it has a side effect ({name})")
         if control := {"cond": self._cond, "scan": self._scan, "while": self._while}.get(name):

@@ -6,22 +6,23 @@ the next iteration and chooses its first actions, and it passes its many small a
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from jaxrl.accel import cpu
-from jaxrl.engine import host_collect, iteration
-from jaxrl.engine.collect import IterationInputs
-from jaxrl.engine.host_collect import Decision, RolloutFormat, Timestep
-from jaxrl.engine.packing import PackedTree
-from jaxrl.engine.population import for_each
-from jaxrl.engine.setup import TrainingSetup
+from jaxrl.core.control import for_each
+from jaxrl.core.types import Minibatch
+from jaxrl.engine import loop
+from jaxrl.engine.collector import IterationInputs
+from jaxrl.engine.python import collector
+from jaxrl.engine.python.packing import PackedTree
+from jaxrl.engine.python.stepping import Decision, RolloutFormat, Timestep
+from jaxrl.engine.setup import TrainingSetup, plain
 from jaxrl.engine.state import KEYS, HParams, State
 
-# The state without replay, the next iteration's inputs, and the noise for all of its actions.
+# The plain state without replay, the next iteration's inputs, and the noise for all of its actions.
 _Prepared = tuple[State, IterationInputs, Array]
 
 
@@ -52,42 +53,51 @@ def begin(
 
 
 def act(setup: TrainingSetup, packed: PackedTree, obs: Any, time: Array, memory: Any) -> Decision:
-    """Choose the actions of step `time` of the prepared iteration, as `host_collect.act` does."""
+    """Choose the actions of step `time` of the prepared iteration, as `collector.act` does."""
     return _act(setup, packed.unpack(), obs, time, memory)
 
 
 def finish(
-    setup: TrainingSetup, format: RolloutFormat, record: int, loop: LoopState, rollout: Array
-) -> tuple[State, Any]:
-    """Learn from a rollout that is given as bytes. See `iteration.finish` for `record`."""
-    state, inputs, _ = loop.packed.unpack()
-    steps, end = format.read(rollout)
-    if setup.env.skips_steps:
-        steps = host_collect.valid_first(steps)
-    collected = host_collect.as_collected(state.envs, steps, end)
-    inputs = inputs._replace(keys=jax.random.wrap_key_data(inputs.keys, impl=KEYS))
-    member = functools.partial(iteration.finish, setup, record=record)
-    return for_each(member, state._replace(memory=loop.memory), inputs, collected)
+    setup: TrainingSetup,
+    format: RolloutFormat,
+    record: int,
+    before: LoopState,
+    constants: PackedTree,
+    rollout: Array,
+) -> tuple[State, Minibatch | None]:
+    """Run a block of one on a rollout that is given as bytes. See `run_block` for `record`."""
+
+    def member(state: State, hparams: HParams, *given: Any) -> tuple[State, Minibatch | None]:
+        inputs, collected = jax.tree.map(lambda x: x[None], given)
+        inputs = inputs._replace(keys=jax.random.wrap_key_data(inputs.keys, impl=KEYS))
+        state = setup.live(state)
+        planned = loop.plan(setup, state, inputs, collected)
+        state, tally, minibatches = loop.run_block(setup, state, hparams.limits, planned, record)
+        return plain(loop.count(setup, state, tally)), minibatches
+
+    (state, inputs, _), (hparams, _) = before.packed.unpack(), constants.unpack()
+    state = state._replace(memory=before.memory)
+    return for_each(member, state, hparams, inputs, format.read(rollout))
 
 
 def iterate(
     setup: TrainingSetup,
     format: RolloutFormat,
-    loop: LoopState,
+    before: LoopState,
     constants: PackedTree,
     rollout: Array,
 ) -> tuple[LoopState, FirstStep]:
     """`finish` one iteration and prepare the next."""
-    state, _ = finish(setup, format, 0, loop, rollout)
+    state, _ = finish(setup, format, 0, before, constants, rollout)
     prepared = _prepare(setup, state, *constants.unpack())
-    return LoopState(loop.packed.repack(prepared), state.memory), _first_step(setup, prepared)
+    return LoopState(before.packed.repack(prepared), state.memory), _first_step(setup, prepared)
 
 
 def _prepare(setup: TrainingSetup, state: State, hparams: HParams, until: Array) -> _Prepared:
     def member(state: State, hparams: HParams, until: Array) -> tuple[IterationInputs, Array]:
-        active = iteration.is_active(setup, state, hparams, until)
-        inputs = iteration.begin(setup, state, hparams, active)
-        noise = setup.regime.actor.noise(inputs.keys[0], (setup.steps, setup.num_envs))
+        block = loop.begin(setup, state, hparams, loop.upcoming(setup, state, hparams, until))
+        inputs = jax.tree.map(lambda x: x[0], block)
+        noise = setup.collector.draws(state.envs, inputs, setup.named(inputs.values))
         return inputs._replace(keys=jax.random.key_data(inputs.keys)), noise
 
     state = state._replace(memory=None)
@@ -97,7 +107,7 @@ def _prepare(setup: TrainingSetup, state: State, hparams: HParams, until: Array)
 
 def _act(setup: TrainingSetup, prepared: _Prepared, obs: Any, time: Any, memory: Any) -> Decision:
     state, inputs, noise = prepared
-    return host_collect.act(setup, state.learner.weights, inputs.values, noise, obs, time, memory)
+    return collector.act(setup, state.learner.weights, inputs.values, noise, obs, time, memory)
 
 
 def _first_step(setup: TrainingSetup, prepared: _Prepared) -> FirstStep:

@@ -1,4 +1,4 @@
-"""Collecting a rollout from Python envs. They step in one pool, with `P * N` rows."""
+"""The host's half of collecting from Python envs. They step in one pool, with `P * N` rows."""
 
 from __future__ import annotations
 
@@ -8,20 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl.core.actions import action_mapping
-from jaxrl.core.control import select
 from jaxrl.core.rows import merge_axes
-from jaxrl.core.types import Rollout, Weights
-from jaxrl.engine.collect import Info
-from jaxrl.engine.packing import ByteFormat
-from jaxrl.engine.population import for_each
-from jaxrl.engine.setup import TrainingSetup
+from jaxrl.core.types import Rollout
+from jaxrl.engine.python.packing import ByteFormat
 from jaxrl.engine.state import EnvStates
-from jaxrl.envs.protocol import SHAPING, EnvPool, StepOutcome
+from jaxrl.envs.protocol import SHAPING, Env, EnvPool, StepOutcome
 
 
 class Timestep(NamedTuple):
@@ -59,55 +54,20 @@ def by_member(tree: Any, members: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(members, len(x) // members, *x.shape[1:]), tree)
 
 
-def act(
-    setup: TrainingSetup,
-    weights: Weights,
-    values: Array,
-    noise: Any,
-    obs: Any,
-    time: Array,
-    memory: Any,
-) -> Decision:
-    """Choose the actions of all members' envs for one step.
+class RolloutSizes(NamedTuple):
+    """What the host needs to know of one member's rollouts."""
 
-    Args:
-        setup: what is being trained.
-        weights: the members' weights, `[P, ...]`.
-        values: their settings, `[P, S]`.
-        noise: the noise of a whole rollout `[P, T, N, ...]`, or a key for each member, or None for
-            greedy actions.
-        obs: the observations, `[P * N, ...]`.
-        time: the number of this step within the rollout.
-        memory: `(first, active, carry)`, each `[P * N, ...]`, or None for a network with no core.
-    """
-    actor = setup.regime.actor
-    if noise is not None and noise.ndim > 1:
-        noise = lax.dynamic_index_in_dim(noise, time, 1, False, allow_negative_indices=False)
-
-    def member(weights: Weights, values: Array, noise: Any, obs: Any, memory: Any) -> Any:
-        count = len(jax.tree.leaves(obs)[0])
-        first, active, carry = memory or (*jnp.ones((2, count), bool), jnp.zeros((count, 0)))
-        if noise is not None and noise.ndim == 0:
-            noise = actor.noise(jax.random.fold_in(noise, time), (count,))
-        outputs, after = actor.bind(weights)(obs, first, carry)
-        action = actor.choose(outputs, obs, noise, setup.named(values))
-        return action, None if memory is None else select(active, after, carry)
-
-    result = for_each(member, weights, values, noise, *by_member((obs, memory), len(values)))
-    return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), result)
+    shapes: Rollout  # [T, N, ...]
+    whole_episodes: bool  # a quota counts episodes, and not steps
+    info_keys: tuple[str, ...]
 
 
-class HostCollector:
+class Stepper:
     """Steps a pool of envs, and keeps their current `timestep`."""
 
-    def __init__(self, setup: TrainingSetup, pool: EnvPool, timestep: Timestep) -> None:
-        self.setup, self.pool, self.timestep = setup, pool, timestep
-        self._to_env = action_mapping(setup.env.spec.action, setup.env.action_bounds({}))
-
-    @classmethod
-    def at(cls, setup: TrainingSetup, pool: EnvPool, envs: EnvStates) -> HostCollector:
-        """A collector that goes on from the envs' states."""
-        return cls(setup, pool, Timestep.of(jax.tree.map(np.array, envs)))
+    def __init__(self, env: Env, sizes: RolloutSizes, pool: EnvPool, timestep: Timestep) -> None:
+        self.env, self.sizes, self.pool, self.timestep = env, sizes, pool, timestep
+        self._to_env = action_mapping(env.spec.action, env.action_bounds({}))
 
     def step(self, decision: Decision | None, act: Any, time: int, active: np.ndarray) -> HostStep:
         """Step the `active` envs. `act` chooses the actions, unless `decision` holds them."""
@@ -140,8 +100,9 @@ class HostCollector:
 
         So an env is left out only on the step that ends its member's budget.
         """
-        left = quota.reshape(-1, self.setup.num_envs).sum(1, keepdims=True)
-        for time in range(self.setup.steps):
+        steps, num_envs = self.sizes.shapes.valid.shape
+        left = quota.reshape(-1, num_envs).sum(1, keepdims=True)
+        for time in range(steps):
             if not left.any():
                 return
             ready = ~np.asarray(self.pool.waiting()).reshape(len(left), -1)
@@ -153,9 +114,9 @@ class HostCollector:
         self, first_decision: Decision, act: Act | None, quota: np.ndarray
     ) -> list[HostStep]:
         """Make each env's `quota` of steps or episodes. `act` chooses from the second step on."""
-        if self.setup.env.skips_steps:
+        if self.env.skips_steps:
             steps = list(self._shared_out(first_decision, act, quota))
-        elif self.setup.episodes_per_env is None:
+        elif not self.sizes.whole_episodes:
             schedule = _active_by_step(tuple(quota.tolist()))
             steps = [
                 self.step(None if time else first_decision, act, time, who)
@@ -176,16 +137,17 @@ def _active_by_step(quota: tuple[int, ...]) -> list[tuple[int, np.ndarray]]:
 class RolloutFormat:
     """A rollout of all members as one array of bytes, which reaches the device in one transfer."""
 
-    def __init__(self, setup: TrainingSetup, members: int) -> None:
-        rows = members * setup.num_envs
+    def __init__(self, env: Env, sizes: RolloutSizes, members: int) -> None:
+        self._count, num_envs = sizes.shapes.valid.shape
+        self._members, rows = members, members * num_envs
         one = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype), setup.rollout_shapes
+            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype), sizes.shapes
         )
         timestep = Timestep(one.obs, one.first, one.carry if one.carry.size else None)
-        info = dict.fromkeys(setup.info_keys + SHAPING * setup.env.shaped, one.reward)
+        info = dict.fromkeys(sizes.info_keys + SHAPING * env.shaped, one.reward)
         outcome = StepOutcome(one.next_obs, one.reward, one.terminated, one.truncated, info)
         self._step = ByteFormat.of(HostStep(timestep, one.action, one.valid, outcome))
-        self._end, self._count = ByteFormat.of(timestep), setup.steps
+        self._end = ByteFormat.of(timestep)
         self.shape = jax.ShapeDtypeStruct(
             (self._count * self._step.size + self._end.size,), np.uint8
         )
@@ -198,29 +160,8 @@ class RolloutFormat:
         return np.frombuffer(data.getvalue(), np.uint8)
 
     def read(self, data: Array) -> tuple[HostStep, Timestep]:
-        """The steps `[T, P * N, ...]` and the timestep after them, on the device."""
+        """Return the steps `[P, T, N, ...]` and the timestep after them, on the device."""
         end = jax.tree.map(lambda x: x[0], self._end.read(data[-self._end.size :]))
-        return self._step.read(data[: -self._end.size]), end
-
-
-def valid_first(steps: HostStep) -> HostStep:
-    """Move each env's valid steps `[T, P * N, ...]` to the front, and keep their order."""
-    order = jnp.argsort(~steps.valid, axis=0, stable=True)
-    return jax.tree.map(lambda x: x[order, jnp.arange(order.shape[1])], steps)
-
-
-def as_collected(
-    envs: EnvStates, steps: HostStep, end: Timestep
-) -> tuple[EnvStates, Rollout, Info]:
-    """What `collect.collect` would have returned for each member, given these steps `[T, ...]`."""
-    members = len(envs.first)
-    steps = jax.vmap(lambda step: by_member(step, members), out_axes=1)(steps)
-    (obs, first, carry), (next_obs, *flags, info) = steps.timestep, steps.outcome
-    carry = jnp.zeros((*first.shape, 0)) if carry is None else carry
-    rollout = Rollout._make((obs, first, carry, steps.action, *flags, next_obs, steps.valid))
-    obs, first, carry = by_member(end, members)
-    return (
-        envs._replace(obs=obs, first=first, carry=envs.carry if carry is None else carry),
-        rollout,
-        info,
-    )
+        steps = self._step.read(data[: -self._end.size])
+        steps = jax.vmap(lambda step: by_member(step, self._members), out_axes=1)(steps)
+        return steps, by_member(end, self._members)

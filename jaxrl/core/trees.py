@@ -11,38 +11,47 @@ import numpy as np
 from jaxrl.errors import ConfigError
 
 
-def _name(prefix: str, path: Any) -> str:
-    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip(".").replace(
-        "/", "|"
-    )
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def keys_as_data(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+def flattened(tree: Any) -> dict[str, jax.Array]:
+    """Return a tree's arrays by their dotted paths, with random keys as their data."""
+    leaves = jax.tree.leaves_with_path(tree)
+    found = {_dotted(path): jax.random.key_data(x) if _is_key(x) else x for path, x in leaves}
+    if len(found) < len(leaves):
+        raise ConfigError(
+            "Two arrays in the state of the env or of the optimiser have the same dotted path, "
+            "as 'a.b' and the b within a do. Rename one of them."
+        )
+    return found
 
 
-def data_as_keys(tree: Any, like: Any) -> Any:
-    def wrap(x: Any, wanted: Any) -> Any:
+def unflattened(arrays: Mapping[str, jax.Array], like: Any) -> Any:
+    """Return the tree `like` with the arrays that `flattened` gave, whatever their leading axes."""
+
+    def find(path: Any, wanted: Any) -> jax.Array:
+        x = arrays[_dotted(path)]
         return jax.random.wrap_key_data(x, impl=wanted.dtype._impl) if _is_key(wanted) else x
 
-    return jax.tree.map(wrap, tree, like)
+    return jax.tree.map_with_path(find, like)
+
+
+def _name(prefix: str, path: Any) -> str:
+    return f"{prefix}.{_dotted(path)}".rstrip(".").replace("/", "|")
 
 
 def to_named(prefix: str, tree: Any) -> dict[str, Any]:
-    """Orbax refuses empty arrays, so they are left out."""
-    return {
-        _name(prefix, path): x
-        for path, x in jax.tree.leaves_with_path(keys_as_data(tree))
-        if x.size
-    }
+    """Name a tree's arrays for a checkpoint. Orbax refuses empty ones, so they are left out."""
+    return {_name(prefix, path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
 
 
 def from_named(prefix: str, arrays: Mapping[str, Any], like: Any, members: int) -> Any:
-    """The tree `like`, whose first axis is members. Keys come back as their data.
+    """Return the tree `like` with the first `members` rows of the arrays that `to_named` gave.
 
     `arrays` are NumPy's, or still on disk.
     """
@@ -61,4 +70,4 @@ def from_named(prefix: str, arrays: Mapping[str, Any], like: Any, members: int) 
             )
         return found
 
-    return jax.tree.map_with_path(find, jax.eval_shape(keys_as_data, like))
+    return jax.tree.map_with_path(find, like)

@@ -47,10 +47,16 @@ class ByteFormat:
 
 
 class _PackedLayout:
-    """Compared by identity, so that a call does not compare shapes leaf by leaf."""
+    """A call finds that it is given the same object, and so compares no shapes leaf by leaf."""
 
     def __init__(self, tree: Any) -> None:
         self.rows, self.members = RowFormat.of(tree, 1), len(jax.tree.leaves(tree)[0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PackedLayout) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return self.members
 
 
 @jax.tree_util.register_dataclass

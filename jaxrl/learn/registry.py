@@ -1,4 +1,4 @@
-"""What the builder needs to know about each regime of learning. Only this asks which one it has."""
+"""The planner of each regime of learning, by the name that an agent's config gives."""
 
 from __future__ import annotations
 
