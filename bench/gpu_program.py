@@ -61,7 +61,8 @@ def compile_for_h100(config):
     from jaxrl.engine.population import BY_MEMBER, Population
     from jaxrl.envs.protocol import JaxEnv
     from jaxrl.plan import acceleration
-    from jaxrl.plan.groups import EnvCache, make_groups
+    from jaxrl.plan.env_cache import EnvCache
+    from jaxrl.plan.groups import make_groups
     from jaxrl.plan.setups import make_setup
 
     for group in make_groups(members(config), EnvCache()):
@@ -76,7 +77,9 @@ def compile_for_h100(config):
         described.device_kind = "NVIDIA H100"
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):
             choice = acceleration.choose(group, described, population.each, check=False)
-            setup = make_setup(group, "gpu", choice.stages(group, described, population.each))
+            setup = make_setup(
+                group, "gpu", acceleration.stages(group, described, population.each, choice.fused)
+            )
             place = population.shardings(BY_MEMBER)
             hparams = jax.tree.map(
                 lambda x, place=place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
@@ -194,11 +197,11 @@ def main():
 
     source = workload(args.config, True) if args.config in WORKLOADS else args.config
     began = time.process_time()
-    for choice, *program in compile_for_h100(load_config(source, args.overrides)):
+    for choice, block, jaxpr, compiled in compile_for_h100(load_config(source, args.overrides)):
         seconds = time.process_time() - began
         if args.hlo:
             args.hlo.write_text(compiled.as_text())
-        show(choice, *program, args.list)
+        show(choice, block, jaxpr, compiled, args.list)
         print(f"\nImporting, tracing and compiling took {seconds:.0f} s of processor time.")
         began = time.process_time()
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.spinner import Spinner
 
 _LINE_SECONDS = 10.0
+_PATIENCE_SECONDS = 5.0
 
 
 def _rate(steps_per_second: float) -> str:
@@ -89,6 +93,23 @@ class Display:
                 yield
             finally:
                 self._bar = None
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Say what the block is doing, if it takes long enough for the user to wonder."""
+        if self.progress and self.console.is_terminal and self._bar is None:
+            spinner = Spinner("dots", what)
+            with Live(spinner, console=self.console, transient=True, redirect_stdout=False):
+                yield
+            return
+        timer = threading.Timer(_PATIENCE_SECONDS, self.say, [f"Still {what}."])
+        timer.daemon = True
+        if self._bar is None and self._cell is None:  # those say it themselves
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def wants_update(self) -> bool:
         """Return whether enough time has passed since the last `update`."""

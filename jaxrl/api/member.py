@@ -23,7 +23,8 @@ from jaxrl.engine.varying import unchecked
 from jaxrl.envs.protocol import JaxEnv, env_params
 from jaxrl.errors import ConfigError
 from jaxrl.plan.batches import Builder, MemberBatch, idle_keys_of
-from jaxrl.plan.groups import CompileGroup, EnvCache, make_groups, with_every_param
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import CompileGroup, make_groups, with_every_param
 from jaxrl.plan.start import prepare
 from jaxrl.plan.totals import totals
 from jaxrl.results.policy import Policy
@@ -229,7 +230,7 @@ def make(config: Source, overrides: Overrides | None = None) -> MemberProgram:
             have: Python envs, a population, several devices, or a clock.
     """
     loaded = load_config(config, overrides)
-    with prepare(loaded, set_up_jax=False):
+    with prepare(loaded, pure=True):
         _refuse_impure(loaded)
         (group,) = make_groups(members(loaded), EnvCache())
         if not isinstance(group.env, JaxEnv):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -48,7 +50,11 @@ def _options(
 
 def main(args: list[str] | None = None) -> None:
     """Run a command. A `JaxrlError` is printed without a traceback, and sets the exit status."""
-    args = sys.argv[1:] if args is None else args
+    if args is None:
+        # A start makes millions of objects that last, and looking through them takes a fifth of it.
+        gc.set_threshold(200_000, 20, 100)
+        atexit.register(gc.freeze)
+        args = sys.argv[1:]
     try:
         if dotted := next(
             filter(None, (re.match(r"--(\w+\.[\w.]+)", word) for word in args)), None

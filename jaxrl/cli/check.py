@@ -25,7 +25,7 @@ def check(
         raise ConfigError("There is nothing to check: this copy of jaxrl has no kernels.")
     if loaded is None:
         return kernels.serve(serve or 0)
-    with prepare(loaded, join=False, trains=False):
+    with prepare(loaded, join=False, opens_device=False):
         lines, failures = zip(*kernels.check_anew(loaded), strict=True)
     print("\n".join(lines))
     raise typer.Exit(any(failures))

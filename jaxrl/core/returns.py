@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,7 +15,7 @@ def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
 
     Both arrays are `[T, ...]`. With `reverse`, time runs backwards and `out[t + 1]` is used.
     """
-    chex.assert_equal_shape([decay, values])
+    assert decay.shape == values.shape
 
     def combine(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
         return before[0] * after[0], after[1] + after[0] * before[1]
@@ -117,7 +116,7 @@ def lambda_returns(
         lambda_: The decay of the trace.
         recurrence: The function that computes the linear recurrence.
     """
-    chex.assert_equal_shape([reward, next_value, discount, done, valid])
+    assert reward.shape == next_value.shape == discount.shape == done.shape == valid.shape
     goes_on = ~done & jnp.concatenate([valid[1:], jnp.zeros_like(valid[:1])])
     trace = jnp.where(goes_on, lambda_, 0.0)
     own = reward + discount * (1 - trace) * jnp.where(discount == 0, 0.0, next_value)
@@ -143,8 +142,7 @@ def n_step_returns(
         Three arrays `[L, B]`: the discounted sum of rewards, the discount of the bootstrap value (0
         after a termination), and the index of the step whose successor gives that value.
     """
-    chex.assert_equal_shape([reward, terminated, done, valid])
-    chex.assert_rank(reward, 2)
+    assert reward.shape == terminated.shape == done.shape == valid.shape and reward.ndim == 2
     start = jnp.arange(len(reward) - n + 1)
     if n == 1:
         return (

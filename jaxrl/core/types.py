@@ -16,6 +16,8 @@ from jax import Array
 
 from jaxrl.core.spaces import EnvSpec, flat_action
 
+LOSSES = "losses"  # the Flax collection in which a module sows what is to be added to the loss
+
 AnyArray = Any  # of NumPy or of JAX, for code that runs on the host and under a trace alike
 Observation = Any  # an array, or dicts and tuples of arrays, as in `EnvSpec.observation`
 Settings = dict[str, Array]  # this iteration's traced numbers, as float32 scalars

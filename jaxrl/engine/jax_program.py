@@ -115,9 +115,8 @@ class JaxProgram(Program):
             return evaluation.evaluate(env.env, actor, episodes, greedy, own.weights, key, settings)
 
         jitted = jax.jit(self.population.map(member, BY_MEMBER, BY_MEMBER))
-        return self.shelf.program(
-            ("evaluate", env.key, episodes, greedy), lambda: jitted.trace(who)
-        )
+        name = "evaluate", env.key, episodes, greedy
+        return self.shelf.program(name, lambda: jitted.trace(who), env.env.is_built_in)
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
         setup = dataclasses.replace(self.setup, block_length=1)

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from jaxrl.envs.light_import import light_gymnax
+
 if TYPE_CHECKING:
     from jaxrl.config.sections import EnvConfig
     from jaxrl.core.spaces import EnvSpec
@@ -21,7 +23,8 @@ def make_env(config: EnvConfig, trained: Sequence[EnvSpec] = ()) -> JaxEnv | Hos
     """
     from jaxrl.envs import registry
 
-    return registry.make_env(config, trained)
+    with light_gymnax():
+        return registry.make_env(config, trained)
 
 
 def list_envs() -> list[str]:

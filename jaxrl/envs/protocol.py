@@ -47,9 +47,12 @@ class Env(abc.ABC):
 
     spec: EnvSpec
     key: str = ""  # equal for envs that give the same compiled program
+    is_built_in: bool = False  # whether no code of the user's is traced for it
     # The `env.params` that arrive as `Params`. The others are built in, so that members which
     # differ in them need a compile each.
     traced_params: tuple[str, ...] = ()
+    bounds_vary: bool = False  # whether `action_bounds` depends on them
+    has_trial: bool = False  # whether `check` does anything
     metrics: tuple[str, ...] = ()  # keys of `info` that are logged beside those of `env.log_info`
     notes: tuple[str, ...] = ()  # what `explain` should tell the user about this env
     warnings: tuple[str, ...] = ()  # what is likely to spoil a run on it

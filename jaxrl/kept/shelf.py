@@ -1,45 +1,110 @@
-"""Compiled programs and plain values by name, each made only once."""
+"""Compiled programs and plain values by name. Each is made once, and may be kept for later."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.experimental import serialize_executable
 
 from jaxrl.accel import cpu
+from jaxrl.kept.store import Store
 
 Value = TypeVar("Value")
-_compilers = ThreadPoolExecutor(2, "jaxrl-compiler")
+_compilers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), "jaxrl-compiler")
+
+
+class _Serialized(NamedTuple):
+    """A compiled program as plain data."""
+
+    parts: tuple[bytes, Any, Any]  # from `serialize_executable.serialize`
+    device_ids: list[int]
+
+    @classmethod
+    def of(cls, compiled: jax.stages.Compiled, devices: Sequence[Any]) -> _Serialized:
+        return cls(serialize_executable.serialize(compiled), [device.id for device in devices])
+
+    def load(self) -> jax.stages.Compiled:
+        if b"lapack_" in self.parts[0]:  # JAX finds LAPACK's functions when it lowers a call to one
+            from jaxlib import lapack
+
+            lapack.prepare_lapack_call("geqrf_ffi", jax.numpy.float32)
+        by_id = {device.id: device for device in jax.devices()}
+        devices = [by_id[number] for number in self.device_ids]
+        return serialize_executable.deserialize_and_load(*self.parts, execution_devices=devices)
 
 
 class Shelf:
-    """Holds what belongs to one key. A name must determine its value, given that key."""
+    """Holds what belongs to one key. Given that key, a name must determine its value.
 
-    def __init__(self, key: tuple[Any, ...] = ()) -> None:
-        self._key = key
+    Args:
+        store: Keeps the values and programs for later starts. Without one they last as long as
+            the shelf.
+        key: Plain data whose `repr` is the same in every process.
+        devices: Those on which its programs run, in their order.
+    """
+
+    def __init__(
+        self, store: Store | None = None, key: tuple[Any, ...] = (), devices: Sequence[Any] = ()
+    ) -> None:
+        self._store, self._key, self._devices = store, key, devices
         self._held: dict[Hashable, Any] = {}
 
-    def within(self, *key: Any) -> Shelf:
-        """Return a shelf for what depends on some more things."""
-        return Shelf((*self._key, *key))
+    @property
+    def is_lasting(self) -> bool:
+        """Whether what it holds is kept for later starts."""
+        return self._store is not None
 
-    def value(self, name: Hashable, make: Callable[[], Value]) -> Value:
-        """Return the plain data that `make` gives."""
+    def within(self, *key: Any, lasting: bool = True, devices: Sequence[Any] = ()) -> Shelf:
+        """Return a shelf for what depends on some more things. Unless `lasting`, it keeps none."""
+        return Shelf(self._store if lasting else None, (*self._key, *key), devices or self._devices)
+
+    def value(
+        self,
+        name: Hashable,
+        make: Callable[[], Value],
+        lasts: Callable[[Value], bool] | None = None,
+    ) -> Value:
+        """Return the plain data that `make` gives. It is kept unless `lasts` says no."""
         if name not in self._held:
-            self._held[name] = make()
+            if found := self._load(name):
+                return self._held.setdefault(name, found[0])
+            self._held[name] = value = make()
+            if self._store and (lasts is None or lasts(value)):
+                self._store.save(repr((*self._key, name)), value)
         return self._held[name]
 
-    def program(self, name: Hashable, trace: Callable[[], jax.stages.Traced]) -> Future[Any]:
-        """Trace a program on this thread, and start to compile it on another."""
+    def program(
+        self, name: Hashable, trace: Callable[[], jax.stages.Traced], lasting: bool = True
+    ) -> Future[Any]:
+        """Start to load a program, or else trace it on this thread and start to compile it."""
         if name not in self._held:
-            self._held[name] = _compilers.submit(self._compile, trace().lower())
-            if jax.process_count() > 1:  # the processes compile together, and so in one order
-                self._held[name].result()
+            if found := lasting and self._load(name):
+                self._held[name] = _compilers.submit(found[0].load)
+            else:
+                self._held[name] = self._compile(name if lasting else None, trace())
         return self._held[name]
 
-    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        compiled = lowered.compile()
-        cpu.release_freed_memory()
-        return compiled
+    def _load(self, name: Hashable) -> tuple[Any] | None:
+        return self._store.load(repr((*self._key, name))) if self._store else None
+
+    def _compile(self, name: Hashable | None, traced: jax.stages.Traced) -> Future[Any]:
+        lowered = traced.lower()
+
+        def compile_and_keep() -> jax.stages.Compiled:
+            compiled = lowered.compile()
+            if self._store and name is not None:
+                with contextlib.suppress(ValueError, NotImplementedError):  # not every one can be
+                    kept = _Serialized.of(compiled, self._devices)
+                    self._store.save(repr((*self._key, name)), kept)
+            cpu.release_freed_memory()
+            return compiled
+
+        future = _compilers.submit(compile_and_keep)
+        if jax.process_count() > 1:  # the processes compile together, and so in one order
+            future.exception()
+        return future

@@ -14,10 +14,9 @@ from jax import Array
 from jaxrl.config.values import suggestion
 from jaxrl.core import returns
 from jaxrl.core.reductions import Shards
-from jaxrl.core.types import Outputs, Rollout, Weights
+from jaxrl.core.types import LOSSES, Outputs, Rollout, Weights
 from jaxrl.learn.actor import Actor, on_single_steps
 from jaxrl.learn.epochs.values import Valuation
-from jaxrl.networks.custom import LOSSES
 
 
 class Predecessors(NamedTuple):

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,10 @@ from jaxrl.core.types import Learner, Minibatch, Settings, Weights
 from jaxrl.learn.actor import Actor, flatten_params
 from jaxrl.learn.agent import Terms
 from jaxrl.learn.losses import Loss
-from jaxrl.learn.optimizers import Optimizer
 from jaxrl.learn.steering import Steering
+
+if TYPE_CHECKING:
+    from jaxrl.learn.optimizers import Optimizer
 
 # Keys for an agent's own draws are folded in from here up, clear of epochs and gradient steps.
 AGENT_KEYS = 2**31

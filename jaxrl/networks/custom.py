@@ -16,10 +16,9 @@ from jax import Array, lax
 
 from jaxrl.accel.cpu import convolution
 from jaxrl.core.control import select
+from jaxrl.core.types import LOSSES
 from jaxrl.errors import ConfigError
 from jaxrl.networks.torsos import flatten
-
-LOSSES = "losses"  # the Flax collection in which a module sows what is to be added to the loss
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from flax import nnx, traverse_util
 from jax import Array
 
 from jaxrl.accel.cpu import convolution
+from jaxrl.core.types import LOSSES
 from jaxrl.errors import ConfigError
-from jaxrl.networks.custom import LOSSES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from jaxrl.config.schema import Config
 from jaxrl.config.values import in_words
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
+from jaxrl.kept.shelf import Shelf
 from jaxrl.learn.stages import Stages
 from jaxrl.plan.groups import CompileGroup
 
@@ -21,6 +22,8 @@ STAGES = ("rollout", "values", "update", "gradient", "core")
 COVERED = "the update kernel covers it"
 Recorded = Mapping[str, Mapping[str, Any]]  # a group's `kernels` in summary.json
 Languages = dict[str, str | None]  # for each stage, that of its kernel; None for XLA
+Fused = tuple[str, ...]  # the stages that have a kernel of their own
+Meanwhile = Callable[[Fused], None] | None  # work to do while these kernels are being checked
 _PACKAGE = "jaxrl.accel.cuda"
 
 
@@ -39,12 +42,24 @@ class PlugIn(Protocol):
     """What a package of kernels offers, in its module `plug_in`."""
 
     def paths(
-        self, group: CompileGroup, device: Any, members: int, kept: Languages | None, check: bool
+        self,
+        group: CompileGroup,
+        device: Any,
+        members: int,
+        kept: Languages | None,
+        check: bool,
+        meanwhile: Meanwhile,
     ) -> Paths:
         """Choose each stage's path for `members` on a device. `kept` are a resumed run's."""
 
-    def stages(self, group: CompileGroup, device: Any, members: int, fused: set[str]) -> Stages:
+    def stages(self, group: CompileGroup, device: Any, members: int, fused: Fused) -> Stages:
         """Return the kernels of the stages that are `fused`."""
+
+    def fingerprint(self) -> str:
+        """Describe what the kernels are made from and by, beside the Python modules."""
+
+    def verdicts(self, failed: bool) -> list[str]:
+        """List the checks on this machine that have failed, or else those that have passed."""
 
     def check_ahead(self, config: Config) -> None:
         """Make any check that cannot be made once this process has opened the device."""
@@ -71,14 +86,8 @@ class KernelChoice(NamedTuple):
     warnings: list[str]
 
     @property
-    def fused(self) -> set[str]:
-        """The stages that have a kernel of their own."""
-        return {name for name, x in self.paths.items() if x.language and x.reason != COVERED}
-
-    def stages(self, group: CompileGroup, device: Any, members: int) -> Stages | None:
-        """Return the chosen kernels, or None if there are none."""
-        kernels = plug_in() if self.fused else None
-        return kernels.stages(group, device, members, self.fused) if kernels else None
+    def fused(self) -> Fused:
+        return tuple(name for name, x in self.paths.items() if x.language and x.reason != COVERED)
 
     def to_json(self) -> dict[str, dict[str, Any]]:
         return {
@@ -87,14 +96,38 @@ class KernelChoice(NamedTuple):
         }
 
 
+def stages(group: CompileGroup, device: Any, members: int, fused: Fused) -> Stages:
+    """Return the record that holds the kernels of the stages that are `fused`."""
+    kernels = plug_in()
+    return kernels.stages(group, device, members, fused) if kernels and fused else Stages()
+
+
+def fingerprint() -> str | None:
+    """Return what a compiled program with kernels depends on, beyond one without."""
+    kernels = plug_in()
+    return kernels.fingerprint() if kernels else None
+
+
 def choose(
     group: CompileGroup,
     device: Any,
     members: int,
     before: Recorded | None = None,
     check: bool = True,
+    shelf: Shelf | None = None,
+    meanwhile: Meanwhile = None,
 ) -> KernelChoice:
-    """Choose the paths for `members` on each device. `before` are those of a resumed run."""
+    """Choose the path of each stage.
+
+    Args:
+        group: What is to be trained.
+        device: One of the devices.
+        members: How many members share a device at once.
+        before: The paths that a resumed run has taken.
+        check: Whether `runtime.kernels: auto` takes a kernel only after its check.
+        shelf: Keeps the choice, until a check fails.
+        meanwhile: Is given the kernels whose check has begun.
+    """
     mode = group.config.runtime.kernels
     kept = {stage: before.get(stage, {}).get("language") for stage in STAGES} if before else None
     if mode == "off":
@@ -102,14 +135,21 @@ def choose(
     elif mode == "auto" and device.platform == "cpu":
         paths = on_xla(group, "kernels are for GPUs")
     elif kernels := plug_in():
-        paths = kernels.paths(group, device, members, kept, check and mode == "auto")
+        check = check and mode == "auto"
+        # Without a check, a path's reason says whether an earlier one has passed.
+        verdicts = kernels.verdicts(failed=True), check or kernels.verdicts(failed=False)
+        paths = (shelf or Shelf()).value(
+            repr(("paths", members, kept, check, kernels.fingerprint(), verdicts)),
+            lambda: kernels.paths(group, device, members, kept, check, meanwhile),
+            lasts=lambda paths: not any(path.failed for path in paths.values()),
+        )
     else:
         paths = on_xla(group, "this copy of jaxrl has no kernels")
     if mode == "on" and not any(path.language or path.failed for path in paths.values()):
-        stages = {
+        by_reason = {
             p.reason: [s for s in paths if paths[s].reason == p.reason] for p in paths.values()
         }
-        reasons = "; ".join(f"{in_words(names)}: {reason}" for reason, names in stages.items())
+        reasons = "; ".join(f"{in_words(names)}: {reason}" for reason, names in by_reason.items())
         raise ConfigError.at(
             "runtime.kernels", f"no kernel applies to this run ({reasons}). Set it to auto."
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ import numpy as np
 
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import values_of
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.types import Weights
 from jaxrl.engine.evaluation import EvaluationEnv
 from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
@@ -28,7 +31,8 @@ from jaxrl.learn.registry import planner_for
 from jaxrl.plan import acceleration
 from jaxrl.plan.acceleration import KernelChoice, Recorded
 from jaxrl.plan.capacity import Capacity
-from jaxrl.plan.groups import CompileGroup, EnvCache, Structure, configs_of, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import CompileGroup, Structure, configs_of, make_groups
 from jaxrl.plan.idle_keys import check_required, idle_key_warnings
 from jaxrl.plan.memory import MemoryEstimate
 from jaxrl.plan.outline import Outline
@@ -60,6 +64,17 @@ class MemberBatch:
         """The agent with its networks, which are built if nothing has needed them yet."""
         return self.program.setup.regime.actor
 
+    def compile(self, weights: Weights | None, fresh: bool) -> None:
+        """Start to compile or load all that training and evaluating will call.
+
+        A state that is to be `fresh` starts from `weights`, if those are given.
+        """
+        program, evaluate = self.program, self.group.config.evaluate
+        hparams = program.population.place(self.group.hparams())
+        program.compile(hparams, weights, fresh)
+        for env in filter(None, (self.evaluation_env, self.test_env)) if evaluate.episodes else ():
+            program.compile_evaluation(env, hparams, evaluate.episodes, evaluate.greedy)
+
 
 def idle_keys_of(batches: Sequence[MemberBatch]) -> list[str]:
     """Return the warning about keys that the user set and no member reads, if there are any."""
@@ -72,15 +87,26 @@ class Builder:
     Attributes:
         envs: Builds the envs.
         paths: The paths that a resumed run has taken, by the first member of each batch.
+        runs_chunks: Whether its programs will be trained in chunks, so that it pays to compile
+            those while the kernels are being checked.
+        waiting: Gives a context for each slow step, in which the user is told of it.
     """
 
     def __init__(self, shelf: Shelf | None = None) -> None:
         self._shelf = shelf or Shelf()
-        self.envs, self.paths = EnvCache(), dict[int, Recorded]()
+        self.envs, self.paths = EnvCache(shelf=self._shelf), dict[int, Recorded]()
+        self.waiting: Callable[[str], contextlib.AbstractContextManager[Any]] = (
+            contextlib.nullcontext
+        )
+        self.runs_chunks = False
         self._setups: dict[Structure, TrainingSetup] = {}
         self._outlines: dict[Structure, Outline] = {}
         self._programs: dict[tuple[Structure, Population], tuple[Program, KernelChoice]] = {}
         self._compile_seconds = 0.0
+
+    def use_envs(self, trained: Sequence[EnvSpec], rescaled: bool | None = None) -> None:
+        """Build envs from now on for weights that are trained already, as `EnvCache` says."""
+        self.envs = EnvCache(trained, rescaled, self._shelf)
 
     @functools.cached_property
     def _capacity(self) -> Capacity:
@@ -91,7 +117,9 @@ class Builder:
     ) -> list[MemberBatch]:
         """`starts` are the first members of the batches of a run that is being resumed."""
         batches = []
-        for group in make_groups(members, self.envs):
+        with self.waiting("building the env"):
+            groups = make_groups(members, self.envs)
+        for group in groups:
             if starts is None:
                 size = self.batch_size(group, len(group.members))
                 cuts = list(range(0, len(group.members), size))
@@ -150,7 +178,8 @@ class Builder:
         hparams = rough.population.place(
             dataclasses.replace(group, members=group.members[:1]).hparams()
         )
-        temporaries = program.shelf.value("temporaries", lambda: program.temporary_bytes(hparams))
+        with self.waiting("compiling, to measure its memory"):
+            temporaries = program.shelf.value("bytes", lambda: program.temporary_bytes(hparams))
         self._compile_seconds += time.perf_counter() - began
         working = round(temporaries * _SCRATCH / rough.at_once)
         return rough._replace(member=rough.member._replace(working=working))
@@ -160,20 +189,38 @@ class Builder:
             return self._programs[group.structure, population]
         members, device = population.each if population.together else 1, jax.local_devices()[0]
         before, began = self.paths.get(group.members[0].number), time.perf_counter()
-        choice = acceleration.choose(group, device, members, before)
+        devices = list(population.mesh.devices.flat)
+        placement = [x.id for x in devices], population.mesh.devices.shape, population.each, members
+
+        @functools.cache
+        def program_with(fused: tuple[str, ...]) -> Program:
+            def build() -> TrainingSetup:
+                if not fused:
+                    return self.xla_setup(group)
+                stages = acceleration.stages(group, device, members, fused)
+                return make_setup(group, device.platform, stages)
+
+            # Replay on the host and emulated kernels are calls into this very process.
+            lasting = not (group.structure.spills or (fused and device.platform == "cpu"))
+            key = placement, fused, fused and acceleration.fingerprint()
+            shelf = self._shelf_of(group).within(*key, lasting=lasting, devices=devices)
+            if isinstance(group.env, HostEnv):
+                return PythonProgram(build, population, shelf, group.env)
+            return JaxProgram(build, population, shelf)
+
+        def compile_ahead(fused: tuple[str, ...]) -> None:
+            first = dataclasses.replace(group, members=group.members[:1])
+            program_with(fused).compile(population.place(first.hparams()), None, fresh=True)
+
+        with self.waiting("choosing and checking the kernels"):
+            shelf, meanwhile = self._shelf_of(group), compile_ahead if self.runs_chunks else None
+            choice = acceleration.choose(group, device, members, before, True, shelf, meanwhile)
         self._compile_seconds += time.perf_counter() - began
+        self._programs[group.structure, population] = program_with(choice.fused), choice
+        return self._programs[group.structure, population]
 
-        def build() -> TrainingSetup:
-            stages = choice.stages(group, device, members)
-            return make_setup(group, device.platform, stages) if stages else self.xla_setup(group)
-
-        shelf = self._shelf.within(group.structure)
-        program: Program = (
-            PythonProgram(build, population, shelf, group.env)
-            if isinstance(group.env, HostEnv)
-            else JaxProgram(build, population, shelf)
-        )
-        return self._programs.setdefault((group.structure, population), (program, choice))
+    def _shelf_of(self, group: CompileGroup) -> Shelf:
+        return self._shelf.within(group.key, lasting=group.is_built_in)
 
     def xla_setup(self, group: CompileGroup) -> TrainingSetup:
         """Return a group's setup without kernels."""
@@ -185,7 +232,10 @@ class Builder:
         """Return the plain facts about a group's agent, after refusing one that cannot train."""
         if group.structure not in self._outlines:
             _check_counts(group)
-            outline = Outline.of(self.xla_setup(group), group.config)
+            with self.waiting("building the agent"):
+                outline = self._shelf_of(group).value(
+                    "outline", lambda: Outline.of(self.xla_setup(group), group.config)
+                )
             if not group.env.spec.lenient:
                 check_required(group.config, outline.needs)
             self._outlines[group.structure] = outline

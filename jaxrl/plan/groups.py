@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.config.objects import Tagged, Unsaved, saved
+from jaxrl.config.identity import key_of, without
 from jaxrl.config.schema import EVALUATION_ENVS, Config
-from jaxrl.config.section import Section
-from jaxrl.config.sections import EnvConfig
 from jaxrl.config.sweeps import Member
-from jaxrl.config.values import MAX_COUNT, Range, Schedule, values_of
+from jaxrl.config.values import MAX_COUNT, values_of
 from jaxrl.core import counters, schedules
-from jaxrl.core.actions import is_bounded, is_off_centre
-from jaxrl.core.spaces import Composite, EnvSpec, box_size
+from jaxrl.core.actions import is_bounded
+from jaxrl.core.spaces import Composite, box_size
 from jaxrl.engine.state import HParams, StopConditions
-from jaxrl.envs import make_env
 from jaxrl.envs.protocol import ENV_PARAM, Env, HostEnv
 from jaxrl.errors import ConfigError
+from jaxrl.kept.trust import is_built_in
 from jaxrl.learn.registry import planner_for
+from jaxrl.plan.env_cache import ONTO_BOUNDS, EnvCache, first_bounds
 
 MAX_PYTHON_ENVS = 1_000_000  # per member
-_ONTO_BOUNDS = ("bounded", "squashed")  # the kinds of action that are mapped onto a Box's bounds
 _NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
+_NOT_COMPILED = (*_NOT_STRUCTURE, "log", "checkpoint", "evaluate", "init_from", "callbacks")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,21 +44,40 @@ class Structure:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompileGroup:
+    """Members that one compiled program can train."""
+
     members: Sequence[Member]
     env: Env
     structure: Structure
 
     @property
     def config(self) -> Config:
-        """Right for all members in every static key."""
+        """The first member's config, which has the same static keys as every other's."""
         return self.members[0].config
 
     @property
     def setting_names(self) -> tuple[str, ...]:
         return tuple(settings_of(self.config, self.env))
 
+    @property
+    def key(self) -> str:
+        """Equal, in any process, for groups that the same compiled program trains."""
+        config, env, structure = self.config, self.env, vars(self.structure) | {"static": None}
+        if config.agent.regime != "replay":  # which sizes its frames by the time limit
+            structure["time_limit"] = None
+        own = [without(config.agent, config.settings), without(config, _NOT_COMPILED)]
+        seeds = config.num_seeds if config.pbt else None
+        stepping = env.metrics, env.shaped, env.skips_steps
+        return key_of([env.key, stepping, self.setting_names, structure, seeds, *own])
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no code of the user's is traced for this group."""
+        own = dict(without(self.config, _NOT_COMPILED)) | {"agent": self.config.agent}
+        return self.env.is_built_in and is_built_in(own)
+
     def hparams(self) -> HParams:
-        """`[P, ...]` in NumPy."""
+        """Return the numbers in which the members differ, as NumPy arrays `[P, ...]`."""
         rows = {id(config): self._numbers(config) for config in configs_of(self.members)}
         stacked = jax.tree.map(
             lambda *xs: np.stack(xs), *[rows[id(m.config)] for m in self.members]
@@ -81,7 +97,7 @@ class CompileGroup:
 
 
 def configs_of(members: Iterable[Member]) -> list[Config]:
-    """One per point of the sweep."""
+    """List the members' configs, of which there is one for each point of the sweep."""
     return list({id(member.config): member.config for member in members}.values())
 
 
@@ -91,129 +107,8 @@ def settings_of(config: Config, env: Env) -> dict[str, schedules.Setting]:
     }
 
 
-class EnvCache:
-    """Builds an env once for all the configs that differ only in its traced parameters.
-
-    For weights that are already trained, `trained` holds their specs. `rescaled` then says whether
-    their Box actions are rescaled, if the bounds may have changed since.
-    """
-
-    def __init__(self, trained: Sequence[EnvSpec] = (), rescaled: bool | None = None) -> None:
-        self._trained, self._rescaled = trained, rescaled
-        self._built: dict[str, list[tuple[EnvConfig, Env]]] = {}
-
-    def get(self, whole: Config) -> Env:
-        """The env of a config, with its Box actions rescaled if the agent acts from -1 to 1."""
-        kind = whole.agent.actions
-        return self._get(whole.env, kind in _ONTO_BOUNDS or self._rescaled, kind == "squashed")
-
-    def for_evaluation(self, whole: Config, key: str = "env") -> Env:
-        """The env of `evaluate.env` or `evaluate.test_env`. It takes actions as training's does."""
-        trained = self.get(whole)
-        if not (getattr(whole.evaluate, key) and whole.evaluate.episodes):
-            return trained
-        mapping = [getattr(trained.spec.action, name, False) for name in ("rescaled", "squashed")]
-        try:
-            env = self._get(whole._env_for(key), *mapping)
-            check_spaces(env.spec, trained.spec)
-        except ConfigError as error:
-            section, dot, inner = (error.key or "").partition(".")
-            if section != "env":
-                raise ConfigError.at(f"evaluate.{key}", str(error)) from error.__cause__
-            where, problem = f"evaluate.{key}{dot}{inner}", error.problem or ""
-            raise ConfigError.at(where, problem) from error.__cause__
-        if isinstance(env, HostEnv) != isinstance(trained, HostEnv):
-            raise ConfigError.at(
-                f"evaluate.{key}.id",
-                "a run cannot mix JAX envs and Python envs. Remove this key, "
-                "and after training run: jaxrl eval DIR env.id=...",
-            )
-        return env
-
-    def _get(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
-        key = _key([rescaled, squashed, *config.params, *_without(config, ["params"])])
-        alike = self._built.setdefault(key, [])
-        for index, (first, env) in enumerate(alike):
-            same = all(_same_param(first, config, env, name) for name in config.params)
-            if same and (rescaled is not None or self._maps_alike(config, env)):
-                if _fractions(config) - _fractions(first):
-                    # This refuses a fraction where the env declares a whole number.
-                    self._make(config, rescaled, squashed)
-                    alike[index] = (config, env)
-                return env
-        alike.append((config, self._make(config, rescaled, squashed)))
-        return alike[-1][1]
-
-    def _make(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
-        env = make_env(config, self._trained)
-        env.key = _key([rescaled, squashed, config])
-        action: Any = env.spec.action
-        if rescaled is not None and box_size(action):
-            action = dataclasses.replace(action, rescaled=rescaled, squashed=squashed)
-            env.spec = dataclasses.replace(env.spec, action=action)
-        return env
-
-    def _maps_alike(self, config: EnvConfig, env: Env) -> bool:
-        """Whether `env` rescales actions as one of its own would, so a sweep changes no member."""
-        action: Any = env.spec.action
-        if env.spec.spaces_fixed or not (box_size(action) and env.traced_params):
-            return True
-        return is_off_centre(action, first_bounds(config, env)) == action.rescaled
-
-
-def check_spaces(now: EnvSpec, trained: EnvSpec) -> None:
-    """Raise if an env's spaces differ from those that a policy is trained on."""
-    pairs = [(spec.observation, spec.action) for spec in (trained, now)]
-    if pairs[0] != pairs[1] or now.masked != trained.masked:
-        spaces = jax.tree.map(str, pairs)
-        raise ConfigError.at(
-            "env",
-            f"the policy was trained on the spaces {spaces[0]}, and this env has "
-            f"{spaces[1]}. Use an env with the same.",
-        )
-
-
-def first_bounds(config: EnvConfig, env: Env) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds of a Box action as a run begins."""
-    params = {name: np.float32(values_of(config.params[name])[0]) for name in env.traced_params}
-    return jax.device_get(_compiled_bounds(env)(params) if params else env.action_bounds({}))
-
-
-@functools.lru_cache(maxsize=4)
-def _compiled_bounds(env: Env) -> Any:
-    """A sweep asks for the bounds at each of its points."""
-    return jax.jit(env.action_bounds)
-
-
-def _fractions(config: EnvConfig) -> set[str]:
-    return {name for name, x in config.params.items() if isinstance(x, float) and x % 1}
-
-
-def _same_param(first: EnvConfig, other: EnvConfig, env: Env, name: str) -> bool:
-    a, b = first.params[name], other.params[name]
-    if name not in env.traced_params:
-        return _key(a) == _key(b)
-    return isinstance(b, Schedule) or type(b) is float or (type(b) is int and abs(b) <= 2**24)
-
-
-def _key(value: Any) -> str:
-    """Equal only for equal values. An object's `repr` may leave out what sets it apart, as a large
-    array's does, so one that a config file cannot hold equals only itself."""
-    if isinstance(value, Section | dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else value
-        return f"{type(value).__name__}({', '.join(map(_key, items))})"
-    if value is None or isinstance(value, str | int | float | Schedule | Range | Tagged):
-        return repr(value)
-    stored = saved(value)
-    return f"object {id(value)}" if isinstance(stored, Unsaved) else repr(stored)
-
-
-def _without(section: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in section if name not in names]
-
-
 def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]:
-    """In the order of their first members."""
+    """Sort members into groups, which stand in the order of their first members."""
     static, env_of = {}, {}
     several_seeds = len({member.seed for member in members}) > 1
     for config in configs_of(members):
@@ -228,9 +123,9 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
         _check_vector(config, env)
         if env.seed_fault and several_seeds:
             raise env.seed_fault
-        agent = _without(config.agent, config.settings)
+        agent = without(config.agent, config.settings)
         evaluated = [id(envs.for_evaluation(config, key)) for key in EVALUATION_ENVS]
-        static[id(config)] = _key([id(env), evaluated, agent, _without(config, _NOT_STRUCTURE)])
+        static[id(config)] = key_of([id(env), evaluated, agent, without(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}
     for member in members:
@@ -269,7 +164,7 @@ def _check_bounds(config: Config, env: Env) -> None:
     action = env.spec.action
     if isinstance(action, Composite) and not config.agent.definition.composite_actions:
         return  # building the agent gives that cause, which bounds would not mend
-    if config.agent.actions in _ONTO_BOUNDS and box_size(action):
+    if config.agent.actions in ONTO_BOUNDS and box_size(action):
         low, high = first_bounds(config.env, env)
         if not is_bounded(action, (low, high)).all():
             raise ConfigError(

@@ -15,7 +15,7 @@ from jaxrl.core.spaces import Box, Space, box_size
 from jaxrl.envs.protocol import Env
 from jaxrl.learn.actor import is_scaled
 from jaxrl.networks.images import ImageLayout, layouts
-from jaxrl.plan.groups import first_bounds
+from jaxrl.plan.env_cache import first_bounds
 
 _LARGEST_CODE = 32  # a uint8 entry that stays below this is hardly a picture
 _LARGEST_SQUARABLE = 1e18  # in float32, with room to sum the squares

@@ -19,7 +19,8 @@ import psutil
 from jaxrl.accel.cpu import CPU_FLAGS
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
-from jaxrl.plan import cluster, compile_cache
+from jaxrl.kept import compile_cache
+from jaxrl.plan import cluster
 
 _NEVER = 10**6  # seconds
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
+
+import jax
 
 from jaxrl.config import imports
 from jaxrl.config.schema import Config
 from jaxrl.config.validation import located
+from jaxrl.kept import trust
+from jaxrl.kept.entries import Entries
+from jaxrl.kept.shelf import Shelf
+from jaxrl.kept.store import Store
 from jaxrl.plan import acceleration, runtime
 from jaxrl.plan.batches import Builder
+
+# Whether kept programs may be used, as the outermost start has found. A search ends with a run.
+_trusted = contextvars.ContextVar[bool | None]("trusted", default=None)
 
 
 @contextlib.contextmanager
 def prepare(
-    config: Config, *, join: bool = True, set_up_jax: bool = True, trains: bool = True
+    config: Config, *, join: bool = True, pure: bool = False, opens_device: bool = True
 ) -> Iterator[Builder]:
     """Set JAX up for a config, and yield the builder of its envs and programs.
 
@@ -24,12 +34,25 @@ def prepare(
     Args:
         config: The validated config.
         join: Whether to wait for the other processes of a run on several hosts.
-        set_up_jax: Whether to choose JAX's devices, flags and cache.
-        trains: Whether kernels may be needed, so that their check has to come first.
+        pure: Whether to leave JAX's devices and flags as they are, and keep nothing on disk.
+        opens_device: Whether this process will compute. If not, it leaves the GPU to another.
     """
-    if set_up_jax:
+    trusted = trust.libraries_untouched() if _trusted.get() is None else _trusted.get()
+    if not pure:
         runtime.start(config.runtime, join)
-    if trains and config.runtime.kernels == "auto" and (kernels := acceleration.plug_in()):
+    if opens_device and config.runtime.kernels == "auto" and (kernels := acceleration.plug_in()):
         kernels.check_ahead(config)
-    with located(config), imports.held():
-        yield Builder()
+    entries = (
+        Entries.open()
+        if trusted and opens_device and not pure and jax.process_count() == 1
+        else None
+    )
+    # The files of callbacks are imported before anything is traced, and could change a library.
+    named = [callback for callback in config.callbacks if isinstance(callback, str)]
+    shelf = Shelf(Store(entries) if entries else None, tuple(named))
+    token = _trusted.set(trusted)
+    try:
+        with located(config), imports.held():
+            yield Builder(shelf)
+    finally:
+        _trusted.reset(token)

@@ -16,7 +16,8 @@ from jaxrl.config.loading import Overrides
 from jaxrl.config.validation import located
 from jaxrl.envs.drawing import Recording, record_episode
 from jaxrl.envs.protocol import env_params
-from jaxrl.plan.groups import check_spaces, make_groups
+from jaxrl.plan.env_cache import EnvCache, check_spaces
+from jaxrl.plan.groups import make_groups
 from jaxrl.results import scoring
 from jaxrl.results.run import Run
 
@@ -57,7 +58,7 @@ def animate(
     saved, policy, carry = run._policies.get(member, best), run.policy(member, best=best), None
     (changed,) = scoring.changed_members(run._policies, [member], overrides)
     with located(changed.config):
-        (group,) = make_groups([changed], saved.envs())
+        (group,) = make_groups([changed], EnvCache([saved.spec], saved.rescaled))
         check_spaces(group.env.spec, saved.spec)
     greedy = group.config.evaluate.greedy if greedy is None else greedy
     keys = (jax.random.fold_in(jax.random.key(seed + 2**30), i) for i in itertools.count())

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
 from jaxrl.display import Display
-from jaxrl.learn.build import make_actor
 from jaxrl.plan.outline import WeightLayout
 from jaxrl.results.policy import Policy
 from jaxrl.results.saved import Policies
@@ -69,6 +68,8 @@ class Run:
             ConfigError: There is no such member, it has no checkpoint yet, or `best` is set and
                 it was never evaluated.
         """
+        from jaxrl.learn.build import make_actor  # it imports Flax, which training may not need
+
         saved = self._policies.get(member, best)
         actor = make_actor(self._configs[member], saved.spec)
         return Policy(actor, saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds)

@@ -18,7 +18,6 @@ from jaxrl.core.types import Weights
 from jaxrl.envs.protocol import env_params
 from jaxrl.errors import ConfigError
 from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.groups import EnvCache
 from jaxrl.plan.outline import WeightLayout
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
@@ -41,16 +40,23 @@ def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
     ]
 
 
-def envs_of(layout: Sequence[Mapping[str, Any]] | None) -> EnvCache:
-    """Return a cache that builds envs as the run with this layout did, or as a new run does."""
-    return EnvCache([EnvSpec.from_json(group["spec"]) for group in layout or ()])
+def specs_of(layout: Sequence[Mapping[str, Any]] | None) -> list[EnvSpec]:
+    """Return the spec of each batch in a run's layout. A new run has none."""
+    return [EnvSpec.from_json(group["spec"]) for group in layout or ()]
 
 
 def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
     """Name the settings `[P, S]`, and the action bounds that they give, for a checkpoint."""
     env, names = batch.group.env, batch.outline.names
-    bounds = jax.vmap(lambda values: env.action_bounds(env_params(names.named(values))))(settings)
-    return trees.to_named("policy", {"settings": settings, "bounds": jax.device_get(bounds)})
+
+    def bounds_of(values: Any) -> Any:
+        return env.action_bounds(env_params(names.named(values)))
+
+    if env.bounds_vary:
+        bounds = jax.device_get(jax.vmap(bounds_of)(settings))
+    else:
+        bounds = jax.tree.map(lambda x: np.stack([x] * len(settings)), bounds_of(settings[0]))
+    return trees.to_named("policy", {"settings": settings, "bounds": bounds})
 
 
 def pack_envs(saved: Sequence[bytes] | None) -> dict[str, np.ndarray]:
@@ -104,10 +110,6 @@ class SavedPolicy(NamedTuple):
     @property
     def rescaled(self) -> bool:
         return getattr(self.spec.action, "rescaled", False)
-
-    def envs(self) -> EnvCache:
-        """Return a cache that builds envs which take this policy's actions as its own env did."""
-        return EnvCache([self.spec], self.rescaled)
 
     def weights(self, layout: WeightLayout) -> Weights:
         """Return the weights, or raise if they do not fit a network of this layout."""

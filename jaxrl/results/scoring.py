@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from jaxrl.config.layers import ConfigLayer, flatten, merge
 from jaxrl.config.loading import Overrides, override_layer
@@ -20,7 +20,8 @@ from jaxrl.envs.protocol import ENV_PARAM
 from jaxrl.errors import ConfigError
 from jaxrl.plan import runtime
 from jaxrl.plan.batches import Builder
-from jaxrl.plan.groups import CompileGroup, check_spaces, make_groups
+from jaxrl.plan.env_cache import check_spaces
+from jaxrl.plan.groups import CompileGroup, make_groups
 from jaxrl.plan.start import prepare
 from jaxrl.results.saved import Policies, SavedPolicy
 
@@ -109,7 +110,7 @@ def score(
     saved = {number: policies.get(number, best) for number in numbers}
     runtime.start(policies.config.runtime, join=False)  # before the user's agent is imported
     members, results = changed_members(policies, numbers, overrides), []
-    with prepare(members[0].config, set_up_jax=False) as builder:
+    with prepare(members[0].config) as builder:
         for group in _groups(builder, members, saved):
             check_spaces(group.env.spec, saved[group.members[0].number].spec)
             is_greedy = group.config.evaluate.greedy if greedy is None else greedy
@@ -145,14 +146,12 @@ def _groups(
     """
     for rescaled in (False, True):
         if some := [each for each in members if saved[each.number].rescaled == rescaled]:
-            builder.envs = saved[some[0].number].envs()
+            builder.use_envs([saved[some[0].number].spec], rescaled)
             yield from make_groups(some, builder.envs)
 
 
 def _entry(member: Member, mean: float, deviation: float, episodes: int) -> dict[str, Any]:
-    half = (
-        stats.t.ppf(0.975, episodes - 1) * deviation / np.sqrt(episodes) if episodes > 1 else None
-    )
+    half = stdtrit(episodes - 1, 0.975) * deviation / np.sqrt(episodes) if episodes > 1 else None
     return {
         "member": member.number,
         "seed": member.seed,

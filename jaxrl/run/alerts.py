@@ -13,7 +13,7 @@ from jaxrl.engine.state import Fault, State
 from jaxrl.engine.status import MemberStats
 from jaxrl.learn.registry import planner_for
 from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.groups import first_bounds
+from jaxrl.plan.env_cache import first_bounds
 from jaxrl.plan.interface import entries, size_advice
 
 _FAR = 100.0  # times unit scale

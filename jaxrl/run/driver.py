@@ -26,7 +26,7 @@ from jaxrl.engine.program import Chunk, ChunkInterrupted
 from jaxrl.engine.state import State
 from jaxrl.engine.status import MemberStats, Status, StatusPoint
 from jaxrl.engine.stopping import REASONS
-from jaxrl.envs.protocol import ENV_PARAM
+from jaxrl.envs.protocol import ENV_PARAM, HostEnv
 from jaxrl.envs.python.variables import without_variables
 from jaxrl.errors import JaxrlError
 from jaxrl.learn.replay import tables
@@ -93,10 +93,7 @@ class Driver:
         A new state starts from `weights` if they are given.
         """
         began, evaluate = time.perf_counter(), self.config.evaluate
-        self.program.compile(self.hparams, weights, fresh=checkpoint is None)
-        if evaluate.episodes:
-            own = self.batch.evaluation_env, self.hparams, evaluate.episodes, evaluate.greedy
-            self.program.compile_evaluation(*own)
+        self.batch.compile(weights, fresh=checkpoint is None)
         if checkpoint is None:
             self.state = self.program.init(self.hparams, weights)
         else:
@@ -125,6 +122,8 @@ class Driver:
         context, every = self.context, self.config.checkpoint
         start = (self.record["train_seconds"], *self._work())
         self._lap, saved_at = time.perf_counter(), start[0]
+        if not isinstance(self.batch.group.env, HostEnv):  # Python is idle while a chunk runs
+            context.recorder.get_ready()
         context.interruption.agree(0)
         while self.running.any() and not context.interruption:
             until = self._chunk()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import platform
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,7 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.run import rows
+from jaxrl.storage import arrays as stored_arrays
 from jaxrl.storage import files
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
@@ -55,7 +57,7 @@ class Recorder:
         self._failed = self._saving = False
         self.write_summary()
 
-    def _later(self, *steps: Callable[[], None]) -> None:
+    def _later(self, *steps: Callable[[], object]) -> None:
         """Run `steps` in order on the background thread."""
 
         def run() -> None:
@@ -67,6 +69,11 @@ class Recorder:
                 self._failed = False
 
         self._pending.append(self._thread.submit(run))
+
+    def get_ready(self) -> None:
+        """Import what writes checkpoints now, so that the end of the run need not wait for that."""
+        if self.folder is not None:
+            self._later(stored_arrays.orbax)
 
     def check(self, most: int = _MOST_PENDING) -> None:
         """Wait until at most `most` writes are pending, and raise the error of any that failed."""
@@ -123,9 +130,6 @@ class Recorder:
             (entry for record in self.records for entry in record["members"]),
             key=lambda e: e["member"],
         )
-        versions = {
-            name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "gymnax")
-        }
         groups = [
             {
                 "members": [m.number for m in batch.group.members],
@@ -135,11 +139,7 @@ class Recorder:
         ]
         return {
             "members": members,
-            "versions": {
-                "jaxrl": VERSION,
-                "python": platform.python_version(),
-                **versions,
-            },
+            "versions": _versions(),
             "devices": max(batch.program.population.mesh.size for batch in self.batches),
             "device_kind": jax.devices()[0].device_kind,
             **{key: sum(record[key] for record in self.records) for key in CLOCKS},
@@ -155,6 +155,13 @@ class Recorder:
         """Wait for the pending writes, and close the logging services."""
         self._thread.shutdown()
         self.sinks.close()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = ("jax", "jaxlib", "flax", "optax", "gymnax")
+    own = {"jaxrl": VERSION, "python": platform.python_version()}
+    return own | {name: metadata.version(name) for name in libraries}
 
 
 def blank_record(batch: MemberBatch) -> dict[str, Any]:

@@ -94,7 +94,8 @@ def run(
         layout = documents.read(resumed.layout, documents.RunLayout)["groups"] if resumed else None
         starts = [group["members"][0] for group in layout] if layout else None
         builder.paths = resuming.paths_taken(resumed, display.warn) if resumed else {}
-        builder.envs = saved.envs_of(layout)
+        builder.use_envs(saved.specs_of(layout))
+        builder.waiting, builder.runs_chunks = display.waiting, True
         batches = builder.batches(everyone, starts)
         named = [each for each in callbacks if isinstance(each, str)]
         uses = uses_of([*configs_of(everyone), {"callbacks": named}]) if folder else {}
@@ -231,7 +232,10 @@ def train_batches(
             title = f"group {index + 1}/{len(batches)}" if len(batches) > 1 else "training"
             with display.task(title), contextlib.closing(batch.program):
                 driver = Driver(index, batch, context)
-                driver.start(checkpoints[index], weights[index])
+                with display.waiting("compiling"):
+                    driver.start(checkpoints[index], weights[index])
+                if (following := index + 1) < len(batches):  # it compiles while this one trains
+                    batches[following].compile(weights[following], not checkpoints[following])
                 error = _train(driver)
             if folder is None or error:  # an error may have kept the folder from being written
                 in_memory[index] = driver.policies()

@@ -22,7 +22,8 @@ from jaxrl.core.types import Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor, flatten_params, is_scaled, visible
 from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.groups import configs_of, first_bounds
+from jaxrl.plan.env_cache import first_bounds
+from jaxrl.plan.groups import configs_of
 from jaxrl.plan.idle_keys import Need
 from jaxrl.results.saved import SavedPolicy
 from jaxrl.results.stored import open_policies

@@ -35,9 +35,12 @@ _cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
 
 @functools.cache
-def _orbax() -> Any:
-    """Imported on first use, as that is slow. It is also kept from repeating a failure that it
-    raises: once in its log, and once for each write that ends after its event loop has closed."""
+def orbax() -> Any:
+    """Import Orbax, which is slow and so is left until it is needed.
+
+    It is also kept from repeating a failure that it raises: once in its log, and once for each
+    write that ends after its event loop has closed.
+    """
     import orbax.checkpoint
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
@@ -57,7 +60,7 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     Orbax's go into `folder`, and the large ones beside it. Every process calls both functions.
     A failure is an OSError or a ValueError.
     """
-    ocp, limit = _orbax(), _largest_copied(jax.default_backend() != "cpu")
+    ocp, limit = orbax(), _largest_copied(jax.default_backend() != "cpu")
     small = {name: x for name, x in arrays.items() if x.nbytes <= limit}
     for name in sorted(arrays.keys() - small):
         _write_large(_large_folder(folder, name), arrays[name])

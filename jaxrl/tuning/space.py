@@ -18,7 +18,7 @@ from jaxrl.config.sweeps import WHOLE_RUN, layer_of, point_at, to_data
 from jaxrl.config.values import Range, Schedule
 from jaxrl.core.calling import Arguments
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.plan.groups import EnvCache
+from jaxrl.plan.env_cache import EnvCache
 
 # For each kind of argument, the key that names the code which takes it.
 _TAKEN_BY = {

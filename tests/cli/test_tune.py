@@ -12,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.engine import loop
-from jaxrl.plan.groups import EnvCache
+from jaxrl.plan.env_cache import EnvCache
 from jaxrl.run import training
 from jaxrl.storage.folder import RunFolder
 from jaxrl.tuning.search import Search

@@ -11,7 +11,8 @@ from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sweeps import members
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters, schedules
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.totals import totals
 from tests.probes import config_for
 

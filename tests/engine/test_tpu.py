@@ -11,7 +11,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
 from jaxrl.plan.acceleration import choose
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.setups import make_setup
 from tests.probes import config_for
 

@@ -14,7 +14,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.core.actions import cast_action, env_action
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.envs import make_env
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.results import scoring
 from jaxrl.results.policy import exported
 from jaxrl.storage import documents

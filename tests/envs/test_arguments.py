@@ -13,7 +13,8 @@ import pytest
 import jaxrl
 from jaxrl.config.sweeps import members
 from jaxrl.core.calling import own_copy
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests.envs import jax_envs, python_envs
 from tests.envs.driving import make, play
 from tests.probes import Clock, config_for

@@ -12,8 +12,9 @@ from jaxrl.core import spaces
 from jaxrl.errors import ConfigError
 from jaxrl.plan.batches import Builder
 from jaxrl.plan.description import make_plan
+from jaxrl.plan.env_cache import EnvCache
 from jaxrl.plan.explanation import explain
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.interface import interface_warnings
 from tests.envs import jax_envs
 from tests.envs.driving import make, play

@@ -19,7 +19,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.envs.drawing import record_episode
 from jaxrl.envs.jax.simulator import Pose
 from jaxrl.errors import ConfigError
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests import pages
 from tests.envs.driving import assert_keeps_its_types, make, play
 

@@ -11,7 +11,8 @@ from gymnasium.vector import SyncVectorEnv
 import jaxrl
 from jaxrl.config.sweeps import members
 from jaxrl.errors import ConfigError
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests.envs.driving import make
 from tests.probes import config_for
 

@@ -15,7 +15,8 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.envs.drawing import record_episode
 from jaxrl.errors import ConfigError
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests.envs.driving import make
 from tests.probes import config_for
 

@@ -7,7 +7,8 @@ import pytest
 from jaxrl.config.loading import load_config, resolved_yaml
 from jaxrl.config.sweeps import members
 from jaxrl.learn.build import make_actor
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.idle_keys import idle_key_warnings, needs_of
 
 ENVS = EnvCache()

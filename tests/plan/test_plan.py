@@ -12,7 +12,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.engine import loop
 from jaxrl.learn.build import make_actor
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.setups import make_setup
 from jaxrl.plan.warnings import warnings_for
 from tests.probes import Torso, config_for, flat_weights

@@ -51,7 +51,7 @@ def run(tmp_path, *arguments, **variables):
 def test_the_compile_cache_heals_and_keeps_to_its_limit(tmp_path):
     script = """if True:
         import sys, jax
-        from jaxrl.plan import compile_cache
+        from jaxrl.kept import compile_cache
         compile_cache.use(True)
         print(jax.config.values["jax_compilation_cache_max_size"])
         for size in range(int(sys.argv[1])):

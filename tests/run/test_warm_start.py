@@ -11,7 +11,8 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.learn.build import make_actor
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.results.policy import Policy
 from jaxrl.run.warm_start import first_weights
 from tests.probes import Numbered, config_for

@@ -8,10 +8,13 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
+import io
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -66,6 +69,7 @@ class Transcript:
 
     def __init__(self, stages: Sequence[_Stage], results: Sequence[np.ndarray], trees: Any) -> None:
         constant, self._on_bind, self._on_call = stages
+        self._parts = stages, results, trees
         fixed, varying, result = trees
         self._fixed, self._varying = fixed.flatten_up_to, varying.flatten_up_to
         self._results, self._nest = results, result.unflatten
@@ -75,6 +79,11 @@ class Transcript:
         self._quietly(np.seterr, all="ignore")
         self._quietly(constant.run, ())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        _ViewPickler(file).dump(self._parts)
+        return _unpickled, (file.getvalue(),)
+
     def bind(self, fixed: Any) -> Transcript:
         """Use `fixed` in the calls that follow, in place of any earlier one. Returns `self`."""
         self._quietly(self._on_bind.run, self._fixed(fixed))
@@ -83,6 +92,47 @@ class Transcript:
     def __call__(self, *varying: Any) -> Any:
         self._quietly(self._on_call.run, self._varying(varying))
         return self._nest(map(np.ndarray.copy, self._results))
+
+
+class _ViewPickler(cloudpickle.Pickler):
+    """Keeps which arrays are views of one block of memory, and that block's alignment."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is not np.ndarray:
+            return super().reducer_override(obj)
+        owner = obj
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if owner is obj:
+            return _block, (
+                obj.tobytes("A"),
+                obj.ctypes.data % _ALIGNMENT,
+                obj.shape,
+                obj.dtype,
+                obj.strides,
+            )
+        return _view, (
+            owner,
+            obj.shape,
+            obj.dtype,
+            obj.ctypes.data - owner.ctypes.data,
+            obj.strides,
+        )
+
+
+def _block(data: bytes, misalignment: int, *form: Any) -> np.ndarray:
+    memory = np.zeros(len(data) + _ALIGNMENT, np.uint8)
+    start = (misalignment - memory.ctypes.data) % _ALIGNMENT
+    memory[start : start + len(data)] = np.frombuffer(data, np.uint8)
+    return np.ndarray(form[0], form[1], memory, start, form[2])
+
+
+def _view(owner: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
+
+
+def _unpickled(data: bytes) -> Transcript:
+    return Transcript(*pickle.loads(data))
 
 
 def transcribe(
@@ -114,7 +164,7 @@ def transcribe(
         results = [result().array for result in writer.walk(closed, arguments)]
     except (NotTranscribable, RecursionError):
         return None
-    return Transcript(writer.stages, results, map(jax.tree.structure, (fixed, varying, shapes)))
+    return Transcript(writer.stages, results, [*map(jax.tree.structure, (fixed, varying, shapes))])
 
 
 class _Writer:

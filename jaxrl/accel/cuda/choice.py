@@ -12,6 +12,7 @@ from jaxrl.plan.acceleration import (
     COVERED,
     STAGES,
     Languages,
+    Meanwhile,
     Paths,
     StagePath,
     absent,
@@ -61,7 +62,12 @@ def candidates(
 
 
 def paths(
-    group: CompileGroup, device: Any, members: int, kept: Languages | None, check: bool
+    group: CompileGroup,
+    device: Any,
+    members: int,
+    kept: Languages | None,
+    check: bool,
+    meanwhile: Meanwhile,
 ) -> Paths:
     """Give a kernel to each stage that has one which should win, and which passes any `check`."""
     try:
@@ -70,9 +76,10 @@ def paths(
         return on_xla(group, str(reason))
     declined, trials = candidates(group, device.platform, gpu, kept)
     paths = {stage: StagePath(None, reason) for stage, reason in declined.items()}
+    fused = tuple(stage for stage in STAGES if stage in trials)
     failures = [kernels.obstacle()] * len(trials) if trials else []
     if check and not any(failures):
-        failures = gate.failures(list(trials.values()))
+        failures = gate.failures(list(trials.values()), lambda: meanwhile and meanwhile(fused))
     for (stage, trial), failure in zip(trials.items(), failures, strict=True):
         taken = StagePath(LANGUAGE, _described(trial, check))
         paths[stage] = StagePath(None, failure, failed=True) if failure else taken

@@ -1,9 +1,26 @@
-"""Asking NVIDIA's driver about itself. Unlike CUDA, its management library occupies no GPU."""
+"""Finding NVIDIA's driver and compiler. Unlike CUDA, the driver's library here occupies no GPU."""
 
 import ctypes
+import ctypes.util
 import functools
+import importlib.util
+from pathlib import Path
 
 _ONE_PROCESS = 3  # NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+
+def in_wheels(pattern: str) -> Path | None:
+    """The newest such file among NVIDIA's Python packages."""
+    package = importlib.util.find_spec("nvidia")
+    roots = (package.submodule_search_locations if package else None) or ()
+    found = (path for root in roots for path in Path(root).glob(pattern))
+    return max(found, key=lambda path: path.name, default=None)
+
+
+@functools.cache
+def compiler() -> Path | str | None:
+    """Return the file of NVRTC, the CUDA compiler, or else its name for the system's loader."""
+    return in_wheels("*/lib/libnvrtc.so.*") or ctypes.util.find_library("nvrtc")
 
 
 @functools.cache

@@ -79,6 +79,7 @@ def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
         if env.trial is None:  # compiled once, for any values of the traced params
             lowered = jax.jit(functools.partial(_trial, env)).lower(env.bind.example())
             env.trial, env.calls_python = lowered.compile(), "callback" in lowered.as_text()
+            env.has_trial = True
         first, (steps, stale) = jax.device_get(env.trial(params or env.bind.example()))
     results = {
         "reset returned an observation": first,

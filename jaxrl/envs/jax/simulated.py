@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.calling import blame
@@ -57,6 +58,9 @@ class SimulatedEnv(JaxEnv):
             observation = Box(observation.shape, "bool")
         self.spec = spaces.env_spec(observation, action, config)
         self.traced_params = self.bind.traced
+        if self.traced_params and box_size(action):
+            jaxpr = jax.make_jaxpr(self.action_bounds)(self.bind.example()).jaxpr
+            self.bounds_vary = any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
         self.metrics = tuple(k for k, x in step.metrics.items() if getattr(x, "size", None) == 1)
         self._logged = (*config.log_info, *self.metrics)
         masked = (spaces.mask_note("the observation's action_mask"),) if self.spec.masked else ()

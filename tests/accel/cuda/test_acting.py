@@ -8,7 +8,8 @@ import pytest
 from jaxrl.accel.cuda import kernels
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests.accel.cuda.reference import apply_mlp, error, exactly, most_spilled, normal, random_mlp
 
 

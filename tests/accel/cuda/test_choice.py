@@ -18,7 +18,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
 from jaxrl.plan import acceleration
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from jaxrl.plan.setups import make_setup
 from tests.probes import config_for
 from tests.run.helpers import stop_at
@@ -47,7 +48,7 @@ def checked(monkeypatch):
     """The stages that have been checked. In place of the child process, each kernel passes."""
     stages = []
 
-    def run(plan):
+    def run(plan, meanwhile):
         found = [dataclasses.replace(check, outcome=verdicts.PASSED) for check, _ in plan()]
         for check in found:
             stages.append(check.stage)
@@ -87,7 +88,7 @@ def test_the_sources_that_are_checked_are_those_that_train(monkeypatch, name, co
         return {launch.source for launch in launches(traced.jaxpr)}
 
     checked = []
-    monkeypatch.setattr(gate, "failures", lambda trials: [checked.append(t) for t in trials])
+    monkeypatch.setattr(gate, "failures", lambda trials, _: [checked.append(t) for t in trials])
     normalized = {"agent.normalize_observations": name != "dqn"}
     choice = choose({"env.id": "CartPole-v1", "env.params": None, **normalized}, name)
     group = checked[0].group
@@ -111,7 +112,7 @@ def test_auto_takes_the_kernels_of_replay_and_of_cores_too(name, changes, expect
 
 
 def test_a_replay_kernel_that_fails_its_check_leaves_all_its_stages_to_xla(monkeypatch):
-    monkeypatch.setattr(gate, "failures", lambda trials: ["it is wrong"] * len(trials))
+    monkeypatch.setattr(gate, "failures", lambda trials, _: ["it is wrong"] * len(trials))
     choice = choose(name="dqn")
     (warning,) = choice.warnings
     assert languages(choice) == {} and "place of the update kernel: it is wrong." in warning

@@ -13,7 +13,8 @@ from jaxrl.accel.cuda.check.trials import KernelTrial
 from jaxrl.accel.cuda.kernels import nvrtc
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.plan.groups import EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import make_groups
 from tests.accel.cuda.reference import CAPABILITIES, launches, most_spilled, own_source
 from tests.probes import config_for
 

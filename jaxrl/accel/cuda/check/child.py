@@ -69,8 +69,11 @@ def planned(trial: KernelTrial, group: int = 0) -> tuple[Check, KernelTrial]:
     return Check(group, trial.stage, verdict, sources=sources), trial
 
 
-def run(plan: Plan) -> list[Check]:
-    """Make the checks and remember their verdicts. Raises `JaxrlError` if they cannot be listed."""
+def run(plan: Plan, meanwhile: Callable[[], object] | None = None) -> list[Check]:
+    """Make the checks and remember their verdicts. Raises `JaxrlError` if they cannot be listed.
+
+    `meanwhile` is called once the child has its orders.
+    """
     pickled = io.BytesIO()
     try:
         _PlanPickler(pickled).dump(plan)
@@ -79,7 +82,8 @@ def run(plan: Plan) -> list[Check]:
     checks: list[Check] = []
     while not checks or any(check.outcome is None for check in checks):
         with _child() as (process, connection, log):
-            _supervise(process, connection, log, pickled.getvalue(), checks)
+            _supervise(process, connection, log, pickled.getvalue(), checks, meanwhile)
+        meanwhile = None
     return checks
 
 
@@ -120,6 +124,7 @@ def _supervise(
     log: IO[bytes],
     plan: bytes,
     checks: list[Check],
+    meanwhile: Callable[[], object] | None,
 ) -> None:
     """Record one child's messages in `checks`. This always gives one of them an outcome."""
     running, seconds = None, START_SECONDS
@@ -138,6 +143,9 @@ def _supervise(
     done = {index for index, check in enumerate(checks) if check.outcome}
     try:
         connection.send((dict(jax.config.values), imports.known, plan, done))
+        if meanwhile:
+            with contextlib.suppress(Exception):  # if it is needed, it is done again and reported
+                meanwhile()
         while connection.poll(seconds):
             match connection.recv():
                 case "refused", error:

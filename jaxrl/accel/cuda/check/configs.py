@@ -16,7 +16,8 @@ from jaxrl.config.sweeps import members
 from jaxrl.errors import ConfigError
 from jaxrl.plan.acceleration import COVERED, STAGES
 from jaxrl.plan.batches import devices_for
-from jaxrl.plan.groups import CompileGroup, EnvCache, make_groups
+from jaxrl.plan.env_cache import EnvCache
+from jaxrl.plan.groups import CompileGroup, make_groups
 
 
 def check(config: Config, anew: bool) -> list[Check]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -20,14 +20,18 @@ _TAKEN = "it has not been checked, and the GPU admits no second process to do th
 _OTHER_SOURCE = "the process of the check built another kernel from this config"
 
 
-def failures(trials: Sequence[KernelTrial]) -> list[str | None]:
-    """For each trial, why its kernel is not to be used; or None. It checks those that are new."""
+def failures(trials: Sequence[KernelTrial], meanwhile: Callable[[], object]) -> list[str | None]:
+    """For each trial, say why its kernel is not to be used, or give None.
+
+    Those that have no verdict yet are checked, and `meanwhile` is called while that goes on.
+    """
     verdicts = [Verdict.on(trial.launches, trial.gpu.kind) for trial in trials]
     with contextlib.ExitStack() as stack:
         for verdict in sorted(verdicts):
             stack.enter_context(verdict.held())
         known = {verdict: verdict.read() for verdict in verdicts}
-        known |= _check({v: t for v, t in zip(verdicts, trials, strict=True) if not known[v]})
+        pending = {v: t for v, t in zip(verdicts, trials, strict=True) if not known[v]}
+        known |= _check(pending, meanwhile if jax.process_count() == 1 else None)
     found = [None if known[verdict] == PASSED else known[verdict] for verdict in verdicts]
     if jax.process_count() == 1 or not trials:
         return found
@@ -37,7 +41,9 @@ def failures(trials: Sequence[KernelTrial]) -> list[str | None]:
     return [text or (elsewhere if bad else None) for text, bad in zip(found, anywhere, strict=True)]
 
 
-def _check(pending: dict[Verdict, KernelTrial]) -> dict[Verdict, str | None]:
+def _check(
+    pending: dict[Verdict, KernelTrial], meanwhile: Callable[[], object] | None
+) -> dict[Verdict, str | None]:
     if not pending or driver.admits_one_process():
         return dict.fromkeys(pending, _TAKEN)
     untraced = [
@@ -45,7 +51,7 @@ def _check(pending: dict[Verdict, KernelTrial]) -> dict[Verdict, str | None]:
         for t in pending.values()
     ]
     try:
-        checks = child.run(lambda: list(map(child.planned, untraced)))
+        checks = child.run(lambda: list(map(child.planned, untraced)), meanwhile)
     except JaxrlError as error:
         return dict.fromkeys(pending, str(error))
     outcomes = {check.verdict: check.outcome for check in checks}

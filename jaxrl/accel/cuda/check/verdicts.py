@@ -4,19 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import filelock
 import jax
 
 from jaxrl.accel.cuda import driver
-from jaxrl.accel.cuda.kernels import nvrtc
-from jaxrl.accel.cuda.kernels.launch import Launch
+from jaxrl.kept.entries import cache_folder
+
+if TYPE_CHECKING:
+    from jaxrl.accel.cuda.kernels.launch import Launch
 
 PASSED = "passed"
+_FOLDER = "kernel-checks"
 _PACKAGE = Path(__file__).parents[3]
 
 
@@ -37,14 +40,15 @@ class Verdict:
     path: Path
 
     @classmethod
-    def on(cls, launches: Iterable[Launch], device_kind: str) -> "Verdict":
+    def on(cls, launches: Iterable["Launch"], device_kind: str) -> "Verdict":
         """The one for these kernels, this kind of device, its driver, the libraries and jaxrl."""
+        from jaxrl.accel.cuda.kernels import nvrtc  # a start with kept programs needs no kernels
+
         parts = [launch.source for launch in launches]
         parts += [device_kind, driver.version(), jax.local_devices()[0].client.platform_version]
         parts += [*map(metadata.version, ("jax", "jaxlib")), nvrtc.obstacle() or nvrtc.version()]
         digest = hashlib.sha256(repr([*parts, _own_code()]).encode()).hexdigest()
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        return cls(cache / "jaxrl" / "kernel-checks" / f"{digest[:24]}.txt")
+        return cls(cache_folder() / _FOLDER / f"{digest[:24]}.txt")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -64,3 +68,9 @@ class Verdict:
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(verdict, "utf-8")
+
+
+def listed(failed: bool) -> list[str]:
+    """List the names of the verdicts that are failures, or else of those that have passed."""
+    found = sorted((cache_folder() / _FOLDER).glob("*.txt"))
+    return [path.stem for path in found if (Verdict(path).read() != PASSED) == failed]

@@ -3,7 +3,6 @@
 import ctypes
 import ctypes.util
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -11,27 +10,21 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxrl.accel.cuda import driver
 from jaxrl.accel.cuda.kernels import files
 from jaxrl.accel.cuda.kernels.errors import KernelError
+from jaxrl.kept.entries import Entries
 
 # The driver compiles this PTX for any later GPU. Division and roots are as accurate as XLA's.
 _OPTIONS = (b"-arch=compute_80", b"-std=c++17", b"-prec-div=false", b"-prec-sqrt=false", b"-w")
 
 
-def _in_wheels(pattern: str) -> Path | None:
-    """The newest such file among NVIDIA's Python packages."""
-    package = importlib.util.find_spec("nvidia")
-    roots = (package.submodule_search_locations if package else None) or ()
-    found = (path for root in roots for path in Path(root).glob(pattern))
-    return max(found, key=lambda path: path.name, default=None)
-
-
 @functools.cache
 def _library() -> ctypes.CDLL:
-    if own := _in_wheels("*/lib/libnvrtc.so.*"):
-        for builtins in own.parent.glob("libnvrtc-builtins.so.*"):  # NVRTC opens it by name alone
+    if isinstance(path := driver.compiler(), Path):
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):  # NVRTC opens it by name alone
             ctypes.CDLL(str(builtins))
-    if (path := own or ctypes.util.find_library("nvrtc")) is None:
+    if path is None:
         raise KernelError("NVRTC, the CUDA compiler, is not installed; jaxrl's cuda extra has it")
     return ctypes.CDLL(str(path))
 
@@ -53,6 +46,17 @@ def version() -> str:
 
 @functools.cache
 def ptx(source: str) -> str:
+    """Return a kernel's PTX, from the user's cache if this compiler has made it before."""
+    whole, entries = source.replace(files.PLATFORM, files.read("device.cuh")), Entries.open()
+    key = repr((str(driver.compiler()), version(), _OPTIONS, whole))
+    if (kept := entries.read(key) if entries else None) is None:
+        kept = memoryview(_compiled(whole).encode())
+        if entries:
+            entries.write(key, kept.tobytes())
+    return _for_any_driver(str(kept, "utf-8"))
+
+
+def _compiled(whole: str) -> str:
     library, program = _library(), ctypes.c_void_p()
 
     def fetch(part: str) -> str:
@@ -62,13 +66,12 @@ def ptx(source: str) -> str:
         getattr(library, f"nvrtcGet{part}")(program, text)
         return text.value.decode()
 
-    whole = source.replace(files.PLATFORM, files.read("device.cuh"))
     library.nvrtcCreateProgram(ctypes.byref(program), whole.encode(), b"kernel.cu", 0, None, None)
     try:
         options = (ctypes.c_char_p * len(_OPTIONS))(*_OPTIONS)
         if library.nvrtcCompileProgram(program, len(_OPTIONS), options):
             raise KernelError(f"NVRTC could not compile it: {fetch('ProgramLog')}")
-        return _for_any_driver(fetch("PTX"))
+        return fetch("PTX")
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -92,7 +95,7 @@ class RegisterUsage(NamedTuple):
 
 def usage(source: str, capability: str = "90") -> RegisterUsage:
     """What `ptxas`, which `jax[cuda]` also installs, makes of a kernel. It needs no GPU."""
-    if (program := _in_wheels("*/bin/ptxas") or shutil.which("ptxas")) is None:
+    if (program := driver.in_wheels("*/bin/ptxas") or shutil.which("ptxas")) is None:
         raise KernelError("ptxas is not installed; the package nvidia-cuda-nvcc has it")
     command = [str(program), "-v", f"-arch=sm_{capability}", "-o", os.devnull, "-"]
     done = subprocess.run(command, input=ptx(source), text=True, capture_output=True, check=False)

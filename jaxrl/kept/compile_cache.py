@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax._src import compilation_cache
 
+from jaxrl.kept.entries import cache_folder
+
 _MOST_BYTES = 2**30
 _suspended = False  # by a run with `compile_cache: false`, until the next run
 
@@ -29,7 +31,7 @@ def use(wanted: bool) -> None:
     jax.config.update("jax_enable_compilation_cache", allowed and wanted)
     if allowed and wanted and jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError, RuntimeError):  # no home to write to: compile each time
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+            folder = cache_folder()
             folder.mkdir(parents=True, exist_ok=True)
             _date_entries(folder)
             jax.config.update("jax_compilation_cache_dir", str(folder))
