@@ -53,6 +53,14 @@ def train(config, overrides=None):
         return run, json.loads(Path(folder, "summary.json").read_text())
 
 
+def peer_command(side, config, file):
+    """The command line of a peer on the work of a config, which `file` holds too."""
+    from jaxrl.config.sweeps import to_data
+
+    work = json.dumps(to_data(config)) if side == "rejax" else file
+    return [sys.executable, Path(__file__).with_name("peers.py"), side, work]
+
+
 def ratio_range(pairs):
     """Of the ratios within each repeat, which shows how much the machine drifted."""
     ratios = [ours / theirs for ours, theirs in pairs]

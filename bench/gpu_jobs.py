@@ -20,6 +20,7 @@ import common
 from workloads import WORKLOADS, workload
 
 from jaxrl.config.loading import load_config, resolved_yaml
+from jaxrl.config.sweeps import to_data
 
 runner = None  # the connection to `gpu_runner.py`, unless the job was started by hand
 
@@ -80,11 +81,11 @@ def device():
 
 def check(source, changes):
     """`jaxrl check`. A kernel that fails leaves its source, its PTX and what its check printed."""
-    from jaxrl.accel.cuda.check.configs import check_anew
+    from jaxrl.accel.cuda.check import configs
     from jaxrl.accel.cuda.kernels import nvrtc
 
     config = config_of(source, changes)
-    checks = [check for check in check_anew(config) if check.verdict]
+    checks = [check for check in configs.check(config, anew=True) if check.verdict]
     report(
         kernels=sorted({name.rpartition("_")[0] for check in checks for name in check.sources}),
         errors={check.stage: check.error for check in checks},
@@ -113,7 +114,7 @@ def loop(source, changes, scale, side):
     if side == "rejax":
         import peers
 
-        result = peers.run_rejax(config, turn)
+        result = peers.run_rejax(to_data(config), turn)
         rate = config.num_seeds * config.stop.env_steps / result["train_seconds"]
         return report(rate=rate, score=result["return"], paths={})
     if side == "plain":
@@ -147,10 +148,10 @@ def command(source, changes, scale, side, cache):
     del variables["XLA_PYTHON_CLIENT_PREALLOCATE"]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
-        file.write_text(resolved_yaml(config_of(source, changes, scale)))
+        file.write_text(resolved_yaml(config := config_of(source, changes, scale)))
         line = jaxrl_command("train", file, f"runtime.kernels={side}", "--out", Path(folder, "run"))
         if side == "rejax":
-            line = [sys.executable, Path(__file__).with_name("peers.py"), file]
+            line = common.peer_command(side, config, file)
         began = time.perf_counter()
         subprocess.run(line, env=variables, check=True)
         report(seconds=time.perf_counter() - began)

@@ -1,11 +1,15 @@
 """What jaxrl is timed against: rejax, and for the recurrent workloads a plain scanned Flax cell.
 
-`python bench/peers.py CONFIG` is the whole command of a user of rejax: it trains and evaluates.
+Run as a script, it is a peer's whole command, which trains and evaluates. For rejax it is given the
+config's data as JSON, so that it imports nothing of jaxrl.
 """
 
 import contextlib
+import json
+import os
 import sys
 import time
+from types import SimpleNamespace
 
 import flax.linen as nn
 import gymnax
@@ -15,18 +19,22 @@ import numpy as np
 import optax
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
 
-from jaxrl.config.loading import load_config
-from jaxrl.config.values import Schedule
-
 
 class LegacyEnv(LegacyStepAPIWrapper):
     def __deepcopy__(self, memo):
         return self
 
 
+def as_attributes(data):
+    """The sections of a config's data, with their keys as attributes."""
+    parts = {k: SimpleNamespace(**x) if isinstance(x, dict) else x for k, x in data.items()}
+    return SimpleNamespace(**parts)
+
+
 def rejax_algorithm(config):
     import rejax
 
+    each = config.collect.num_envs * config.collect.steps_per_env
     env, params = gymnax.make(config.env.id)
     agent, steps = config.agent, config.stop.env_steps
     common = {
@@ -52,23 +60,22 @@ def rejax_algorithm(config):
             exploration_fraction=0.5,
         )
         # rejax has no setting for the sizes of DQN's layers.
-        network = algorithm.agent.clone(hidden_layer_sizes=config.network.hidden)
+        network = algorithm.agent.clone(hidden_layer_sizes=tuple(config.network.hidden))
         return algorithm.replace(agent=network)
     if agent.name == "sac":
         assert agent.learning_rate == agent.critic_learning_rate and agent.actor_every_updates == 1
         return rejax.SAC.create(
             **common,
-            hidden_layer_sizes=config.network.hidden,
+            hidden_layer_sizes=tuple(config.network.hidden),
             buffer_size=agent.replay_capacity,
             fill_buffer=agent.warmup_env_steps,
             batch_size=agent.batch_size,
-            num_epochs=round(config.steps_per_iteration / agent.env_steps_per_update),
+            num_epochs=round(each / agent.env_steps_per_update),
             target_update_freq=agent.target_every_env_steps,
             polyak=1 - agent.target_tau,
         )
-    assert isinstance(agent.learning_rate, Schedule)
-    updates = steps // config.steps_per_iteration * agent.epochs * agent.num_minibatches
-    rate = optax.linear_schedule(agent.learning_rate.knots[0][1], 0.0, updates)
+    updates = steps // each * agent.epochs * agent.num_minibatches
+    rate = optax.linear_schedule(next(iter(agent.learning_rate["linear"].values())), 0.0, updates)
     return rejax.PPO.create(
         **{**common, "learning_rate": rate},
         num_steps=config.collect.steps_per_env,
@@ -80,9 +87,11 @@ def rejax_algorithm(config):
     )
 
 
-def run_rejax(config, turn=contextlib.nullcontext):
+def run_rejax(data, turn=contextlib.nullcontext):
     """Members are vmapped, as rejax's README does it. Only training is timed, within `turn()`."""
-    algorithm = rejax_algorithm(config)
+    from rejax.evaluate import evaluate
+
+    algorithm = rejax_algorithm(config := as_attributes(data))
     silent = algorithm.replace(eval_callback=lambda *_: ())
     keys = jax.random.split(jax.random.PRNGKey(config.seed), config.num_seeds)
     began = time.perf_counter()
@@ -101,9 +110,13 @@ def run_rejax(config, turn=contextlib.nullcontext):
         ready = time.perf_counter()
         state = jax.block_until_ready(compiled(state))
         trained = time.perf_counter()
-    _, returns = jax.jit(jax.vmap(lambda s, k: algorithm.eval_callback(algorithm, s, k)))(
-        state, keys
-    )
+
+    def play(state, key):
+        env, params, episodes = algorithm.env, algorithm.env_params, config.evaluate.episodes or 1
+        act = algorithm.make_act(state)
+        return evaluate(act, key, env, params, episodes, params.max_steps_in_episode)[1]
+
+    returns = np.asarray(jax.jit(jax.vmap(play))(state, keys))
     return {
         "compile_seconds": compile_seconds,
         "train_seconds": trained - ready,
@@ -138,5 +151,21 @@ def use_plain_core(config):
     jaxrl.networks.network.Core = PlainCore
 
 
+def run_plain(file):
+    import common
+
+    from jaxrl.config.loading import load_config
+
+    use_plain_core(config := load_config(file, {"runtime.kernels": "off"}))
+    run, summary = common.train(config)
+    returns = [member["eval_return"] for member in run.summary]
+    return {"train_seconds": summary["train_seconds"], "return": float(np.median(returns))}
+
+
 if __name__ == "__main__":
-    print(run_rejax(load_config(sys.argv[1])))
+    if sys.argv[1] == "plain":
+        print(json.dumps(run_plain(sys.argv[2])))
+    else:
+        jax.config.update("jax_compilation_cache_dir", os.environ["XDG_CACHE_HOME"])
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        print(json.dumps(run_rejax(json.loads(sys.argv[2]))))

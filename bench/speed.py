@@ -1,73 +1,90 @@
-"""Steps per second beside a peer, on the same work, in the same run.
+"""The whole command and its training loop, beside a peer, on the same work in the same run.
 
     python bench/speed.py [WORKLOAD ...] [--repeats 3] [--kernels auto] [--scale 1]
 
-Each timing is a new process. The sides take turns, and each side's fastest run counts, since other
-load on a machine only ever slows one. Only the first repeat compiles with an empty cache.
+Each side runs as its users would run it, in a new process: once with empty caches, and then again
+as often as `--repeats` says. The peer is given JAX's compile cache. The sides take turns, and each
+side's fastest repeat counts, since other load on a machine only ever slows one.
 """
 
 import argparse
 import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
+from pathlib import Path
 
 import common
 from workloads import WORKLOADS, workload
 
+from jaxrl.config.loading import resolved_yaml
 
-def measure(name, side, kernels, scale, accelerator):
-    config = workload(name, accelerator, scale)
-    if side == "rejax":
-        import peers
 
-        result = peers.run_rejax(config)
-    else:
-        if side == "plain":
-            import peers
+def timed(command, cache):
+    """Run a command with all its caches in one folder. Give its seconds, memory and last line."""
+    variables = os.environ | {"XDG_CACHE_HOME": str(cache), "CUDA_CACHE_PATH": str(cache / "cuda")}
+    for name in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+        variables.pop(name, None)
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        output.seek(0)
+        lines = output.read().splitlines() or [""]
+    if status:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n" + "\n".join(lines[-40:]))
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return {"seconds": seconds, "memory": megabytes, "printed": lines[-1]}
 
-            peers.use_plain_core(config)
-        run, summary = common.train(
-            config, {"runtime.kernels": "off" if side == "plain" else kernels}
-        )
-        result = {key: value for key, value in summary.items() if key.endswith("_seconds")}
-        result["return"] = statistics.median(member["eval_return"] for member in run.summary)
-    steps = config.num_seeds * config.stop.env_steps
-    size = f"{config.num_seeds} x {config.stop.env_steps:,}"
-    return {
-        **result,
-        "rate": steps / result["train_seconds"],
-        "memory": common.peak_memory(),
-        "size": size,
-    }
+
+def measure(config, side, folder, kernels):
+    """One run of `jaxrl train`, or of the peer's script."""
+    file, cache = folder / "config.yaml", folder / side
+    file.write_text(resolved_yaml(config))
+    if side != "jaxrl":
+        found = timed(common.peer_command(side, config, file), cache)
+        return found | json.loads(found["printed"])
+    with tempfile.TemporaryDirectory() as out:
+        words = "train", file, f"runtime.kernels={kernels}", "--out", out
+        found = timed([sys.executable, "-m", "jaxrl", *words], cache)
+        summary = json.loads(Path(out, "summary.json").read_text())
+    returns = [member["eval_return"] for member in summary["members"]]
+    return found | {"train_seconds": summary["train_seconds"], "return": statistics.median(returns)}
 
 
 def compare(name, args, accelerator):
+    config = workload(name, accelerator, args.scale)
     sides = ("jaxrl", "plain" if name.startswith("recurrent") else "rejax")
-    options = ("--kernels", args.kernels, "--scale", args.scale, *["--accelerator"] * accelerator)
-    with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
-        runs = [
-            [common.in_new_process(__file__, side, name, *options) for side in sides]
-            for _ in range(args.repeats)
-        ]
-    ours, peer = (max(side, key=lambda run: run["rate"]) for side in zip(*runs, strict=True))
+    with tempfile.TemporaryDirectory() as folder:
+        first, *again = (
+            [measure(config, side, Path(folder), args.kernels) for side in sides]
+            for _ in range(1 + args.repeats)
+        )
 
-    def both(key, form, scale=1):
-        return " / ".join(format(run[key] / scale, form) for run in runs[0])
+    def fastest(runs, key):
+        return [min(run[key] for run in side) for side in zip(*runs, strict=True)]
 
-    rates = (
-        f"{ours['rate']:,.0f}",
-        f"{peer['rate']:,.0f} ({sides[1]})",
-        f"{ours['rate'] / peer['rate']:.2f}",
-        common.ratio_range([side["rate"] for side in pair] for pair in runs),
-    )
-    others = (
-        both("compile_seconds", ".1f"),
-        both("closing_seconds", ".1f"),
-        both("memory", ".0f", 1e6),
-        both("return", ".1f"),
-    )
-    return [name, ours["size"], *rates, *others]
+    def seconds(ours, theirs):
+        if sides[1] == "plain":  # which is jaxrl too, so only its loop is of interest
+            return f"{ours:.1f}"
+        return f"{ours:.1f} / {theirs:.1f} = {theirs / ours:.2f}x"
+
+    ours, theirs = fastest([first, *again], "train_seconds")
+    steps = config.num_seeds * config.stop.env_steps
+    return [
+        name,
+        f"{config.num_seeds} x {config.stop.env_steps:,}",
+        seconds(*fastest(again, "seconds")),
+        seconds(*fastest([first], "seconds")),
+        f"{steps / ours:,.0f} / {steps / theirs:,.0f} = {theirs / ours:.2f}x",
+        f"{min(run['seconds'] - run['train_seconds'] for run, _ in again):.1f}",
+        " / ".join(f"{run['memory']:.0f}" for run in first),
+        " / ".join(f"{run['return']:.1f}" for run in first),
+    ]
 
 
 def main():
@@ -75,45 +92,23 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--kernels", default="auto", choices=["auto", "on", "off"])
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the env steps")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    parser.add_argument("--accelerator", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    if args.worker == "device":
-        import jax
-
-        print(json.dumps(jax.devices()[0].device_kind))
-    elif args.worker:
-        print(
-            json.dumps(
-                measure(args.workloads[0], args.worker, args.kernels, args.scale, args.accelerator)
-            )
-        )
-    else:
-        device = common.in_new_process(__file__, "device")
-        print(f"Device {device}; {common.hardware()}; {common.versions('jax', 'gymnax', 'rejax')}")
-        print(
-            "Pairs are jaxrl / peer. The return is the median over members; rejax samples its "
-            "actions.\n"
-        )
-        header = [
-            "workload",
-            "members x steps",
-            "steps/s",
-            "peer",
-            "ratio",
-            "by repeat",
-            "compile s",
-            "closing s",
-            "peak MB",
-            "return",
-        ]
-        names = args.workloads or WORKLOADS
-        common.print_table(header, (compare(name, args, device != "cpu") for name in names))
+    with tempfile.TemporaryDirectory() as folder:
+        asking = "import jax, jaxrl.run.training; print(jax.devices()[0].device_kind)"
+        device = timed([sys.executable, "-c", asking], Path(folder))["printed"]
+        bare = [timed([sys.executable, "-c", "import jax"], Path(folder)) for _ in range(3)]
+    print(f"Device {device}; {common.hardware()}; {common.versions('jax', 'gymnax', 'rejax')}")
+    print(f"Importing JAX alone takes {min(run['seconds'] for run in bare):.1f} s.")
+    print("Pairs are jaxrl / peer. The return is the median over members; rejax samples actions.\n")
+    header = ["Workload", "Members x steps", "Again, s", "First time, s", "Loop, steps/s"]
+    header += ["Outside the loop, s", "Peak MB", "Return"]
+    names = args.workloads or WORKLOADS
+    common.print_table(header, (compare(name, args, device != "cpu") for name in names))
 
 
 if __name__ == "__main__":

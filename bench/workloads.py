@@ -63,6 +63,7 @@ WORKLOADS = {
     "cartpole-1": (CARTPOLE, (1, 499_712), (1, 499_712)),
     "cartpole-many": (CARTPOLE, (2048, 499_712), (32, 153_600)),
     "pendulum-many": (PENDULUM, (1024, 499_712), (8, 102_400)),
+    "acrobot-1": (ACROBOT, (1, 499_712), (1, 499_712)),
     "acrobot-many": (ACROBOT, (1024, 499_712), (8, 102_400)),
     "wide": (WIDE, (1, 13_107_200), (1, 1_310_720)),
     "breakout-1": (BREAKOUT, (1, 9_994_240), (1, 491_520)),

@@ -10,12 +10,13 @@ import pytest
 from tests.compiler import QUICK_VARIABLES
 
 # These are set before JAX starts, and the processes that tests start inherit them.
-OWN_CACHE = None if "JAX_COMPILATION_CACHE_DIR" in os.environ else tempfile.mkdtemp("jaxrl-tests")
+OWN_CACHE = None if "JAXRL_TESTS_CACHE" in os.environ else tempfile.mkdtemp("jaxrl-tests")
+os.environ["XDG_CACHE_HOME"] = os.environ.setdefault("JAXRL_TESTS_CACHE", OWN_CACHE or "")
 VARIABLES = QUICK_VARIABLES | {
     "JAX_NUM_CPU_DEVICES": "4",  # for the tests of sharding
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     # All workers share one cache, which also keeps the smallest programs.
-    "JAX_COMPILATION_CACHE_DIR": OWN_CACHE or "",
+    "JAX_COMPILATION_CACHE_DIR": os.environ["XDG_CACHE_HOME"],
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }
 for name, value in VARIABLES.items():

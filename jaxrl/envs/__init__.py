@@ -21,9 +21,9 @@ def make_env(config: EnvConfig, trained: Sequence[EnvSpec] = ()) -> JaxEnv | Hos
 
     `trained` are the stored specs of the run that it is to serve, if that has begun already.
     """
-    from jaxrl.envs import registry
-
     with light_gymnax():
+        from jaxrl.envs import registry
+
         return registry.make_env(config, trained)
 
 

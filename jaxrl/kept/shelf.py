@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -12,10 +11,12 @@ import jax
 from jax.experimental import serialize_executable
 
 from jaxrl.accel import cpu
-from jaxrl.kept.store import Store
+from jaxrl.kept.store import Store, cores
 
 Value = TypeVar("Value")
-_compilers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), "jaxrl-compiler")
+# One compile keeps about two cores busy. Programs wait their turn in the order in which they are
+# needed, so with few cores the evaluation is compiled while training runs.
+_compilers = ThreadPoolExecutor(max(1, min(4, cores() // 2)), "jaxrl-compiler")
 
 
 class _Serialized(NamedTuple):

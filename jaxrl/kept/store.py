@@ -51,7 +51,7 @@ def _surroundings() -> str:
         (
             (sys.version, [spec and spec.origin for spec in specs]),
             (devices[0].client.platform_version, [(x.platform, x.device_kind) for x in devices]),
-            ([name for name, has in __cpu_features__.items() if has], _cores()),
+            ([name for name, has in __cpu_features__.items() if has], cores()),
             sorted((k, x) for k, x in jax.config.values.items() if not _ONLY_REPORTING.search(k)),
             sorted((k, x) for k, x in os.environ.items() if k.startswith(_VARIABLES)),
             stamp(flags),  # it may name a file of flags
@@ -59,9 +59,9 @@ def _surroundings() -> str:
     )
 
 
-def _cores() -> int | None:
-    """XLA divides its work on a CPU by this number."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def cores() -> int:
+    """Return how many cores this process may use. XLA divides its work on a CPU by that."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _module_files() -> list[str]:
@@ -71,6 +71,11 @@ def _module_files() -> list[str]:
     modules = [x for x in sys.modules.copy().values() if x is not main]
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     return [x for x in files if isinstance(x, str) and x.startswith(own[1]) >= x.startswith(own[0])]
+
+
+def _began() -> float:
+    """Return when this process began, in nanoseconds."""
+    return min(psutil.Process().create_time(), _IMPORTED) * 1e9
 
 
 class Store:
@@ -91,6 +96,6 @@ class Store:
     def save(self, key: str, value: Any) -> None:
         """Keep an object, unless a module's file may have changed since this process read it."""
         stamps = {path: stamp(path) for path in _module_files()}
-        began = min(psutil.Process().create_time(), _IMPORTED) * 1e9
+        began = _began()
         if all(each is None or each[2] < began for each in stamps.values()):
             self._entries.write(self._prefix + key, pickle.dumps((stamps, pickle.dumps(value))))

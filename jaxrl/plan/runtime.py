@@ -14,12 +14,12 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 
 import jax
-import psutil
 
 from jaxrl.accel.cpu import CPU_FLAGS
 from jaxrl.config.sections import DistributedConfig, RuntimeConfig
 from jaxrl.errors import JaxrlError
 from jaxrl.kept import compile_cache
+from jaxrl.kept.store import cores
 from jaxrl.plan import cluster
 
 _NEVER = 10**6  # seconds
@@ -34,12 +34,9 @@ def start(runtime: RuntimeConfig, join: bool = True) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in (_own_flags() or "")  # type: ignore[attr-defined]
     if not chosen:
-        cores = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
-        )
         with contextlib.suppress(RuntimeError):  # JAX has started: it keeps the devices that it has
             jax.config.update(
-                "jax_num_cpu_devices", runtime.devices or max(cores or 1, runtime.env_shards)
+                "jax_num_cpu_devices", runtime.devices or max(cores(), runtime.env_shards)
             )
     ours = _begin_joining.cache_info().currsize  # JAX counts as initialised while it still waits
     if join and runtime.distributed and (ours or not jax.distributed.is_initialized()):

@@ -17,6 +17,7 @@ from jaxrl.config.hints import subsection
 from jaxrl.config.layers import flatten, stack
 from jaxrl.config.loading import load_layer, override_layer
 from jaxrl.config.schema import Config
+from jaxrl.plan.acceleration import plug_in
 from tests.compiler import users_environment
 from tests.matrix import pairs, tasks
 from tests.matrix.features import CASES, COMMON, FEATURES, KINDS, OPTIONS
@@ -105,6 +106,8 @@ def load_jax(file, config):
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
+    if "kernels" in case and not plug_in():
+        pytest.skip("needs the kernels")
     data, whole, parts = data_of(case), tmp_path / "whole", tmp_path / "parts"
     reference = jaxrl.train(data, out=whole, progress=False)
     assert {member["stopped_by"] for member in reference.summary} <= {"iterations", "env_steps"}

@@ -14,6 +14,7 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.learn.build import make_actor
+from jaxrl.plan.acceleration import plug_in
 from jaxrl.plan.outline import parameter_shapes
 from jaxrl.results.policy import exported
 from tests.probes import config_for, numbered
@@ -205,6 +206,7 @@ def test_a_module_that_cannot_work_is_refused_by_name(network, message):
         actor_for(**network)
 
 
+@pytest.mark.skipif(not plug_in(), reason="needs the kernels")
 def test_the_core_kernel_declines_a_cell_and_says_why():
     with pytest.raises(jaxrl.ConfigError, match="core: the kernel takes gru and lstm, not a cell"):
         jaxrl.Trainer(config_for("dqn", {"network.core": nn.MGUCell, "runtime.kernels": "on"}))

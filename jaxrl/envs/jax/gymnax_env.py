@@ -21,7 +21,7 @@ from jaxrl.envs.info import reported_cut
 from jaxrl.envs.jax import legacy
 from jaxrl.envs.jax.checks import StaleFinalObservation, check_values
 from jaxrl.envs.jax.hidden_limits import find_hidden_limit
-from jaxrl.envs.jax.params import build_in
+from jaxrl.envs.jax.params import build_in, limit_field, one_step_longer
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Simulator, SimulatorStep, precise
 from jaxrl.errors import ConfigError
@@ -38,7 +38,7 @@ class Gymnax(Simulator):
 
     def __init__(self, env: Any, params: Any) -> None:
         self.env, self.params = env, params
-        self.limit_field = legacy.limit_field(params)
+        self.limit_field = limit_field(params)
         self.obeys_limit_field = not legacy.overrides(env, "is_truncated")
 
     @precise()
@@ -101,7 +101,7 @@ class BareGymnax(Gymnax):
         obs, new_state, reward, terminated, info = result
         truncated = self._is_truncated(new_state, params)
         if legacy.done_includes_limit(self.env):
-            later = self.done_under(legacy.one_step_longer(params), key, state, action, new_state)
+            later = self.done_under(one_step_longer(params), key, state, action, new_state)
             truncated = jnp.logical_or(truncated, terminated)
             terminated = jnp.logical_and(terminated, later)
         info = _arrays(info)

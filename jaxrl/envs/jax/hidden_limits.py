@@ -26,9 +26,8 @@ import numpy as np
 from jaxrl.config.sections import EnvConfig
 from jaxrl.core.actions import env_action
 from jaxrl.core.spaces import box_size, choice_sizes, flat_action
-from jaxrl.envs.jax import legacy
 from jaxrl.envs.jax.dataflow import Dataflow, by_path, replaced
-from jaxrl.envs.jax.params import replace
+from jaxrl.envs.jax.params import one_step_longer, replace
 from jaxrl.envs.jax.simulator import CLOCKS, Simulator, SimulatorStep
 from jaxrl.errors import ConfigError
 
@@ -57,7 +56,7 @@ class HiddenLimit:
         """Take a step. A termination that one more step's time would avoid is a truncation."""
         step = simulator.step(key, state, action, params)
         if self.clock is None:
-            params = legacy.one_step_longer(params)
+            params = one_step_longer(params)
         else:
             state = replaced(state, {self.clock: by_path(state)[self.clock] - self.rate})
         later = simulator.step(key, state, action, params)
@@ -104,7 +103,7 @@ class _Clocks:
 
     def _first_step(self, seed: Any, action: Any, shifts: dict[str, Any], longer: bool) -> Any:
         env, key = self._env, jax.random.key(seed)
-        params = legacy.one_step_longer(self._params) if longer else self._params
+        params = one_step_longer(self._params) if longer else self._params
         state = env.simulator.reset(key, params)[1]
         start = {path: jnp.asarray(x) for path, x in by_path(state).items() if path in shifts}
         before = {path: x + shifts[path].astype(x.dtype) for path, x in start.items()}

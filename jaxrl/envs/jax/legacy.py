@@ -11,25 +11,7 @@ from gymnax.environments.environment import Environment
 from gymnax.wrappers.purerl import GymnaxWrapper
 
 from jaxrl.envs.info import reported_cut
-from jaxrl.envs.jax.params import field_names, replace
-
-_LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")  # gymnax's name and Craftax's
-
-
-def limit_field(params: Any) -> str | None:
-    """Return the name of the field of `params` that holds the time limit, or None."""
-    names = [name for name in _LIMIT_FIELDS if name in field_names(params)]
-    return next((name for name in names if getattr(params, name) is not None), None)
-
-
-def one_step_longer(params: Any) -> Any:
-    """Return `params` with the time limit raised by one step.
-
-    If a step is `done` under the original params and not under these, it was truncated. Finding
-    that out takes the step twice, but the compiler merges whatever the two have in common.
-    """
-    field = limit_field(params)
-    return params if field is None else replace(params, **{field: getattr(params, field) + 1})
+from jaxrl.envs.jax.params import one_step_longer
 
 
 def done_includes_limit(env: Any) -> bool:

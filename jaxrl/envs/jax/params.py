@@ -19,6 +19,7 @@ from jaxrl.envs.protocol import Params
 from jaxrl.errors import ConfigError
 
 _EXACT_IN_FLOAT32 = 2**24
+_LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")  # gymnax's name and Craftax's
 _SCALARS = {bool: np.bool_, int: np.int32, float: np.float32}
 
 
@@ -52,6 +53,22 @@ def field_names(params: Any) -> list[str]:
     if dataclasses.is_dataclass(params):
         return [field.name for field in dataclasses.fields(params)]
     return list(getattr(params, "_fields", ()))
+
+
+def limit_field(params: Any) -> str | None:
+    """Return the name of the field of `params` that holds the time limit, or None."""
+    names = [name for name in _LIMIT_FIELDS if name in field_names(params)]
+    return next((name for name in names if getattr(params, name) is not None), None)
+
+
+def one_step_longer(params: Any) -> Any:
+    """Return `params` with the time limit raised by one step.
+
+    If a step is `done` under the original params and not under these, it was truncated. Finding
+    that out takes the step twice, but the compiler merges whatever the two have in common.
+    """
+    field = limit_field(params)
+    return params if field is None else replace(params, **{field: getattr(params, field) + 1})
 
 
 def build_in(defaults: Any, settings: Mapping[str, Any], key: str = "env.params") -> Any:
