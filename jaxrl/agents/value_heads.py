@@ -71,7 +71,7 @@ def _quantile_loss(outputs: Array, targets: Array) -> Array:
 
 
 def _quantile_loss_in_turn(outputs: Array, targets: Array) -> Array:
-    """The same, one target at a time, which stays in a CPU's cache and is 3 to 10 times faster."""
+    """Sum the loss over one target at a time, which on a CPU is 3 to 10 times faster."""
 
     def add(total: Array, target: Array) -> tuple[Array, None]:
         return total + _quantile_loss(outputs, target[..., None]), None
@@ -86,7 +86,7 @@ def _project(masses: Array, positions: Array) -> Array:
 
 
 def _project_by_index(masses: Array, positions: Array) -> Array:
-    """The same as a scatter, which is 10 times faster on a CPU, but not repeatable on a GPU."""
+    """Project with a scatter, which is 10 times faster on a CPU but not repeatable on a GPU."""
     below = jnp.minimum(positions.astype(jnp.int32), masses.shape[-1] - 2)
     upper = masses * (positions - below)
 

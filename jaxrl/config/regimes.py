@@ -19,7 +19,7 @@ RANDOM_ACTIONS = "random_actions"  # the setting that is 1 during a random warm-
 
 
 class EpochConfig(AgentConfig):
-    """For agents that train for some epochs on each rollout, and then drop it."""
+    """The keys of agents that train for some epochs on each rollout, and then drop it."""
 
     regime = "epochs"
     either_or = ("num_minibatches", "minibatch_size")
@@ -56,7 +56,7 @@ class EpochConfig(AgentConfig):
 
 
 class ReplayConfig(AgentConfig):
-    """For agents that train on draws from a replay buffer, beside target networks."""
+    """The keys of agents that train on draws from a replay buffer, beside target networks."""
 
     regime = "replay"
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = {

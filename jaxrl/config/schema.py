@@ -109,7 +109,7 @@ class Config(Section):
 
     @property
     def steps_per_iteration(self) -> int | None:
-        """None where whole episodes are collected."""
+        """The env steps of one iteration, or None where whole episodes are collected."""
         steps = self.collect.steps_per_env
         return None if steps is None else steps * self.collect.num_envs
 

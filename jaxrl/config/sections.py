@@ -307,8 +307,8 @@ class RuntimeConfig(Section):
     members_per_batch: OptionalCount = None
     """The most members to train at once. null: as many as fit in memory."""
     compile_cache: Flag = True
-    """Keep compiled programs on disk, in `JAX_COMPILATION_CACHE_DIR` or `~/.cache/jaxrl`, unless
-    JAX's own cache is turned off."""
+    """Keep compiled programs in `~/.cache/jaxrl`, so that a repeated start neither traces nor
+    compiles. Turning JAX's own cache off turns this off too."""
     distributed: Annotated[DistributedConfig | None, NONE_IF_NULL] = None
     """Train across several processes or hosts."""
 

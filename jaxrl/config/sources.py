@@ -23,7 +23,7 @@ Found = dict[Path, Path]  # each file, and the folder on the search path that le
 
 
 def canonical(path: str | Path) -> Path:
-    """One spelling for each file. A link to a file keeps its own place."""
+    """Return the one spelling of a file's path. A link to a file keeps its own place."""
     return Path(path).parent.resolve() / Path(path).name
 
 
@@ -42,7 +42,7 @@ def _holds_libraries(folder: Path) -> bool:
 
 
 def kept_search(file: Path) -> list[Path]:
-    """For a file in a run's copy of the code, that copy's search path. Otherwise nothing."""
+    """Return the search path of the run's copy of the code that holds a file, if one does."""
     for folder in file.parents:
         if folder.parent.name == "code" and os.path.isfile(folder / SEARCH):
             return [folder / line for line in (folder / SEARCH).read_text("utf-8").splitlines()]

@@ -33,7 +33,7 @@ def to_yaml(data: Mapping[str, Any]) -> str:
 
 
 class _Representer(SafeRepresenter):
-    """One key per line, but a schedule or a range on one; and no aliases."""
+    """Writes one key per line, a schedule or a range on a single line, and no aliases."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -33,7 +33,7 @@ def validate(layer: ConfigLayer) -> Config:
 
 
 def _agent_section(layer: ConfigLayer) -> type[AgentConfig]:
-    """That of the layer's agent, or PPO's if that is not known."""
+    """Return the config class of the layer's agent, or PPO's if that is not known."""
     with suppress(ValueError):
         if (section := section_for(layer.data.get("agent"), layer.imports)).definition:
             return section

@@ -190,7 +190,7 @@ class YamlReader:
         return items
 
     def _refuse_split_numbers(self, node: SequenceNode, path: KeyPath) -> None:
-        """In brackets, a comma inside a number makes two items of it."""
+        """Refuse a comma inside a number in brackets, which would make two items of it."""
         pairs = list(itertools.pairwise(node.value))
         gaps = [self.text[a.end_mark.index : b.start_mark.index][:2] for a, b in pairs]
         spaced = ", " in gaps

@@ -81,5 +81,5 @@ class RowFormat:
 
 
 def merge_axes(tree: Any) -> Any:
-    """`[T, N, ...]` to `[T * N, ...]`."""
+    """Reshape every array of a tree from `[T, N, ...]` to `[T * N, ...]`."""
     return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), tree)

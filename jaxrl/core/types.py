@@ -33,7 +33,7 @@ class Moments(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """All that a policy needs."""
+    """A policy's parameters, with the statistics by which it normalises."""
 
     flat: Array  # [W] the parameters of all the agent's networks
     observations: dict[str, Moments]  # by observation leaf; empty unless normalised

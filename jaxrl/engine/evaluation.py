@@ -32,7 +32,7 @@ class EvaluationEnv(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Per env, `[..., N]`: the episode in play, and Welford's sums over those that ended."""
+    """For each env `[..., N]`, the episode in play and Welford's sums over those that ended."""
 
     total: Any
     length: Any

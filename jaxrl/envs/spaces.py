@@ -178,7 +178,7 @@ def within(action: ActionSpace, bounds: tuple[Any, Any] | None) -> ActionSpace:
     own_bounds = iter(np.split(np.abs(bounds), ends, 1))
 
     def widened(part: Space) -> Space:
-        """As float32 if int32 is too small, until a Python env's own dtype can hold it."""
+        """Make a part float32 if int32 is too small. A Python env's own dtype holds it later."""
         both = next(own_bounds)
         too_small = part.dtype in ("int32", "uint32") and (both[both < UNBOUNDED] > 2**31).any()
         return Box(part.shape) if too_small else part

@@ -90,7 +90,7 @@ class Stacked(Layered):
 
 
 class _StackedJax(Stacked, JaxEnv):
-    """Its state is the inner env's, and the stack."""
+    """A JAX env with stacked frames. Its state is the inner env's state and the stack."""
 
     def reset(self, key: jax.Array, params: Params) -> tuple[Any, Any]:
         frame, state = self.inner.reset(key, params)
@@ -112,7 +112,7 @@ class _StackedJax(Stacked, JaxEnv):
 
 
 class _StackedHost(Stacked, HostEnv):
-    """Its pools stack in the training process, so that workers send single frames."""
+    """A Python env whose frames are stacked in the trainer, so that workers send single ones."""
 
     def instance_bytes(self) -> int:
         return self.inner.instance_bytes() + sum(

@@ -23,10 +23,10 @@ import psutil
 from numpy._core._multiarray_umath import __cpu_features__
 
 from jaxrl.kept.entries import Entries
+from jaxrl.kept.trust import TRACED
 
 # The packages whose code can be traced into a program, or that compile it.
-_LIBRARIES = "jaxrl jax jaxlib numpy scipy flax optax gymnax gymnasium brax craftax jumanji navix"
-_LIBRARIES += " mujoco mujoco_playground"
+_LIBRARIES = ("jaxrl", "jax", "jaxlib", "numpy", "scipy", "gymnasium", "mujoco", *TRACED)
 _VARIABLES = ("XLA_", "FLAX_", "LIBTPU_", "NVIDIA_", "TF_", "MJX_")
 _ONLY_REPORTING = re.compile(r"_log|logging|cache|dump|traceback")  # among JAX's options
 _IMPORTED = time.time()  # a process's own time of birth can be late by a clock's correction
@@ -46,7 +46,7 @@ def _surroundings() -> str:
     """Describe all outside a config and the modules' files on which a compiled program depends."""
     devices = jax.devices()
     flags = os.environ.get("XLA_FLAGS", "")
-    specs = map(importlib.util.find_spec, _LIBRARIES.split())
+    specs = map(importlib.util.find_spec, _LIBRARIES)
     return repr(
         (
             (sys.version, [spec and spec.origin for spec in specs]),

@@ -15,17 +15,20 @@ from jaxrl.config.objects import IMPORT, Imported, Tagged, Unsaved
 from jaxrl.config.section import Section
 from jaxrl.config.values import Range, Schedule
 
-_SUITES = "brax|craftax|jumanji|navix|playground"
+# The suites of JAX envs by their prefix in `env.id`, each with the package that it imports.
+PACKAGES = {name: name for name in ("brax", "craftax", "jumanji", "navix")}
+PACKAGES |= {"playground": "mujoco_playground"}
+_SUITES = "|".join(PACKAGES)
 _LIBRARY_NAME = re.compile(rf"({_SUITES}|optax[\w.]*|gymnax\.wrappers[\w.]*|jaxrl\.[\w.]+):[\w.-]+")
 _PLAIN_TEXT = re.compile(r"[\w .-]*")
 _READS_DATA = "MNISTBandit-bsuite"
 # jaxrl imports these only when it traces. If one is there already, it may have been changed.
-_TRACED = ("flax", "optax", "gymnax", "brax", "craftax", "jumanji", "navix", "mujoco_playground")
+TRACED = ("flax", "optax", "gymnax", *PACKAGES.values())
 
 
 def libraries_untouched() -> bool:
     """Return whether this process has yet to import any library that networks or envs are from."""
-    return not any(name in sys.modules for name in _TRACED)
+    return not any(name in sys.modules for name in TRACED)
 
 
 def is_built_in(value: Any, is_argument: bool = False) -> bool:

@@ -55,7 +55,7 @@ class Optimizer:
         return plain and factory in _ELEMENTWISE
 
     def init(self, flat: Array, learning_rate: Array) -> Any:
-        """Its state. Of a chain in which one link has state, that link's alone."""
+        """Make the optimiser's state. If only one link of a chain has any, it is that link's."""
         state = self.factory(learning_rate=learning_rate).init(self._view(flat))
         if type(state) is tuple and len(kept := list(filter(jax.tree.leaves, state))) == 1:
             return kept[0]
@@ -74,7 +74,7 @@ class Optimizer:
 
     @functools.cached_property
     def _structure(self) -> Any:
-        """That of the state as optax wants it."""
+        """The structure of the state as optax wants it."""
         size = sum(x.size for x in jax.tree.leaves(self.shapes))
 
         def init() -> Any:

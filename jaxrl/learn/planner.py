@@ -78,7 +78,7 @@ class Planner(abc.ABC):
 
     @abc.abstractmethod
     def warnings(self, counts: PlannedCounts) -> Iterator[str]:
-        """Of settings that are valid but are known to stop an agent from learning."""
+        """Warn of settings that are valid but are known to stop an agent from learning."""
 
     @abc.abstractmethod
     def iteration(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Planner(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def explain(iteration: Plan, points: Sequence[Plan]) -> Iterator[str]:
-        """The same in words. `points` are the plan's settings."""
+        """Put the result of `iteration` into words. `points` are the plan's settings."""
 
     @abc.abstractmethod
     def most_samples(self, steps: int) -> float:
@@ -138,5 +138,5 @@ class Planner(abc.ABC):
         return 1
 
     def samples_per_inlined_step(self) -> float:
-        """For the inlining of short iterations on a CPU; infinity where that does not gain."""
+        """Count a short iteration's samples, or give infinity if inlining it does not gain."""
         return math.inf

@@ -15,7 +15,7 @@ _LOWEST, _HIGHEST = 1e-5, 1e-2  # no change takes the rate beyond these
 
 
 class Steering(NamedTuple):
-    """Its state is a factor on the config's learning rate, which starts at 1."""
+    """Steers the learning rate by a factor on the config's, which starts at 1."""
 
     goal: str  # a traced key
     term: str  # the logged value that should stay near it

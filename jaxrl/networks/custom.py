@@ -114,7 +114,7 @@ class CustomCore(nn.Module):
 
 
 def _initial_carry(cell: Any, x: Array) -> Any:
-    """For one sequence and a fixed key, so that it is the same in training and in acting."""
+    """Make one sequence's first carry from a fixed key, so that acting and training agree."""
     carry = jax.tree.map(jnp.asarray, cell.initialize_carry(jax.random.key(0), (1, x.shape[-1])))
     parts = jax.tree.leaves(carry)
     if not parts or any(

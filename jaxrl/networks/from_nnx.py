@@ -36,7 +36,7 @@ class NNXSource:
 
 
 class FromNNX(nn.Module):
-    """Its `params` are the NNX module's `Param`s, under their own names."""
+    """A linen module whose `params` are an NNX module's `Param`s, under their own names."""
 
     source: NNXSource
 

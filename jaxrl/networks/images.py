@@ -29,7 +29,7 @@ class ImageLayout(NamedTuple):
         return height, width, math.prod(self.shape) // (height * width)
 
     def batch_last(self, images: Array) -> Array:
-        """`[B, ...]` as `[C, H, W, B]`. With so few channels last, a CPU takes twice as long."""
+        """Arrange images as `[C, H, W, B]`. With so few channels last, a CPU takes twice as long."""
         height, width, channels = self.size
         if self.channels_first:
             return images.reshape(-1, channels, height, width).transpose(1, 2, 3, 0)
@@ -39,7 +39,7 @@ class ImageLayout(NamedTuple):
         return stacked.reshape(channels, height, width, -1)
 
     def channels_last(self, images: Array) -> Array:
-        """`[B, ...]` as `[B, H, W, C]`, with the channels in the same order as `batch_last`."""
+        """Arrange images as `[B, H, W, C]`, with the channels in the order of `batch_last`."""
         height, width, channels = self.size
         if self.channels_first:
             return images.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)

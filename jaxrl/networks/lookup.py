@@ -97,7 +97,7 @@ def _not_a_module(found: Any, key: str) -> ConfigError:
 
 
 def _is_nnx(kind: Any) -> bool:
-    """By name, since importing NNX takes time that only its users should pay."""
+    """Recognise an NNX class by name, since only its users should wait for NNX's import."""
     bases = [f"{base.__module__}.{base.__name__}" for base in getattr(kind, "__mro__", ())]
     return "flax.nnx.module.Module" in bases
 

@@ -109,7 +109,7 @@ class Tower(nn.Module):
 
 
 class Model(nn.Module):
-    """One network on sequences. `learning.agent.Network` describes most of its fields."""
+    """One network on sequences. `learn.agent.Network` describes most of its fields."""
 
     config: NetworkConfig
     heads: Mapping[str, int]

@@ -115,7 +115,7 @@ class Builder:
     def batches(
         self, members: Sequence[Member], starts: Sequence[int] | None = None
     ) -> list[MemberBatch]:
-        """`starts` are the first members of the batches of a run that is being resumed."""
+        """Split members into batches. A resumed run gives the first member of each as `starts`."""
         batches = []
         with self.waiting("building the env"):
             groups = make_groups(members, self.envs)
@@ -135,7 +135,7 @@ class Builder:
     def batch(
         self, group: CompileGroup, capacity: int, population: Population | None = None
     ) -> MemberBatch:
-        """A program for up to `capacity` members."""
+        """Build a batch whose program has room for `capacity` members."""
         if population is None:
             group = self._placed(group)
             estimate = self._weighed(group, self._estimate(group, _population(group, capacity)))
@@ -332,7 +332,7 @@ def _population(group: CompileGroup, members: int) -> Population:
 
 
 def _check_counts(group: CompileGroup) -> None:
-    """One iteration's counts are int32."""
+    """Refuse an iteration whose counts would not fit int32."""
     for config in configs_of(group.members):
         samples = planner_for(config).most_samples(group.structure.steps * config.collect.num_envs)
         if samples >= 2**31:

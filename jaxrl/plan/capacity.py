@@ -18,7 +18,7 @@ _ROOT = Path("/")
 
 
 class Capacity(NamedTuple):
-    """In bytes."""
+    """The memory that this process has and may have, in bytes."""
 
     process: int  # what Python, JAX and the compiler need, whatever the arrays
     host: int  # the most that the process may have
@@ -37,7 +37,7 @@ class Capacity(NamedTuple):
 
 
 def _host_limits() -> Iterator[tuple[int, str]]:
-    """Each as a limit on resident memory, with its name."""
+    """Yield each limit on the process's resident memory, with its name."""
     yield psutil.virtual_memory().total, "this machine"
     for size in _container_limits():
         yield size, "this container or job"
@@ -53,7 +53,7 @@ def _host_limits() -> Iterator[tuple[int, str]]:
 
 
 def _container_limits() -> Iterator[int]:
-    """Of this process's control groups and all above them, where Docker and SLURM set theirs."""
+    """Yield the limits of this process's control groups, where Docker and SLURM set theirs."""
     try:
         lines = (_ROOT / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -25,7 +25,7 @@ Counting = Callable[[Config, bool], PlannedCounts]
 
 
 def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> dict[str, Any]:
-    """`saved` holds the summary of each member that resumes from a checkpoint."""
+    """Describe a run. `saved` holds the summary of each member that resumes from a checkpoint."""
     counts = _counts(batches, {entry["member"]: entry for entry in saved})
     groups = [_describe(batch, counts) for batch in batches]
     warnings = [

@@ -55,7 +55,7 @@ def entries(config: Config, env: Env) -> list[ObservationEntry]:
 
 
 def images(config: Config, env: Env) -> list[dict[str, Any]]:
-    """For the plan: each entry that is convolved or holds uint8."""
+    """Describe, for the plan, each entry that is convolved or holds uint8."""
     return [
         {
             "entry": entry.name,

@@ -27,7 +27,7 @@ _NEGLIGIBLE = 50_000_000  # arrays this small are never refused, since less woul
 
 
 class Footprint(NamedTuple):
-    """Bytes for one member on one shard."""
+    """The bytes that one member needs on one shard."""
 
     learner: int
     replay: int
@@ -139,7 +139,7 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def device(self) -> int:
-        """The arrays on one device."""
+        """The bytes of the arrays on one device."""
         member = self.member
         return self.population.each * member.kept + self.at_once * max(
             member.working, self.evaluation
@@ -147,7 +147,7 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def host(self) -> int:
-        """This process and its workers."""
+        """The bytes that this process and its workers need."""
         population = self.population
         each = population.each * self.member.host_replay if self.capacity.device else self.device
         arrays = (
@@ -163,7 +163,7 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the memory that is scarcest."""
+        """The share that the batch needs of whichever memory is scarcest."""
         return max(self._host_share, self.device / (self.capacity.device or math.inf))
 
     @property

@@ -26,7 +26,7 @@ _NEVER = 10**6  # seconds
 
 
 def start(runtime: RuntimeConfig, join: bool = True) -> None:
-    """Without `join`, the other processes of a run on several hosts are not waited for."""
+    """Set JAX up. Only with `join` are the other processes of a run waited for."""
     compile_cache.use(runtime.compile_cache)
     set_cpu_flags()
     # Every result is waited for at once, and handing a tiny step to a thread costs more than it.

@@ -12,7 +12,7 @@ from jaxrl.plan.totals import totals
 
 
 def warnings_for(config: Config, counts: PlannedCounts | None = None) -> Iterator[str]:
-    """`counts` are those that the run will end with, if it goes on from a checkpoint."""
+    """Yield a config's warnings. `counts` are those that a resumed run will end with."""
     counts, agent = counts or totals(config), config.agent
     yield from planner_for(config).warnings(counts)
     epsilon = config.settings.get("epsilon")

@@ -170,7 +170,7 @@ def check_budgets(batch: MemberBatch, entries: Sequence[dict[str, Any]]) -> None
 
 
 def check_settings(batch: MemberBatch, checkpoint: Checkpoint) -> None:
-    """For a run that has no record of its config: what its checkpoint knows must be unchanged."""
+    """Refuse changed settings in a run that has no record of its config but its checkpoint."""
     group, saved = batch.group, checkpoint.arrays("policy.settings")["policy.settings"]
     searched, now = group.config.pbt.space if group.config.pbt else {}, group.hparams().table.value
     for i, (member, entry) in enumerate(

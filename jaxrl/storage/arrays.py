@@ -124,7 +124,7 @@ def _block_of(array: Any, index: Index) -> np.ndarray:
 
 
 def open_arrays(folder: Path, names: Sequence[str]) -> dict[str, ts.TensorStore]:
-    """Each has a shape and a dtype, and is read only when it is turned into a NumPy array."""
+    """Open arrays by name. Each is read only when it is turned into a NumPy array."""
     base = {"driver": "file", "path": f"{plain_name(folder)}/{migrate.arrays_folder(folder)}"}
 
     def spec(name: str) -> dict[str, Any]:

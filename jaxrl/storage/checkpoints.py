@@ -79,7 +79,7 @@ class Checkpoint:
         return found
 
     def arrays(self, *prefixes: str) -> dict[str, np.ndarray]:
-        """The same on the host, whatever devices they were saved from."""
+        """Read the arrays whose names start so onto the host, whatever devices saved them."""
         with self.reading():
             return _ByName({name: np.asarray(x) for name, x in self.stored(*prefixes).items()})
 
@@ -90,7 +90,7 @@ class Checkpoints:
         self.damaged: list[Path] = []
 
     def _numbered(self) -> list[Path]:
-        """Newest first."""
+        """List the checkpoints' folders, with the newest first."""
         found = (path for path in self.folder.glob("*") if path.name.isdecimal() and path.is_dir())
         return sorted(found, key=lambda path: -int(path.name))
 
@@ -127,7 +127,7 @@ class Checkpoints:
                 files.write_json(path / MANIFEST, checkpoint.outdated(parts).manifest)
 
     def set_aside_damaged(self) -> None:
-        """So that they do not count among those that are kept. None is ever removed."""
+        """Rename the damaged checkpoints, so that they do not count among those that are kept."""
         for path in self.damaged:
             names = (path.with_suffix(f".damaged{n or ''}") for n in itertools.count())
             with files.writing(path):

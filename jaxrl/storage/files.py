@@ -17,7 +17,7 @@ FORMAT = 2
 
 
 def cause_of(error: Exception) -> str:
-    """In one short line. TensorStore's errors go on with details, in brackets."""
+    """Give an error's cause in one short line, without TensorStore's details in brackets."""
     text = getattr(error, "strerror", None) or str(error).partition("\n")[0]
     code = re.search(r"os_error_code='(\d+)'", text)
     return os.strerror(int(code[1])) if code else re.split(r" \[\w+[ =]", text)[0][:300]

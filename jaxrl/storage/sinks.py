@@ -92,7 +92,7 @@ def _masked_command_line(data: dict[str, Any]) -> Iterator[None]:
 
 
 def _wandb_id(folder: Path) -> str:
-    """One per run folder, so that a resumed run continues its page."""
+    """Return one id for each run folder, so that a resumed run continues its page."""
     started = (folder / "run.json").stat().st_mtime_ns
     return f"{zlib.crc32(os.fsencode(f'{folder}{started}')):08x}"
 

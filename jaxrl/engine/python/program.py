@@ -40,7 +40,7 @@ _MANY_WEIGHTS = 500_000  # from about here, an iteration's working memory is ten
 
 
 class PythonProgram(Program):
-    """All members are on one device, and their copies of `env` are in one pool."""
+    """Trains all members on one device, with their copies of `env` in one pool."""
 
     def __init__(
         self, build: Callable[[], TrainingSetup], population: Population, shelf: Shelf, env: HostEnv

@@ -50,7 +50,7 @@ Act = Callable[[Any, int, Any], Decision]  # `act` as a function of `(obs, time,
 
 
 def by_member(tree: Any, members: int) -> Any:
-    """From the pool's `[P * N, ...]` arrays to the members' `[P, N, ...]`."""
+    """Reshape the pool's `[P * N, ...]` arrays to the members' `[P, N, ...]`."""
     return jax.tree.map(lambda x: x.reshape(members, len(x) // members, *x.shape[1:]), tree)
 
 

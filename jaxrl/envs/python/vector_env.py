@@ -69,7 +69,7 @@ class VectorRecipe(Recipe):
         return takes(resolve(self.id, "env.id"), self.kwargs, name)
 
     def build(self, drawn: bool = False, seed: int = 0, count: int = 1) -> tuple[Any, int | None]:
-        """As `Recipe.build`. The env holds `count` envs, unless its size is fixed."""
+        """Build a vector env of `count` envs, unless its size is fixed. See `Recipe.build`."""
         target, kwargs = resolve(self.id, "env.id"), self.arguments(seed)
         if is_instance(target):
             data = pickling.dumps(target)

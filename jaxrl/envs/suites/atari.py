@@ -143,7 +143,7 @@ class _TrainingSignal(VectorWrapper):
 
 @dataclasses.dataclass(frozen=True)
 class _AtariRecipe(VectorRecipe):
-    """Its `id` is the name of the ROM, and its `kwargs` hold every option."""
+    """Builds a game. `id` is the name of its ROM, and `kwargs` hold every option."""
 
     def build(self, drawn: bool = False, seed: int = 0, count: int = 1) -> tuple[Any, int | None]:
         with blame("env.id", f"building {self.id}"):

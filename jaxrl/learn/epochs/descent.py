@@ -187,7 +187,7 @@ class Epochs:
         filled: Array,
         settings: Settings,
     ) -> EpochState:
-        """One epoch: `step(learner, (number, minibatch))` for each. `filled` is `[M]`."""
+        """Run one epoch, with `step(learner, (number, minibatch))` for each `filled` `[M]` one."""
 
         def add(carry: tuple[Learner, StepSums], inputs: Any) -> tuple[Any, None]:
             learner, sums = step(carry[0], inputs)

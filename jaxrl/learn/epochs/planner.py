@@ -146,7 +146,7 @@ class EpochPlanner(Planner):
         return int(epochs[:-1].sum()), int(epochs[-1])
 
     def _minibatches(self, steps: int) -> int:
-        """In one epoch over that many steps. The first shard has the most."""
+        """Count an epoch's minibatches over that many steps. The first shard has the most."""
         envs, split = self.config.collect.num_envs, self.split
         per_env = (steps + envs - 1 - np.arange(envs // self.config.runtime.env_shards)) // envs
         return split.shape(int((-(-per_env // split.length)).sum()))[0]

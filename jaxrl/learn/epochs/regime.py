@@ -22,7 +22,7 @@ from jaxrl.learn.updates import AGENT_KEYS, GradientStep, StepSums
 
 @dataclasses.dataclass(frozen=True)
 class EpochRegime(Regime):
-    """All that is `due` in an iteration is its random key."""
+    """Trains on each rollout for some epochs. What is `due` in an iteration is its random key."""
 
     agent: EpochAgent
     epochs: Epochs

@@ -25,13 +25,13 @@ class Values(NamedTuple):
 
 
 def has_own_successor(rollout: Rollout) -> Array:
-    """`[T, N]`: the steps whose successor has a value, and is not the next step's observation."""
+    """Mark the steps `[T, N]` whose successor has a value and is not the next step's observation."""
     last = ~jnp.pad(rollout.valid[1:], ((0, 1), (0, 0)))
     return rollout.valid & ~rollout.terminated & (rollout.truncated | last)
 
 
 def rollout_values(actor: Actor, weights: Weights, rollout: Rollout) -> Values:
-    """One batched pass, not one per step while acting.
+    """Compute a rollout's values in one batched pass, and not in one per step while acting.
 
     A successor is the next step's observation, except at a time limit and at the rollout's end.
     Those few are valued apart, one per env at a time, with their own episode's carry.

@@ -109,7 +109,7 @@ class _Windows(NamedTuple):
 
     @classmethod
     def of(cls, array: Tensor, shape: tuple[Any, ...], numbers: Any) -> _Windows:
-        """From a gather's or a scatter's dimension numbers, whose fields are in the same order."""
+        """Read a gather's or a scatter's dimension numbers, whose fields are in the same order."""
         inner, dropped, indexed, array_batch, index_batch = numbers
         kept = [axis for axis in range(len(array.shape)) if axis not in (*dropped, *array_batch)]
         paired = dict(zip(index_batch, array_batch, strict=True))

@@ -63,7 +63,7 @@ def _plan(config: Config, anew: bool) -> list[tuple[Check, KernelTrial | None]]:
 
 
 def _members_on_a_device(group: CompileGroup) -> int:
-    """As in a run whose members all fit in memory, and whose processes are all like this one."""
+    """Count the members on one device, if all fit in memory and all processes are alike."""
     runtime, count = group.config.runtime, len(group.members)
     batches = -(-count // (runtime.members_per_batch or count))
     processes = (runtime.distributed and runtime.distributed.num_processes) or 1

@@ -297,7 +297,7 @@ def _of_block(
     played: Played,
     sums: Any,
 ) -> Findings:
-    """From the records `[K, ...]` of a block, which counts as one round."""
+    """Make findings of the records `[K, ...]` of a block, which counts as one round."""
     learned, target = _learned(setup, start.learner, end), end.extra.target
     learned["change of the target network"] = target - start.learner.extra.target
     learned["lag of the target network"] = target - end.weights.flat

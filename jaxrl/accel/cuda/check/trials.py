@@ -152,7 +152,7 @@ class KernelTrial:
         return jnp.stack([jnp.where(x == x, fixed.get(name, x), x) for name, x in named])
 
     def _hparams(self, seed: int) -> HParams:
-        """Those of members with consecutive seeds, and with no budget."""
+        """Return the numbers of members that have consecutive seeds and no budget."""
         members = [self.group.members[0]._replace(seed=seed + i) for i in range(self._members)]
         hparams = dataclasses.replace(self.group, members=members).hparams()
         hparams.limits.iterations[:] = 2**31 - 1

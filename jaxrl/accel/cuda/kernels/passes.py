@@ -35,7 +35,7 @@ class PassShape(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """Of 16 rows, for each of a tower's four warps."""
+        """The number of tiles of 16 rows that each of a tower's four warps takes."""
         return blocks(self.rows, 64)
 
 

@@ -132,7 +132,7 @@ def _step(
 
 
 def _played(records: _StepRecord) -> Played:
-    """From the records of one iteration, `[T, N, ...]`."""
+    """Sum up the records `[T, N, ...]` of one iteration."""
     step, info, returns, lengths, size = records
     ended = step.valid & step.done
     totals = returns.sum(0), lengths.sum(0), size[-1]

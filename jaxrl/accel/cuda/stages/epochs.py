@@ -92,7 +92,7 @@ class KernelEpochs(Epochs):
     def _minibatches(
         self, keys: Array, rollout: Rollout, samples: Samples
     ) -> kernels.MinibatchTable:
-        """Those of an epoch for each key."""
+        """Shuffle the minibatches of one epoch for each key."""
         shuffle = functools.partial(self.shuffle, rollout=rollout, samples=samples)
         together = self.samples <= _SHORT_SORT
         chosen = jax.vmap(shuffle)(keys) if together else jax.lax.map(shuffle, keys)

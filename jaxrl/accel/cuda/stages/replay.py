@@ -248,7 +248,7 @@ class _SampleReader:
         return self.regime.step.samples(targets, batch.obs.raw)
 
     def _forward_passes(self, values: Array) -> tuple[ForwardPass, ...]:
-        """Those that the agent's targets make. It declines targets that need more than a sample."""
+        """List the passes that the agent's targets make. Decline targets that read other samples."""
         actor, passes = self.regime.actor, set[ForwardPass]()
         network = flat_network(actor)
 

@@ -61,7 +61,7 @@ class Tensor:
         return self.read(self.listing.ravel(list(coordinates), self.shape))
 
     def elements(self) -> list[Atom]:
-        """All of them, in row-major order."""
+        """Read every element, in row-major order."""
         return [self.read(i) for i in range(self.size)]
 
     def like(self, elements: Sequence[Atom]) -> "Tensor":
@@ -120,7 +120,7 @@ Translator = Callable[..., Tensor | Sequence[Tensor]]
 
 
 def literal(value: Any, dtype: Any) -> Atom:
-    """One number, exactly."""
+    """Write one number as C++, without rounding."""
     number = np.asarray(value, dtype)
     if number.dtype == np.int32 and number > -(2**31):
         return int(number)
