@@ -22,7 +22,12 @@ class ConfigError(JaxrlError, ValueError):
 
     @classmethod
     def at(cls, key: str, problem: str) -> "ConfigError":
-        """Make the error for a config key."""
+        """Make the error for a config key.
+
+        Args:
+            key: The dotted key.
+            problem: The cause and the fix.
+        """
         error = cls(f"{key}: {problem}")
         error.key, error.problem = key, problem
         return error

@@ -50,3 +50,15 @@ def _forget_compiled_programs():
 
     jax.clear_caches()
     gc.collect()
+
+
+@pytest.fixture
+def kept_programs(monkeypatch, tmp_path_factory):
+    """Let a test's later runs load the programs of its first, although they hold the tests' code.
+
+    That saves their tracing, and puts kept programs through whatever the test compares.
+    """
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("kept")))
+    monkeypatch.setattr("jaxrl.kept.trust.libraries_untouched", lambda: True)
+    monkeypatch.setattr("jaxrl.kept.store._module_files", list)
+    monkeypatch.setattr("jaxrl.plan.groups.CompileGroup.is_built_in", True)

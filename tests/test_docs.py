@@ -11,6 +11,8 @@ from jaxrl.config.loading import load_config, presets
 from tests import pages
 from tests.pages import ROOT
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -77,6 +77,8 @@ def _points(layer: ConfigLayer) -> list[SweepPoint]:
     sweep = layer.data.get("sweep")
     if not sweep or not isinstance(sweep, dict):
         return [SweepPoint({}, validate(layer))]
+    lists = {key: values for key, values in sweep.items() if isinstance(values, list) and values}
+    _check_size(layer.data, lists, place_of(layer.places, "sweep"))
     places = dict(layer.places)
     for key, values in sweep.items():
         where = places[tuple(key.split("."))] = place_of(layer.places, f"sweep.{key}")
@@ -85,12 +87,11 @@ def _points(layer: ConfigLayer) -> list[SweepPoint]:
         drawn = key.replace("env.params.", "env.randomize.")
         if drawn != key and has(layer.data, drawn):
             raise ConfigError(f"{where}: sweep.{key}: {drawn} draws this. Remove one of them.")
-        if not isinstance(values, list) or not values:
+        if key not in lists:
             raise ConfigError(
                 f"{where}: sweep.{key}: expected a list of values like [1, 2], got "
                 f"{shown(masked({key: values})[key])}."
             )
-    _check_size(layer.data, sweep, place_of(places, "sweep"))
     grid = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     points = [point_at(layer._replace(places=places), settings) for settings in grid]
     labels = masked([point.settings for point in points])

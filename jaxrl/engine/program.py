@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl.accel import cpu
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.engine import evolution, loop, stopping
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv
@@ -192,4 +193,5 @@ class Program(abc.ABC):
 def beyond_arguments(compiled: jax.stages.Compiled) -> int:
     """Return the bytes that a call allocates on one device, by the compiler's account."""
     sizes: Any = compiled.memory_analysis()
+    cpu.release_freed_memory()
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes

@@ -32,7 +32,7 @@ def _withdraw() -> None:
             del sys.modules[name]
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _GymnaxLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if "matplotlib" not in sys.modules:
             sys.modules.update({name: _Postponed(name) for name in _PLOTTING})
@@ -42,18 +42,18 @@ class _Loader(importlib.machinery.SourceFileLoader):
             _withdraw()
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _GymnaxFinder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         spec = importlib.machinery.PathFinder.find_spec(name) if name == "gymnax" else None
         if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _Loader(name, spec.origin)
+            spec.loader = _GymnaxLoader(name, spec.origin)
         return spec
 
 
 @contextlib.contextmanager
 def light_gymnax() -> Iterator[None]:
     """Within this, whoever imports gymnax first leaves matplotlib and seaborn for later."""
-    sys.meta_path.insert(0, finder := _Finder())
+    sys.meta_path.insert(0, finder := _GymnaxFinder())
     try:
         yield
     finally:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.experimental import serialize_executable
 
-from jaxrl.accel import cpu
 from jaxrl.kept.store import Store, cores
 
 Value = TypeVar("Value")
@@ -102,7 +101,6 @@ class Shelf:
                 with contextlib.suppress(ValueError, NotImplementedError):  # not every one can be
                     kept = _Serialized.of(compiled, self._devices)
                     self._store.save(repr((*self._key, name)), kept)
-            cpu.release_freed_memory()
             return compiled
 
         future = _compilers.submit(compile_and_keep)

@@ -83,7 +83,7 @@ class Loss:
         key: Array,
         settings: Settings,
     ) -> tuple[Array, Terms]:
-        """Compute the loss on a minibatch `[L, B]`, with `params` in place of those in `weights`."""
+        """Compute the loss on a minibatch `[L, B]`, with `params` for those in `weights`."""
         obs, shape = Observations._of(self.actor, batch.obs, batch.first), batch.valid.shape
         networks = Networks(self.actor, weights, batch.carry, params)
         if self.function is None:

@@ -29,7 +29,7 @@ class ImageLayout(NamedTuple):
         return height, width, math.prod(self.shape) // (height * width)
 
     def batch_last(self, images: Array) -> Array:
-        """Arrange images as `[C, H, W, B]`. With so few channels last, a CPU takes twice as long."""
+        """Arrange images as `[C, H, W, B]`. With a few channels last, a CPU is half as fast."""
         height, width, channels = self.size
         if self.channels_first:
             return images.reshape(-1, channels, height, width).transpose(1, 2, 3, 0)

@@ -118,7 +118,7 @@ class Model(nn.Module):
     gains: Mapping[str, float] | None
     separable: Mapping[str, Sequence[str]]  # the heads of each tower, if they are not shared
     loops: TimeLoops = TimeLoops()
-    custom: CustomModules = CustomModules()  # see `build.modules.with_custom_modules`
+    custom: CustomModules = CustomModules()  # see `lookup.with_custom_modules`
     critic: bool = False
     frame_stack: int = 1  # of the observation
 

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.accel import cpu
 from jaxrl.config.secrets import masked, variables_in
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
@@ -103,6 +104,7 @@ class Driver:
         self._take(self.program.run_chunk(self.state, self.hparams, self.program.standstill()), 1)
         if evaluate.every_iterations and evaluate.episodes:
             self._play(self.batch.evaluation_env, 0)  # so that the clock leaves out its compiling
+        cpu.release_freed_memory()
         self.record["compile_seconds"] += time.perf_counter() - began + self.batch.compile_seconds
 
     def _take(self, chunk: Chunk, points: int) -> Status:

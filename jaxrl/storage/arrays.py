@@ -117,8 +117,8 @@ def _write_large(folder: Path, array: Any) -> None:
 
 
 def _block_of(array: Any, index: Index) -> np.ndarray:
-    if isinstance(array, np.ndarray):
-        return array[index]
+    if isinstance(array, np.ndarray) or array.device.platform == "cpu":
+        return np.asarray(array)[index].copy()  # NumPy sees a CPU's array where it lies
     sizes = tuple(part.stop - part.start for part in index)
     return np.asarray(_cut(array, tuple(part.start for part in index), sizes))
 

@@ -14,6 +14,8 @@ import jaxrl
 from tests.probes import config_for
 from tests.run.helpers import ROOT, write_config
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 
 def python(script, *arguments, cwd=ROOT):
     done = subprocess.run(

@@ -12,6 +12,8 @@ from jaxrl.cli.tables import closing_table
 from tests.probes import config_for, flat_weights
 from tests.run.helpers import ROOT
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 NAME = "lr[0.1]/t?a{y}%25"
 
 

@@ -20,7 +20,7 @@ from jaxrl.storage.sinks import WeightsAndBiases
 def test_a_file_of_xla_flags_and_jaxs_variables_hold(tmp_path):
     (tmp_path / "flags").write_text("--xla_force_host_platform_device_count=3\n")
     script = (
-        "import jax; from jaxrl.build import runtime; from jaxrl.accel.cpu import inlining\n"
+        "import jax; from jaxrl.plan import runtime; from jaxrl.accel.cpu import inlining\n"
         "from jaxrl.config.sections import RuntimeConfig\n"
         "runtime.start(RuntimeConfig())\n"
         "print(jax.device_count(), jax.config.jax_enable_compilation_cache, inlining.available())"

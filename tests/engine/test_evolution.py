@@ -11,6 +11,8 @@ from jaxrl.engine.evolution import selection
 from jaxrl.engine.state import Evolution, State
 from tests.probes import config_for, flat_weights
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 PBT = {
     "every_iterations": 2,
     "perturb": 0.005,

@@ -8,6 +8,8 @@ import pytest
 import jaxrl
 from tests.probes import agent_for, config_for, flat_weights, new_learner, rollout_of
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 
 @pytest.mark.parametrize(
     ("name", "keys", "share"),

@@ -13,6 +13,8 @@ from tests.envs.brax_envs import Cart, draw_colour, draw_pay
 from tests.envs.driving import assert_keeps_its_types, make, play
 from tests.probes import config_for
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 
 def test_episodes_end_with_their_final_observation_and_start_afresh():
     env = make(Cart(), max_episode_steps=2)

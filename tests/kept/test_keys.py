@@ -125,7 +125,7 @@ def group_of(changes):
         "env.time_limit_is_terminal=true",
         "env.params.length=0.25",
         "env.frame_stack=2",
-        "agent.double=false",
+        "agent.double=true",
         "agent.batch_size=7",
         "agent.optimizer=sgd",
         "agent.gamma={unit:fraction,linear:{0:0.1,0.2:0.2,0.3:0.3,0.5:0.4,0.7:0.5,1:0.6}}",

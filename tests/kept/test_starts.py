@@ -40,11 +40,11 @@ def test_every_command_takes_what_was_kept_for_any_seed_budget_and_setting(start
     first = start("train", "c.json", "--out=first", env=PENDULUM, agent={"name": "ppo"})
     assert first["traced"] and first["imported"] == ["flax", "optax", "gymnax"]
     others = ["seed=3", "agent.learning_rate=0.01", "env.params.g=5.5", "log.every_iterations=1"]
-    others += ["stop.iterations=5", "schedule_budget.iterations=5"]
+    others += ["schedule_budget.iterations=5"]
     assert start("train", "c.json", *others, "stop.iterations=2", "--out=kept") == NOTHING
     assert start("resume", "kept", "stop.iterations=5") == NOTHING
     assert start("explain", "c.json") == NOTHING
-    jaxrl.train(tmp_path / "c.json", [*others, "runtime.compile_cache=false"], out=tmp_path / "new")
+    jaxrl.train(tmp_path / "c.json", [*others, "stop.iterations=5"], out=tmp_path / "new")
     assert_same_run(tmp_path / "kept", tmp_path / "new")
     assert start("eval", "first")["traced"] and start("eval", "kept", "--seed=1") == NOTHING
 

@@ -71,7 +71,7 @@ KINDS = [
     {
         "no core": Feature({}),
         "gru": Feature({"network": {"core": "gru", "core_size": 4}, "agent.sequence_length": 3}),
-        "lstm": Feature({"network": {"core": "lstm", "core_size": 3}, "agent.sequence_length": 2}),
+        "lstm": Feature({"network": {"core": "lstm", "core_size": 3}, "agent.sequence_length": 3}),
         "own cell": Feature(
             {
                 "network": {

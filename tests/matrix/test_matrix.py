@@ -104,6 +104,7 @@ def load_jax(file, config):
     return as_exported(call, config, program.in_avals[-1].shape[1])
 
 
+@pytest.mark.usefixtures("kept_programs")
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     if "kernels" in case and not plug_in():

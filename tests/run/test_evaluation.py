@@ -10,6 +10,8 @@ from jaxrl.results.scoring import score
 from tests.envs import python_envs
 from tests.probes import config_for
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 
 def returns(run, overrides=(), greedy=None):
     options = {"episodes": 4, "best": False, "member": None, "seed": 0}

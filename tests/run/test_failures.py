@@ -120,7 +120,7 @@ def test_two_processes_survive_the_kill_of_one(tmp_path, monkeypatch):
     def launch():
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        keys = f"coordinator: '127.0.0.1:{port}', num_processes: 2, timeout_seconds: 30"
+        keys = f"coordinator: '127.0.0.1:{port}', num_processes: 2, timeout_seconds: 15"
         return [
             start(
                 "train",

@@ -6,6 +6,7 @@ import hypothesis
 import hypothesis.extra.numpy as arrays
 import numpy as np
 import pandas as pd
+import pytest
 
 import jaxrl
 from jaxrl.engine.jax_program import JaxProgram
@@ -13,6 +14,8 @@ from jaxrl.run import chunks
 from jaxrl.storage.table import csv_lines
 from tests.probes import config_for
 from tests.run.helpers import assert_same_run
+
+pytestmark = pytest.mark.usefixtures("kept_programs")
 
 
 def test_a_chunk_holds_the_log_points_of_every_interval():

@@ -11,6 +11,8 @@ from jaxrl import ConfigError
 from tests.probes import config_for, flat_weights
 from tests.run.helpers import assert_same_run, saved_arrays, start, stop_at, wait_for, write_config
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 DECAY = {"unit": "fraction", "linear": {0: 0.01, 1: 0}}
 
 

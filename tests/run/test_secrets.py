@@ -15,6 +15,8 @@ from jaxrl.storage.checkpoints import Checkpoints
 from tests.probes import Numbered, config_for
 from tests.run.helpers import stop_at
 
+pytestmark = pytest.mark.usefixtures("kept_programs")
+
 NAMES = "api_key apiKey X-API-Key APIKEY hf_token db_password client_secret AWS_SECRET_ACCESS_KEY"
 
 

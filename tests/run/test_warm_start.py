@@ -1,7 +1,5 @@
 """`init_from` starts with the same actions and values, or is refused with the key that differs."""
 
-from types import SimpleNamespace
-
 import gymnasium
 import jax
 import numpy as np
@@ -10,9 +8,7 @@ import pytest
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
-from jaxrl.learn.build import make_actor
-from jaxrl.plan.env_cache import EnvCache
-from jaxrl.plan.groups import make_groups
+from jaxrl.plan.batches import Builder
 from jaxrl.results.policy import Policy
 from jaxrl.run.warm_start import first_weights
 from tests.probes import Numbered, config_for
@@ -55,10 +51,8 @@ def td3(tmp_path_factory):
 def started(source, changes):
     """The policy with which a new run would start."""
     config = load_config(source[1], {"init_from": str(source[0].path), **changes})
-    (group,) = make_groups(members(config), EnvCache())
-    actor = make_actor(config, group.env.spec)
-    weights = first_weights(SimpleNamespace(group=group, actor=actor), print)
-    return Policy(actor, weights, {}, group.env.action_bounds({}))
+    (batch,) = Builder().batches(members(config))
+    return Policy(batch.actor, first_weights(batch, print), {}, batch.group.env.action_bounds({}))
 
 
 @pytest.mark.parametrize("bounds", [{"high": 36}, {"low": -40, "high": 40}])

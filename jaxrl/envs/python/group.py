@@ -47,7 +47,7 @@ class Group(abc.ABC):
     def close(self) -> None: ...
 
 
-class Split(Group):
+class SplitGroup(Group):
     """Divides its rows among some parts of these `sizes`. A subclass says how they are called."""
 
     def __init__(self, sizes: Iterable[int]) -> None:

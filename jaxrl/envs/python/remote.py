@@ -19,7 +19,7 @@ import numpy as np
 from jaxrl.config import imports
 from jaxrl.core.calling import blame
 from jaxrl.envs.python.contract import Contract
-from jaxrl.envs.python.group import Split
+from jaxrl.envs.python.group import SplitGroup
 from jaxrl.envs.python.recipe import Recipe
 from jaxrl.errors import EnvError, JaxrlError
 
@@ -77,7 +77,7 @@ class _Worker:
         self.process.wait()
 
 
-class RemoteGroups(Split):
+class RemoteGroups(SplitGroup):
     """Divides `count` envs among worker processes, each of which steps an `EnvGroup`."""
 
     def __init__(self, recipe: Recipe, terms: Contract, count: int, workers: int) -> None:

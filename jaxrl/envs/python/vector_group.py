@@ -23,7 +23,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from jaxrl.core.spaces import ACTION_MASK, Box, Space, conform, leaves, map_leaves
 from jaxrl.envs.python import contract, pickling, vector_contract
 from jaxrl.envs.python.contract import Contract
-from jaxrl.envs.python.group import Group, Split, StepArrays, joined
+from jaxrl.envs.python.group import Group, SplitGroup, StepArrays, joined
 from jaxrl.envs.python.layers import attribute, is_wrapped, layers
 from jaxrl.envs.python.single_group import close
 from jaxrl.errors import ConfigError
@@ -209,7 +209,7 @@ def _chosen(rows: np.ndarray, new: list[np.ndarray], old: list[np.ndarray]) -> l
     return [np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs]
 
 
-class VectorGroups(Split):
+class VectorGroups(SplitGroup):
     """Several vector envs as one group. No member shares one with another."""
 
     def __init__(self, groups: Sequence[VectorGroup]) -> None:

@@ -25,7 +25,7 @@ class Values(NamedTuple):
 
 
 def has_own_successor(rollout: Rollout) -> Array:
-    """Mark the steps `[T, N]` whose successor has a value and is not the next step's observation."""
+    """Mark the steps `[T, N]` whose successor has a value, and is not the next observation."""
     last = ~jnp.pad(rollout.valid[1:], ((0, 1), (0, 0)))
     return rollout.valid & ~rollout.terminated & (rollout.truncated | last)
 

@@ -124,7 +124,7 @@ def test_it_knows_whether_xla_has_read_its_flags():
     assert inlining.available()
     script = (
         "import jax; jax.jit(lambda x: x + 1)(1)\n"
-        "from jaxrl.build import runtime; runtime.set_cpu_flags()\n"
+        "from jaxrl.plan import runtime; runtime.set_cpu_flags()\n"
         "from jaxrl.accel.cpu import inlining; print(inlining.available())"
     )
     late = subprocess.check_output(

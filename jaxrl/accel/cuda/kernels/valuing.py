@@ -81,7 +81,7 @@ def _launch_narrow(
 
 
 def recurrence(decay: Array, values: Array, *, reverse: bool = False) -> Array:
-    """`ops.returns.recurrence` in one launch, for float32 arrays `[T, ...]`."""
+    """`core.returns.recurrence` in one launch, for float32 arrays `[T, ...]`."""
     kernel, envs = Kernel("recurrence", "recurrence.cu"), math.prod(values.shape[1:])
     kernel.define(STEPS=len(values), ENVS=envs, REVERSE=reverse)
     kernel.inputs(decay=decay, values=values)

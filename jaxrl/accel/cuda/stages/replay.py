@@ -248,7 +248,7 @@ class _SampleReader:
         return self.regime.step.samples(targets, batch.obs.raw)
 
     def _forward_passes(self, values: Array) -> tuple[ForwardPass, ...]:
-        """List the passes that the agent's targets make. Decline targets that read other samples."""
+        """List the passes that the agent's targets make, or decline them if they read others."""
         actor, passes = self.regime.actor, set[ForwardPass]()
         network = flat_network(actor)
 
