@@ -1,9 +1,12 @@
-"""jaxrl's speed beside Stable-Baselines3's, on a Gymnasium env with the same settings.
+"""jaxrl's speed beside Stable-Baselines3's and SBX's, on a Gymnasium env with the same settings.
 
-python bench/sb3.py [CASE ...]     # needs the sb3 extra
+    python bench/sb3.py [CASE ...] [--peers sb3 sbx]     # needs the sb3 extra
+
+Only training is timed. SBX is written in JAX, so its first steps, in which it compiles, are not.
 """
 
 import argparse
+import importlib
 import json
 import time
 
@@ -38,6 +41,7 @@ SAC = {
     },
     "stop.env_steps": 5000,
 }
+PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
 # One gradient step per 10 env steps: with the speed workloads' settings, and with CleanRL's.
 CASES = {
     "ppo, 4 envs": PPO,
@@ -48,17 +52,16 @@ CASES = {
 }
 
 
-def peer_for(config):
+def peer_for(config, library):
     from stable_baselines3.common.env_util import make_vec_env
 
     env = make_vec_env(config.env.id.removeprefix("gymnasium:"), config.collect.num_envs, seed=0)
     sizes = {"net_arch": list(config.network.hidden)}
-    return peer_on(env, config, "MlpPolicy", device="cpu", policy_kwargs=sizes)
+    return peer_on(env, config, "MlpPolicy", library, device="cpu", policy_kwargs=sizes)
 
 
-def peer_on(env, config, policy, **options):
-    """Stable-Baselines3's agent with the settings of the config's."""
-    import stable_baselines3 as sb3
+def peer_on(env, config, policy, library="stable_baselines3", **options):
+    """The agent of Stable-Baselines3 or of SBX, with the settings of the config's."""
     from stable_baselines3.common.logger import Logger
 
     agent = config.agent
@@ -85,7 +88,12 @@ def peer_on(env, config, policy, **options):
         own |= {"max_grad_norm": agent.max_grad_norm, "exploration_fraction": 0.5}
     if agent.name == "td3":
         own["policy_delay"] = agent.actor_every_updates
-    model = getattr(sb3, agent.name.upper())(policy, env, **shared, **own)
+    if library == "sbx" and agent.name == "dqn":  # it has one width of layers, and does not clip
+        shared["policy_kwargs"] = {"n_units": config.network.hidden[0]}
+        del own["max_grad_norm"]
+    model = getattr(importlib.import_module(library), agent.name.upper())(
+        policy, env, **shared, **own
+    )
     model.set_logger(Logger(None, []))
     return model
 
@@ -102,12 +110,14 @@ def speed(side, name):
 
         if max(config.network.hidden) < 256:
             torch.set_num_threads(1)  # its faster setting for networks this small
-        model, began = peer_for(config), time.perf_counter()
-        model.learn(config.stop.env_steps)
-        seconds, final = (
-            time.perf_counter() - began,
-            np.mean([e["r"] for e in model.ep_info_buffer]),
-        )
+        model = peer_for(config, PEERS[side])
+        if side == "sbx":
+            warmup = getattr(config.agent, "warmup_env_steps", 0)
+            model.learn(warmup + 3 * config.steps_per_iteration)
+        steps, began = config.stop.env_steps - model.num_timesteps, time.perf_counter()
+        model.learn(steps, reset_num_timesteps=False)
+        seconds = (time.perf_counter() - began) * config.stop.env_steps / steps
+        final = np.mean([episode["r"] for episode in model.ep_info_buffer])
     return [config.stop.env_steps / seconds, float(final)]
 
 
@@ -117,33 +127,32 @@ def main():
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help="the start of a case's name")
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
         return print(json.dumps(speed(*args.worker)))
-    print(
-        f"{common.hardware()}; {common.versions('jax', 'stable-baselines3', 'torch', 'gymnasium')}"
-    )
-    rows = []
-    for name in (name for name in CASES if name.startswith(tuple(args.cases) or "")):
+    packages = [
+        "jax",
+        "gymnasium",
+        "stable-baselines3",
+        "torch",
+        *["sbx-rl"] * ("sbx" in args.peers),
+    ]
+    print(f"{common.hardware()}; {common.versions(*packages)}")
+
+    def row(name):
         runs = [
-            [common.in_new_process(__file__, side, name) for side in ("jaxrl", "sb3")]
+            [common.in_new_process(__file__, side, name) for side in ("jaxrl", *args.peers)]
             for _ in range(args.repeats)
         ]
-        ours, theirs = map(max, zip(*runs, strict=True))
-        rows.append(
-            [
-                name,
-                f"{ours[0]:,.0f}",
-                f"{theirs[0]:,.0f}",
-                f"{ours[0] / theirs[0]:.1f}",
-                common.ratio_range([side[0] for side in pair] for pair in runs),
-                f"{ours[1]:.0f} / {theirs[1]:.0f}",
-            ]
-        )
-    common.print_table(
-        ["agent", "jaxrl steps/s", "SB3 steps/s", "ratio", "by repeat", "training return"], rows
-    )
+        ours, *peers = map(max, zip(*runs, strict=True))
+        cells = [f"{rate:,.0f} = {ours[0] / rate:.1f}x" for rate, _ in peers]
+        returns = " / ".join(f"{final:.0f}" for _, final in (ours, *peers))
+        return [name, f"{ours[0]:,.0f}", *cells, returns]
+
+    names = [name for name in CASES if name.startswith(tuple(args.cases) or "")]
+    common.print_table(["Case", "Steps/s", *args.peers, "Training return"], map(row, names))
 
 
 if __name__ == "__main__":

@@ -60,24 +60,29 @@ def timed(spent, owner, name, clock=time.perf_counter):
     setattr(owner, name, call)
 
 
+def from_the_start_of_training(spent):
+    """Forget the time of the call that only waits for the compiler."""
+    from jaxrl.run.driver import Driver
+
+    start = Driver.start
+    Driver.start = lambda *args: (start(*args), spent.clear())
+
+
 def overhead():
     """The share of a run that is spent outside the compiled call, closing save included."""
-    from jaxrl.engine.program import Program
-    from jaxrl.run import driver, training
+    from jaxrl.engine.jax_program import JaxProgram
+    from jaxrl.run import driver
 
     spent = collections.Counter()
     for owner, name in (
-        (Program, "run_chunk"),
-        (Program, "warm_up"),
-        (driver.Driver, "start"),
-        (training, "train_batches"),
+        (JaxProgram, "run_chunk"),
+        (driver.Driver, "train"),
+        (driver.Driver, "finish"),
     ):
         timed(spent, owner, name)
+    from_the_start_of_training(spent)
     common.train("ppo_cartpole", {"num_seeds": 96, "evaluate.episodes": 0})
-    whole, training_only = (
-        spent["train_batches"] - spent["start"],
-        spent["run_chunk"] - spent["warm_up"],
-    )
+    whole, training_only = spent["train"] + spent["finish"], spent["run_chunk"]
     print(
         f"{whole:.1f} s, of which {whole - training_only:.2f} s ({1 - training_only / whole:.1%}) "
         "logging and saving"
@@ -86,7 +91,7 @@ def overhead():
 
 def logging():
     """What 100 log points of 2,048 members cost, beside Python's own formatting of their rows."""
-    from jaxrl.engine.program import Program
+    from jaxrl.engine.jax_program import JaxProgram
     from jaxrl.run import driver
     from jaxrl.storage.table import MetricsTable
 
@@ -97,15 +102,11 @@ def logging():
         append(table, rows)
 
     MetricsTable.append = keep
-    (
-        timed(spent, driver.Driver, "train"),
-        timed(spent, Program, "run_chunk"),
-        timed(spent, Program, "warm_up"),
-    )
-    (
-        timed(spent, MetricsTable, "append", time.thread_time),
-        timed(spent, driver.Driver, "_rows", time.thread_time),
-    )
+    timed(spent, driver.Driver, "train")
+    timed(spent, JaxProgram, "run_chunk")
+    timed(spent, MetricsTable, "append", time.thread_time)
+    timed(spent, driver.Driver, "_rows", time.thread_time)
+    from_the_start_of_training(spent)
     small = {"network.hidden": [4], "collect.steps_per_env": 2, "agent.epochs": 1}
     common.train("ppo_cartpole", USUAL | small | {"stop.iterations": 100, "num_seeds": 2048})
     began = time.thread_time()
@@ -114,7 +115,7 @@ def logging():
         cells = zip(*(x.tolist() for x in rows.values()), strict=True)
         "".join(template % row for row in cells).replace("nan", "").encode()
     python = time.thread_time() - began
-    between = spent["train"] - spent["run_chunk"] + spent["warm_up"]
+    between = spent["train"] - spent["run_chunk"]
     print(
         f"{len(blocks)} log points of {len(blocks[0]['member']):,} members: "
         f"{between:.3f} s between calls to the device, and "

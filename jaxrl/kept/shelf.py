@@ -2,40 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-from jax.experimental import serialize_executable
 
+from jaxrl.kept.serializing import compile_to_keep
 from jaxrl.kept.store import Store, cores
 
 Value = TypeVar("Value")
 # One compile keeps about two cores busy. Programs wait their turn in the order in which they are
 # needed, so with few cores the evaluation is compiled while training runs.
 _compilers = ThreadPoolExecutor(max(1, min(4, cores() // 2)), "jaxrl-compiler")
-
-
-class _Serialized(NamedTuple):
-    """A compiled program as plain data."""
-
-    parts: tuple[bytes, Any, Any]  # from `serialize_executable.serialize`
-    device_ids: list[int]
-
-    @classmethod
-    def of(cls, compiled: jax.stages.Compiled, devices: Sequence[Any]) -> _Serialized:
-        return cls(serialize_executable.serialize(compiled), [device.id for device in devices])
-
-    def load(self) -> jax.stages.Compiled:
-        if b"lapack_" in self.parts[0]:  # JAX finds LAPACK's functions when it lowers a call to one
-            from jaxlib import lapack
-
-            lapack.prepare_lapack_call("geqrf_ffi", jax.numpy.float32)
-        by_id = {device.id: device for device in jax.devices()}
-        devices = [by_id[number] for number in self.device_ids]
-        return serialize_executable.deserialize_and_load(*self.parts, execution_devices=devices)
 
 
 class Shelf:
@@ -96,11 +75,11 @@ class Shelf:
         lowered = traced.lower()
 
         def compile_and_keep() -> jax.stages.Compiled:
-            compiled = lowered.compile()
-            if self._store and name is not None:
-                with contextlib.suppress(ValueError, NotImplementedError):  # not every one can be
-                    kept = _Serialized.of(compiled, self._devices)
-                    self._store.save(repr((*self._key, name)), kept)
+            if self._store is None or name is None:
+                return lowered.compile()
+            compiled, serialized = compile_to_keep(lowered, self._devices)
+            if serialized:
+                self._store.save(repr((*self._key, name)), serialized)
             return compiled
 
         future = _compilers.submit(compile_and_keep)
