@@ -37,7 +37,9 @@ class ScheduleTable(NamedTuple):
 
 
 def knots_needed(setting: Setting) -> int:
-    return len(setting.knots) + (setting.knots[0][0] > 0) if isinstance(setting, Schedule) else 1
+    """Count a setting's knots. A number gets 2, so that it shares a program with a plain decay."""
+    own = len(setting.knots) + (setting.knots[0][0] > 0) if isinstance(setting, Schedule) else 1
+    return max(own, 2)
 
 
 def is_cosine(setting: Setting) -> bool:
@@ -102,8 +104,6 @@ def with_values(
 
 def read(table: ScheduleTable, iteration: Array, env_steps: Array) -> Array:
     """Every setting's value `[S]` after that many iterations and env steps (two words)."""
-    if table.value.shape[1] == 1:
-        return table.value[:, 0]
     now = jnp.where(table.in_steps[:, None], env_steps, jnp.stack(jnp.divmod(iteration, WORD)))
     words = now[:, None].astype(jnp.float32) - table.at
     since = words[..., 0] * WORD + words[..., 1]  # rounded, but its sign is exact

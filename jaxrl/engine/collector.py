@@ -172,8 +172,8 @@ class Collector(abc.ABC):
         return self.shards.sum((played.valid.sum(), played.ended.sum()))
 
     def returns(self, played: Played) -> Array:
-        """Return the total of the ended episodes' returns, and their number, on this shard."""
-        return jnp.stack([played.returns.sum(), played.ended.sum(dtype=jnp.float32)])
+        """Return the total of the ended episodes' returns, and their number, over all shards."""
+        return self.shards.sum(_per_episode(played.returns, played.ended))
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -190,8 +190,8 @@ class Collector(abc.ABC):
             columns += [(info[key], steps & ~jnp.isnan(info[key])) for steps in (valid, ended)]
         columns += [(played.action[..., i] == a, valid) for i, a in self._action_shares.values()]
         # Each gets a sum of its own, which XLA fuses. Stacked first, they would go to memory.
-        lengths = jnp.stack([played.lengths.sum(), ended.sum(dtype=jnp.float32)])
-        own = [self.returns(played), lengths, *(tally(*column) for column in columns)]
+        own = [_per_episode(totals, ended) for totals in (played.returns, played.lengths)]
+        own += [tally(*column) for column in columns]
         return self.shards.sum(jnp.stack([*own, tally(played.observation_size)]))
 
     @property
@@ -211,3 +211,8 @@ class Collector(abc.ABC):
             for i, (prefix, size, start) in enumerate(elements)
             for choice in range(size)
         }
+
+
+def _per_episode(totals: Array, ended: Array) -> Array:
+    """Return `[total, count]` of a figure that each env `[N]` has summed over its episodes."""
+    return jnp.stack([totals.sum(), ended.sum(dtype=jnp.float32)])

@@ -36,11 +36,15 @@ def override(setup: TrainingSetup, evolution: Evolution | None, values: Array) -
     return values
 
 
-def score(evolution: Evolution | None, returns: Array) -> Evolution | None:
-    """Add an iteration's `[total, count]` of returns to a member's fitness."""
+def score(evolution: Evolution | None, returns: Array, trained: Array) -> Evolution | None:
+    """Add an iteration's `[total, count]` of returns to the fitness of a member.
+
+    One that has `trained` since the last selection no longer names a parent.
+    """
     if evolution is None:
         return None
-    return evolution._replace(fitness=evolution.fitness + returns, parent=jnp.int32(-1))
+    parent = jnp.where(trained, -1, evolution.parent)
+    return evolution._replace(fitness=evolution.fitness + returns, parent=parent)
 
 
 def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) -> State:

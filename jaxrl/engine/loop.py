@@ -42,7 +42,7 @@ from jaxrl.engine.state import (
     StopConditions,
     keys_for,
 )
-from jaxrl.engine.status import extended
+from jaxrl.engine.status import reopened
 from jaxrl.learn.regime import Due, Memory
 from jaxrl.learn.updates import StepSums
 
@@ -85,6 +85,7 @@ class Tally(NamedTuple):
     fault: Array  # as it stands afterwards
     counts: Array  # [K, counts]
     rows: Array  # [K, metrics, 2] as [total, count]
+    returns: Array  # [K, 2] the first of those rows, which would cost a launch to cut out
     share: Array
     values: Array  # [K, S] its settings
 
@@ -277,7 +278,7 @@ def iterate(
     fault = jnp.where(active, stopping.fault_of(env_fault, finite), block.fault)
     good = active & (fault == Fault.NONE)
     # An inactive member's envs and memory have not moved, and a diverged one's no longer matter.
-    watch = block.watch.after(collector.shards.sum(collector.returns(played))[None])
+    watch = block.watch.after(collector.returns(played)[None])
     after = BlockState(
         select(good, learner, kept), memory, envs, block.iterations + good, fault, watch
     )
@@ -288,35 +289,38 @@ def measure(setup: TrainingSetup, planned: BlockPlan, end: BlockState, records: 
     """Find the counts and the metrics of a block's iterations, all at once."""
     collector, regime = setup.collector, setup.regime
 
-    def one(due: Due, played: Played, sums: StepSums) -> tuple[Array, Array]:
+    def one(due: Due, played: Played, sums: StepSums) -> tuple[Array, Array, Array]:
         report = regime.report(due, sums)
         learnt = report.gradient_steps, report.samples_trained, report.target_updates
         agent_rows = jnp.stack([report.metrics[name] for name in regime.metrics])
         rows = jnp.concatenate([collector.rows(played), agent_rows])
-        return jnp.stack([*collector.counts(played), *learnt]), rows
+        return jnp.stack([*collector.counts(played), *learnt]), rows, collector.returns(played)
 
     ran, inputs = jnp.arange(setup.block_length) < end.iterations, planned.inputs
     found = for_each(one, planned.due, records.played, records.sums)
-    counts, rows = select(ran, found, jax.tree.map(jnp.zeros_like, found))
-    return Tally(ran, jnp.where(ran, 0, end.fault), counts, rows, inputs.share, inputs.values)
+    added = select(ran, found, jax.tree.map(jnp.zeros_like, found))
+    return Tally(ran, jnp.where(ran, 0, end.fault), *added, inputs.share, inputs.values)
 
 
 def count(setup: TrainingSetup, state: State, tally: Tally) -> State:
     """Add some iterations to the state's counts, recent returns and log window."""
     by_step, iterations = len(setup.collector.metrics) - 1, tally.ran.sum()
+    window = jnp.where(tally.ran[0], reopened(state.window, tally.share[0]), state.window)
+    # The rows that count steps or episodes already weigh less in a short iteration.
+    weighed = jnp.arange(len(window))[:, None] >= by_step
+    rows = jnp.where(weighed, tally.share[:, None, None] * tally.rows, tally.rows)
 
-    def add(sums: Any, one: Tally) -> tuple[Any, None]:
-        window = extended(sums[0], one.rows, one.share, by_step)
-        return select(one.ran, (window, evolution.score(sums[1], one.rows[0])), sums), None
+    def add(sums: Any, one: tuple[Array, Array]) -> tuple[Any, None]:
+        return (sums[0] + one[0], evolution.score(sums[1], one[1], tally.ran[0])), None
 
     # One after the other: a sum in any other order would depend on where the block began.
-    unroll = setup.on_accelerator or len(tally.ran) == 1
-    (window, evolving), _ = lax.scan(add, (state.window, state.evolution), tally, unroll=unroll)
+    start, unroll = (window, state.evolution), setup.on_accelerator or len(rows) == 1
+    (window, evolving), _ = lax.scan(add, start, (rows, tally.returns), unroll=unroll)
     last = jnp.maximum(iterations - 1, 0) if len(tally.ran) > 1 else 0
     return state._replace(
         iteration=state.iteration + iterations,
         counts=Counts(*counters.add(jnp.stack(state.counts), tally.counts.sum(0))),
-        recent=stopping.remember(state.recent, tally.rows[:, 0]),
+        recent=stopping.remember(state.recent, tally.returns),
         window=window,
         settings=jnp.where(iterations > 0, tally.values[last], state.settings),
         fault=tally.fault[-1],

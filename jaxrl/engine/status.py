@@ -113,13 +113,11 @@ def written(window: Any) -> Any:
     return xp.where(xp.arange(2) == 1, -xp.abs(window), window)
 
 
-def extended(window: Array, rows: Array, share: Array, by_step: int) -> Array:
-    """Add to a window the `rows` of an iteration that has this share of a full one's steps.
+def reopened(window: Array, share: Array) -> Array:
+    """Return a window that the next iteration can be added to, given that iteration's `share`.
 
     A window that is `written` starts anew. But the few steps of a short iteration would make a
     wild last row of the log by themselves, so the written figures stand in for those it lacks.
-    The first `by_step` rows count steps or episodes, and so already weigh less.
     """
     lacking = jnp.where(share < 1, (1 - share) * jnp.where(jnp.arange(2) == 1, -window, window), 0)
-    weighed = jnp.where(jnp.arange(len(rows))[:, None] < by_step, rows, share * rows)
-    return jnp.where(window[:, 1:] < 0, lacking, window) + weighed
+    return jnp.where(window[:, 1:] < 0, lacking, window)

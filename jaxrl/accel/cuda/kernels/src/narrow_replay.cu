@@ -30,8 +30,7 @@ struct Learner {
       find_places(b.places, place);
       from = opaque(from + Index(blockIdx.x) * WEIGHTS);
       // `read_weight` would read the first weight for padding, which its owner may be writing.
-      EACH(slot, SLOTS) target[slot] = place[slot] >= 0 ? from[place[slot]] : 0.f;
-      EACH(slot, SLOTS) target[slot] = change(slot, target[slot]);
+      EACH(slot, SLOTS) target[slot] = change(slot, place[slot] >= 0 ? from[place[slot]] : 0.f);
       EACH(slot, SLOTS) if (place[slot] >= 0) to[place[slot]] = target[slot];
       publish(s.target, [&](int slot) { return target[slot]; });
     }
