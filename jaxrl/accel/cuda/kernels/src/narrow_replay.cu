@@ -29,8 +29,8 @@ struct Learner {
       float target[SLOTS], *to = opaque(b.after[ARRAYS] + Index(blockIdx.x) * WEIGHTS);
       find_places(b.places, place);
       from = opaque(from + Index(blockIdx.x) * WEIGHTS);
-      // `read_weight` would read the first weight for padding, which its owner may be writing.
-      EACH(slot, SLOTS) target[slot] = change(slot, place[slot] >= 0 ? from[place[slot]] : 0.f);
+      // For padding, `read_weight` reads and drops an array's first word. The first weight's owner may be writing that of `from`.
+      EACH(slot, SLOTS) target[slot] = change(slot, read_weight(place[slot] >= 0 ? from : (const float*)b.places, place[slot]));
       EACH(slot, SLOTS) if (place[slot] >= 0) to[place[slot]] = target[slot];
       publish(s.target, [&](int slot) { return target[slot]; });
     }
