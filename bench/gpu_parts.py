@@ -33,7 +33,8 @@ class Setting(NamedTuple):
         if not self.rehearse:
             return cases
         name, (source, changes) = next(iter(cases.items()))
-        return {name: (source, changes | TINY)}
+        others = {key: value for key, value in changes.items() if not key.startswith("stop.")}
+        return {name: (source, others | TINY)}
 
 
 class Part(NamedTuple):
