@@ -103,7 +103,17 @@ def check(source, changes):
 
 def tests(selection):
     """The kernels' own tests, which on a GPU launch them for real."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not suites",
+        *selection,
+    ]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     report(kernels=[], errors={})
 

@@ -81,7 +81,7 @@ def row(preset, seeds, control):
     verdict = (
         ["", "control"]
         if control
-        else [published, f"{mark}: " + ("met" if short <= 0 else f"missed by {short:.3g}")]
+        else [published, f"{mark}" + f": missed by {short:.3g}" * bool(short > 0)]
     )
     steps, seconds = f"{run.summary[0]['env_steps']:,}", f"{summary['train_seconds']:.0f}"
     return [

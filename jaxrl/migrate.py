@@ -21,6 +21,7 @@ def document(data: Data) -> Data:
             # The first release neither rescaled actions nor widened integers, and had no frames.
             first = spec.pop("revision", 1) == 1
             spec |= {"lenient": True, "spaces_fixed": first, "whole_observations": first}
+            spec["shared_counts"] = True
         for path in group.get("kernels", {}).values():
             # The first release had kernels of another kind, and did not say so.
             path.setdefault("language", "other" if path["path"] == "kernel" else None)

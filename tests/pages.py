@@ -8,6 +8,7 @@
 
 Budgets of env steps in Python blocks are made small. A page that is followed `in_full` keeps them,
 its commands really run, and a `text` block must quote what the commands before it printed.
+With `briefly` it is the same, but that each `jaxrl train` is cut short.
 """
 
 import contextlib
@@ -30,6 +31,7 @@ from jaxrl.plan.description import make_plan
 
 ROOT = Path(__file__).parents[1]
 GENERATED = "<!-- `make docs` writes the rest"
+BRIEF = ["stop.env_steps=1600", "evaluate.episodes=4"]
 LEFT_OUT = {"env.id": "CartPole-v1", "agent.name": "ppo", "stop": {"env_steps": 100_000}}
 
 
@@ -67,7 +69,7 @@ def plan_of(config):
     return make_plan(Builder().batches(members(config)))
 
 
-def follow(page, *, in_full=False):
+def follow(page, *, in_full=False, briefly=False):
     """Runs in the working directory, which should be empty."""
     Path("examples").symlink_to(ROOT / "examples")
     namespace, printed = {"__name__": "__main__"}, ""
@@ -88,8 +90,11 @@ def follow(page, *, in_full=False):
                     compile(text if in_full else with_small_budgets(text), where, "exec"), namespace
                 )
             elif block.info == "sh":
-                printed = "".join(map(run if in_full else parse, commands(text)))
-            elif block.info == "text" and in_full:
+                lines = [
+                    words + BRIEF * (briefly and words[0] == "train") for words in commands(text)
+                ]
+                printed = "".join(map(run if in_full or briefly else parse, lines))
+            elif block.info == "text" and (in_full or briefly):
                 assert_quotes(text, printed)
         except BaseException as error:
             error.add_note(f"in the block at {where}")

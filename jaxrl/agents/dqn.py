@@ -77,6 +77,9 @@ class DQN(extend.ReplayAgent):
     def value(self, outputs: Arrays, mask: Array | None) -> Array:
         return self.q_values(outputs, mask).max(-1)
 
+    def preferences(self, outputs: Arrays) -> Arrays:
+        return {"q": self.q_values(outputs, None)}
+
     def targets(
         self,
         networks: extend.Networks,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.api.saving import saved_as_run
 from jaxrl.api.settings import OpenSettings
 from jaxrl.config.loading import Overrides, Source, load_config
 from jaxrl.config.schema import Config
@@ -18,17 +20,19 @@ from jaxrl.config.sweeps import members
 from jaxrl.display import Display
 from jaxrl.engine import member
 from jaxrl.engine.population import Population
-from jaxrl.engine.state import HParams, State
+from jaxrl.engine.state import HParams, Start, State
 from jaxrl.engine.varying import unchecked
 from jaxrl.envs.protocol import JaxEnv, env_params
 from jaxrl.errors import ConfigError
+from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.plan.batches import Builder, MemberBatch, idle_keys_of
 from jaxrl.plan.env_cache import EnvCache
 from jaxrl.plan.groups import CompileGroup, make_groups, with_every_param
 from jaxrl.plan.start import prepare
 from jaxrl.plan.totals import totals
+from jaxrl.plan.warm_start import first_weights
 from jaxrl.results.policy import Policy
-from jaxrl.run.warm_start import first_weights
+from jaxrl.results.run import Run
 
 
 class MemberState(NamedTuple):
@@ -40,6 +44,14 @@ class MemberState(NamedTuple):
 
 Changes = dict[str, Array]  # the settings that differ from the config's, by dotted key
 Result = tuple[MemberState, dict[str, Array]]
+
+
+class _Given(NamedTuple):
+    """The arrays that follow from the config. They are arguments, so that none is compiled in."""
+
+    hparams: HParams
+    start: Start | None
+    demonstrations: Demonstrations | None
 
 
 class _Variant(NamedTuple):
@@ -69,12 +81,16 @@ class MemberProgram:
         self.config, self._own, self._group = config, group, with_every_param(group)
         self._unset_params = frozenset(self._group.setting_names) - {*group.setting_names}
         self._open = OpenSettings(self._group)
-        self._hparams = jax.tree.map(lambda x: jnp.asarray(x[0]), self._group.hparams())
         self._warn = functools.cache(Display().warn)  # each text once
         self._built = functools.cache(self._build)
-        for text in idle_keys_of([self._built(_Variant())[0]]):
+        batch = self._built(_Variant())[0]
+        for text in idle_keys_of([batch]):
             self._warn(text)
-        self._weights = first_weights(self._built(_Variant())[0], self._warn)
+        own = batch.guidance.hparams(self._group), first_weights(batch, self._warn)
+        hparams, start = jax.tree.map(lambda x: jnp.asarray(x[0]), own)
+        self._given = _Given(
+            hparams, start, jax.tree.map(jnp.asarray, batch.guidance.demonstrations)
+        )
         self._init, self._step = jax.jit(self._first), jax.jit(self._next)
         self._train = jax.jit(self._whole)
 
@@ -101,7 +117,7 @@ class MemberProgram:
         Returns:
             The state.
         """
-        return unchecked(self._init, self._hparams, _seed_of(key), self._open.changes(settings))
+        return unchecked(self._init, self._given, _seed_of(key), self._open.changes(settings))
 
     def step(
         self, state: Any, settings: Mapping[str, Any] | None = None
@@ -118,7 +134,7 @@ class MemberProgram:
             The next state, and the metrics as scalars, named as in `Trainer.step`. A mean over
             nothing is NaN, as `train_return` is when no episode ended. Counts are float32.
         """
-        return unchecked(self._step, self._hparams, _checked(state), self._open.changes(settings))
+        return unchecked(self._step, self._given, _checked(state), self._open.changes(settings))
 
     def train(
         self, key: Array, settings: Mapping[str, Any] | None = None
@@ -135,7 +151,7 @@ class MemberProgram:
         Raises:
             ConfigError: The config does not fix the most iterations that the run can take.
         """
-        return unchecked(self._train, self._hparams, _seed_of(key), self._open.changes(settings))
+        return unchecked(self._train, self._given, _seed_of(key), self._open.changes(settings))
 
     def act(
         self, state: Any, obs: Any, carry: Array | None = None, key: Array | None = None
@@ -158,17 +174,41 @@ class MemberProgram:
         bounds = self._group.env.action_bounds(env_params(settings))
         return Policy(batch.actor, own.learner.weights, settings, bounds)(obs, carry, key)
 
-    def _first(self, hparams: HParams, seed: Array, changes: Changes) -> MemberState:
-        setups, hparams = self._with(hparams, seed, changes)
-        return MemberState(seed, member.init(setups.fast, hparams, self._weights))
+    def save(self, state: Any, folder: str | os.PathLike[str]) -> Run:
+        """Write a run folder, which can be evaluated, exported and resumed like any other.
 
-    def _next(self, hparams: HParams, state: MemberState, changes: Changes) -> Result:
-        setups, hparams = self._with(hparams, state.seed, changes)
-        training, metrics = member.run(setups, state.training, hparams, 1)
+        The policy is evaluated as the config says. A setting that you passed to the last iteration
+        is written into the folder's config. Its log has one row, of that iteration.
+
+        Args:
+            state: What `init`, `step` or `train` returned. One from under `vmap` becomes a run of
+                several seeds.
+            folder: The new run folder.
+
+        Returns:
+            The run.
+
+        Raises:
+            ConfigError: The folder holds a run already, or the members differ in a setting.
+        """
+        if not isinstance(state, MemberState):
+            _checked(state)
+        setup = self._built(_Variant())[1].xla
+        return saved_as_run(
+            self.config, self._given.hparams, setup, state.seed, state.training, folder
+        )
+
+    def _first(self, given: _Given, seed: Array, changes: Changes) -> MemberState:
+        setups, hparams = self._with(given.hparams, seed, changes)
+        return MemberState(seed, member.init(setups.fast, hparams, *given[1:]))
+
+    def _next(self, given: _Given, state: MemberState, changes: Changes) -> Result:
+        setups, hparams = self._with(given.hparams, state.seed, changes)
+        training, metrics = member.run(setups, state.training, hparams, given.demonstrations, 1)
         metrics = {name: x[0] for name, x in metrics.items()}
         return MemberState(state.seed, training), self._reported(metrics, changes)
 
-    def _whole(self, hparams: HParams, seed: Array, changes: Changes) -> Result:
+    def _whole(self, given: _Given, seed: Array, changes: Changes) -> Result:
         iterations = totals(self.config).iterations
         if iterations is None:
             raise ConfigError.at(
@@ -176,9 +216,9 @@ class MemberProgram:
                 "program.train must know the most iterations that it can take. Set "
                 "stop.iterations, or call program.step in a loop of your own.",
             )
-        setups, hparams = self._with(hparams, seed, changes)
-        first = member.init(setups.fast, hparams, self._weights)
-        last, metrics = member.run(setups, first, hparams, iterations)
+        setups, hparams = self._with(given.hparams, seed, changes)
+        first = member.init(setups.fast, hparams, *given[1:])
+        last, metrics = member.run(setups, first, hparams, given.demonstrations, iterations)
         return MemberState(seed, last), self._reported(metrics, changes)
 
     def _reported(self, metrics: dict[str, Array], changes: Changes) -> dict[str, Array]:
@@ -214,8 +254,8 @@ class MemberProgram:
 def make(config: Source, overrides: Overrides | None = None) -> MemberProgram:
     """Build one member's training as pure functions, for your own `jit`, `vmap` and `grad`.
 
-    This changes no XLA flag and no JAX setting. The program writes no files, evaluates nothing and
-    calls no callbacks, and its key takes the place of `seed`.
+    This changes no XLA flag and no JAX setting. The program calls no callbacks, only its `save`
+    writes files, and its key takes the place of `seed`.
 
     Args:
         config: The name of a preset, the path of a config file, a dict, or a `Config`.
@@ -223,7 +263,7 @@ def make(config: Source, overrides: Overrides | None = None) -> MemberProgram:
             `["agent.gamma=0.9"]`.
 
     Returns:
-        The program, with `settings`, `init`, `step`, `train` and `act`.
+        The program, with `settings`, `init`, `step`, `train`, `act` and `save`.
 
     Raises:
         ConfigError: The config is invalid, or it needs what a pure function of one member cannot

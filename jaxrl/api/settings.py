@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.config.agents import ACTOR_FROZEN
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.layers import flatten, has
+from jaxrl.config.schema import GUIDANCE, setting_key
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import NumberLimits, Schedule, is_null, shown, suggestion, values_of
 from jaxrl.core import schedules
@@ -29,12 +32,18 @@ class OpenSettings:
     """
 
     def __init__(self, group: CompileGroup) -> None:
-        self._group, self._marks = group, group.config.agent.traced()
+        self._group, self._marks = group, dict[str, Any]()
+        for name in ("agent", *GUIDANCE):
+            marks = section.traced() if (section := getattr(group.config, name)) else {}
+            self._marks |= {f"{name}.{key}": mark for key, mark in marks.items()}
         named = settings_of(group.config, group.env)
-        self._all = {(k if k.startswith(ENV_PARAM) else f"agent.{k}"): v for k, v in named.items()}
+        self._all = {setting_key(name): value for name, value in named.items()}
+        derived = map(setting_key, (LEVEL, ACTOR_FROZEN))
         self.defaults = {
             key: _as_array(setting) for key, setting in self._all.items() if not self._sizes(key)
         }
+        for key in derived:
+            self.defaults.pop(key, None)
         limit = getattr(group.config.agent.definition, "early_stop", None) or ()
         self.loop_keys = frozenset(f"agent.{name}" for name in ("epochs", *limit[:1]))
 
@@ -89,7 +98,7 @@ class OpenSettings:
         return value
 
     def _number(self, key: str, value: Any) -> float:
-        mark = self._marks.get(key.removeprefix("agent."))
+        mark = self._marks.get(key)
         if mark and mark.optional and (is_null(value) or value == math.inf):
             return math.inf
         try:

@@ -24,8 +24,8 @@ from jaxrl.plan.batches import MemberBatch, devices_for, idle_keys_of
 from jaxrl.plan.groups import make_groups
 from jaxrl.plan.loading import load_to_run
 from jaxrl.plan.start import prepare
+from jaxrl.plan.warm_start import first_weights
 from jaxrl.results.policy import Policy
-from jaxrl.run.warm_start import first_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +86,7 @@ class Trainer:
         of_kernels = dict.fromkeys(t for batch in self._batches for t in batch.kernels.warnings)
         for text in (*idle_keys_of(self._batches), *of_kernels):
             Display().warn(text)
-        self._hparams = [
-            batch.program.population.place(batch.group.hparams()) for batch in self._batches
-        ]
+        self._hparams = [batch.hparams() for batch in self._batches]
         self._order = np.argsort([m.number for batch in self._batches for m in batch.group.members])
 
     def init(self) -> Any:

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import jaxrl
-from jaxrl.cli import check, evaluate, explain, export, listing, render, report, train, tune
+from jaxrl.cli import check, evaluate, explain, export, listing, record, render, report, train, tune
 from jaxrl.errors import ConfigError, JaxrlError
 
 app = typer.Typer(
@@ -26,9 +26,10 @@ app.command()(explain.explain)
 app.command()(check.check)
 app.command()(train.resume)
 app.command("eval")(evaluate.evaluate)
-app.command()(report.report)
+app.command(cls=report.SeveralWords)(report.report)
 app.command()(render.render)
 app.command()(export.export)
+app.command()(record.record)
 app.command()(tune.tune)
 app.command("list")(listing.listing)
 

@@ -4,22 +4,50 @@ import enum
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from jaxrl.errors import ConfigError
 from jaxrl.storage import files
 from jaxrl.storage.folder import RunFolder
 
-if TYPE_CHECKING:
-    from jaxrl.results.report.series import Series
+_FORMATS = ("html", "png", "svg", "pdf", "csv", "tex")
 
 
 class Axis(enum.StrEnum):
     env_steps = "env_steps"
     iterations = "iterations"
     seconds = "seconds"
+
+
+class SeveralWords(TyperCommand):
+    """Lets `--metric` and `--label` take all the words up to the next option or new run folder."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words, option, folders = list[str](), None, set[str]()
+        for word in args:
+            is_value = bool(words) and words[-1] in ("--metric", "--label")
+            if word.startswith("-") and not is_value:
+                option = next(
+                    (x for x in ("--metric", "--label") if word.partition("=")[0] == x), None
+                )
+            elif option and not is_value and (word in folders or not _is_folder(word, option)):
+                words.append(option)
+            elif not is_value:
+                folders.add(word)
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _is_folder(word: str, option: str) -> bool:
+    path = Path(os.path.expanduser(word))
+    if option == "--label":
+        return os.path.isfile(path / "run.json")
+    return os.path.exists(
+        Path(*path.parts[:1])
+    )  # a metric may hold a slash, as info_reward/up does
 
 
 def report(
@@ -38,93 +66,97 @@ def report(
     smooth: Annotated[
         int, typer.Option(metavar="N", min=1, help="Average each curve over N log rows.")
     ] = 1,
+    title: Annotated[str | None, typer.Option(metavar="TEXT", help="The report's title.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME...", help="A name for each DIR. Runs of one name are one method."
+        ),
+    ] = None,
+    aggregate: Annotated[
+        bool, typer.Option("--aggregate", help="Compare the methods across all envs.")
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help=".html, .png or .svg. Default: report.html in the first DIR."
+            metavar="FILE",
+            help="A page (.html), a figure (.png, .svg, .pdf) or tables (.csv, .tex). Default: "
+            "report.html in the first DIR.",
         ),
     ] = None,
 ) -> None:
     """Plot each env's learning curves, and print the results and how the runs differ."""
-    # An option takes one word, so the further words of `--metric a b` arrive among the folders.
-    # A metric's name may hold a slash, as info_reward/upright does.
-    words = [f for f in folders[1:] if metric and not _begins_on_disk(f)]
-    folders = folders[:1] + [folder for folder in folders[1:] if folder not in words]
-    patterns = [name for word in (*(metric or ()), *words) for name in str(word).split(",") if name]
-    runs = _named([RunFolder.existing(folder) for folder in folders])
+    found, labels = [RunFolder.existing(folder) for folder in folders], label or []
+    if labels and len(labels) != len({run.path.resolve() for run in found}):
+        raise ConfigError(
+            f"--label gives {len(labels)} names for {len(found)} runs. Give one for each run, and "
+            "put quotes around a name of several words."
+        )
     out = out or folders[0].expanduser() / "report.html"
     kind = out.suffix.lower().lstrip(".")
-    if kind not in ("html", "png", "svg"):
-        raise ConfigError(f"{out}: a report is HTML, PNG or SVG. End --out in .html, .png or .svg.")
-    for run in runs.values():
+    if kind not in _FORMATS:
+        raise ConfigError(
+            f"{out}: report cannot write this. End --out in .html, .png, .svg, .pdf, .csv or .tex."
+        )
+    for run in found:
         run.prepare_output(out)
 
     from jaxrl.cli.tables import table
-    from jaxrl.results.report import layout, page, plots
+    from jaxrl.results.report import layout, page, plots, runs, tables
+    from jaxrl.results.report.aggregates import Aggregates
     from jaxrl.results.report.differences import shown_config
-    from jaxrl.results.report.series import results_table
-    from jaxrl.results.report.statistics import METHOD
+    from jaxrl.results.report.series import results_tables
 
-    series, differences = _read(runs)
-    panels = layout.grid(series, layout.chosen_metrics(series, patterns), x.value)
-    drawn, note = layout.best(series), ""
-    if len(drawn) < len(series):
-        note = f"Only the {len(drawn)} best of {len(series):,} settings are drawn."
-        print(note, file=sys.stderr)
-    picture = plots.figure(drawn, panels, "svg" if kind == "html" else kind, smooth)
-    results = results_table(series)
-    if len(layout.by_env(series)) > 1:
-        envs = ["env", *(each.env for each in series)]
-        results = [[env, *row] for env, row in zip(envs, results, strict=True)]
-    tables, text = {"Results": results}, f"{table(results[0], results[1:])}\n{METHOD}"
-    if differences[1:]:
-        what = "keys and files" if any(row[0].endswith(".py") for row in differences) else "keys"
-        if len(differences[0]) > max(5, len(differences)):  # many runs read better as rows
-            differences[0][0] = "run"
-            differences = [list(column) for column in zip(*differences, strict=True)]
-        tables[f"{what.capitalize()} in which the runs differ"] = differences
-        text += f"\n\nThe runs differ in these {what}:\n{table(differences[0], differences[1:])}\n"
-    elif len(differences[0]) > 2:
-        text += "\nThe runs have the same config."
-    configs = {name: shown_config(run.config) for name, run in runs.items()}
-    files.replace(out, page.page(picture, tables, configs, note) if kind == "html" else picture)
-    print(f"{text}\n{out}")
-
-
-def _begins_on_disk(path: Path) -> bool:
-    return os.path.exists(os.path.expanduser(Path(*path.parts[:1])))
-
-
-def _read(runs: dict[str, RunFolder]) -> tuple["list[Series]", list[list[str]]]:
-    """The series of these runs, and the table of how they differ, with its header."""
-    from jaxrl.config.kept import differing_files
-    from jaxrl.results.report.differences import differences, env_names, keys_by_member
-    from jaxrl.results.report.series import NEEDED, split_run
-    from jaxrl.storage import documents
-    from jaxrl.storage.table import read_metrics
-
-    keys, series = {}, []
-    for name, run in runs.items():
-        try:
-            keys[name] = keys_by_member(run.config)
-        except ConfigError as error:  # its curves are still of use
-            print(f"The config of {name} is left out of the comparison. {error}", file=sys.stderr)
-    names = env_names(each["env.id"] for run in keys.values() for each in run)
-    for name, run in runs.items():
-        members = documents.read(run.summary, documents.Summary)["members"]
-        known = {number: names[each["env.id"]] for number, each in enumerate(keys.get(name, ()))}
-        envs = [known.get(member["member"], "unknown env") for member in members]
-        prefix = name if len(runs) > 1 or not members[0]["settings"] else ""
-        series += split_run(prefix, members, read_metrics(run.metrics, NEEDED), envs)
-    edited = differing_files([runs[name].path for name in keys])
-    return series, [["key", *keys], *differences(keys), *([x, *y] for x, y in edited.items())]
+    by_name = runs.named(found)
+    series, differences = runs.read(by_name, labels)
+    patterns = [name for word in metric or () for name in word.split(",") if name]
+    metrics, across = (
+        layout.chosen_metrics(series, patterns),
+        Aggregates.of(series) if aggregate else None,
+    )
+    results, methods = results_tables(series)
+    if across:
+        results |= across.tables()
+        methods |= dict.fromkeys(across.tables(), across.method)
+    text = "\n\n".join(
+        f"{table(rows[0], rows[1:])}\n{methods[name]}" for name, rows in results.items()
+    )
+    compared, words = _compared(differences)
+    if kind == "csv":
+        content = tables.joined_csv(results)
+    elif kind == "tex":
+        content = tables.as_latex(
+            results, {k: f"{title}: " * bool(title) + f"{k}. {x}" for k, x in methods.items()}
+        )
+    elif across and kind != "html":
+        content = plots.across_envs(across, kind, title)
+    else:
+        panels, drawn, note = layout.grid(series, metrics, x.value), layout.best(series), ""
+        if len(drawn) < len(series):
+            note = f"Only the {len(drawn)} best of {len(series):,} settings are drawn."
+            print(note, file=sys.stderr)
+        if kind == "html":
+            pictures = {
+                "Learning curves and diagnostics": plots.figure(drawn, panels, "svg", smooth)
+            }
+            pictures |= {"Across envs": plots.across_envs(across, "svg")} if across else {}
+            configs = {name: shown_config(run.config) for name, run in by_name.items()}
+            content = page.page(title, pictures, results | compared, methods, configs, note)
+        else:
+            content = plots.figure(drawn, panels, kind, smooth, title)
+    files.replace(out, content)
+    print(f"{text}{words}\n{out}")
 
 
-def _named(runs: list[RunFolder]) -> dict[str, RunFolder]:
-    """Name each run by its folder, or by a longer part of its path if two names are the same."""
-    by_path = {run.path.resolve(): run for run in runs}
-    parent = os.path.commonpath([path.parent for path in by_path])
-    unique = len({path.name for path in by_path}) == len(by_path)
-    return {
-        path.name if unique else os.path.relpath(path, parent): run for path, run in by_path.items()
-    }
+def _compared(differences: list[list[str]]) -> tuple[dict[str, Any], str]:
+    """Return the table of how the runs differ by its title, and as text."""
+    from jaxrl.cli.tables import table
+
+    if not differences[1:]:
+        return {}, "\nThe runs have the same config." * (len(differences[0]) > 2)
+    what = "keys and files" if any(row[0].endswith(".py") for row in differences) else "keys"
+    if len(differences[0]) > max(5, len(differences)):  # many runs read better as rows
+        differences[0][0] = "run"
+        differences = [list(column) for column in zip(*differences, strict=True)]
+    text = f"\n\nThe runs differ in these {what}:\n{table(differences[0], differences[1:])}\n"
+    return {f"{what.capitalize()} in which the runs differ": differences}, text

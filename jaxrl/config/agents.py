@@ -11,6 +11,7 @@ from jaxrl.config.keys import Needs
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
     EMPTY_IF_NULL,
+    MAX_COUNT,
     NONE_IF_NULL,
     NumberLimits,
     Schedule,
@@ -22,6 +23,7 @@ from jaxrl.config.values import (
 if TYPE_CHECKING:
     from jaxrl.config.schema import Config
 
+ACTOR_FROZEN = "actor_frozen"  # the setting that is 1 while the critic warms up, and then 0
 Proportion = Annotated[float | Schedule, Traced(NumberLimits(0, 1))]
 Coefficient = Annotated[float | Schedule, Traced(NumberLimits(0))]
 Ceiling = Annotated[float | Schedule | None, Traced(NumberLimits(0, above=True), optional=True)]
@@ -94,6 +96,8 @@ class AgentConfig(Section):
     """Rewards are multiplied by this for learning. Logged returns stay raw."""
     sequence_length: Annotated[int, count()] = 32
     """With a core: the consecutive steps in one training window."""
+    critic_warmup_env_steps: Annotated[int, count(0, MAX_COUNT)] = 0
+    """The actor is frozen in every iteration that starts before this many env steps."""
 
     @model_validator(mode="after")
     def _one_epsilon(self) -> AgentConfig:
@@ -126,9 +130,10 @@ class AgentConfig(Section):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What reaches the compiled program as arguments: each traced key that holds no word."""
-        values = {name: (getattr(self, name), mark) for name, mark in self.traced().items()}
-        return {name: value for name, (value, mark) in values.items() if value not in mark.words}
+        if not self.critic_warmup_env_steps:
+            return super().settings
+        course = Schedule("env_steps", "step", ((0, 1), (self.critic_warmup_env_steps, 0)))
+        return super().settings | {ACTOR_FROZEN: course}
 
     def window_length(self, rollout: int | None) -> int:
         """The steps in a training window with a core, given those of a rollout if it has a size."""

@@ -205,6 +205,8 @@ def unknown_key(key: str, section: type[AgentConfig]) -> str:
     if path[:2] in OTHER_ENVS and path[2:]:
         return unknown_key(".".join(("env", *path[2:])), section)
     parent, _, name = key.rpartition(".")
+    if path[:2] == ("evaluate", "baselines"):
+        return "unknown key. A run takes run, member and best, and a baseline's name has no dot"
     keys = list(all_keys(section))
     owners = [other for other, each in built_in.items() if name in each.model_fields]
     word = name.lower().replace("-", "_")

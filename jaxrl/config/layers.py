@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from jaxrl.config.bounds import MAX_DEPTH, MAX_DIGITS, MAX_KEY, MAX_SIZE, size_of, too_deep
 from jaxrl.config.files import preset_folder
-from jaxrl.config.names import names_file
+from jaxrl.config.guidance import MINARI, RANDOM
+from jaxrl.config.names import is_name, names_file
 from jaxrl.config.objects import Imported
 from jaxrl.config.values import is_null
 from jaxrl.config.yaml_reader import KeyPath
@@ -51,12 +52,19 @@ _NAMES = (
     "agent.optimizer.id",
     "agent.extra_loss",
     "callbacks",
+    "teacher",
+    "teacher.policy",
 )
+# The keys that take a run's folder, and those that take it as the short form of their `run`.
+_POLICIES = r"init_from|teacher(\.policy)?|evaluate\.baselines\.[^.]+"
+_PLACES = re.compile(rf"({_POLICIES})(\.run)?|demonstrations(\.source)?")
+_SHORT_FORMS = {"teacher": "policy", "demonstrations": "source"}
 _BITS_PER_DIGIT = 3.33
 _PAIRS = [
     ("collect", "steps_per_env", "episodes_per_env"),
     ("agent", "num_minibatches", "minibatch_size"),
     ("checkpoint", "every_seconds", "every_iterations"),
+    ("curriculum", "above", "below"),
 ]
 _RIVAL: dict[KeyPath, str] = {
     (section, a): b for section, *pair in _PAIRS for a, b in (pair, pair[::-1])
@@ -180,6 +188,22 @@ def _anchored(path: str, folder: Path) -> str:
         return path  # reported when it is opened
 
 
+def takes_name(key: str) -> bool:
+    """Return whether a dotted key can name something to import."""
+    return key in _NAMES or key.rpartition(".")[0] == "evaluate.baselines"
+
+
+def is_place(key: str, value: Any) -> bool:
+    """Return whether the value of a dotted key is the path of a run or of a dataset."""
+    if not (isinstance(value, str) and _PLACES.fullmatch(key)) or is_null(value):
+        return False
+    text = value.strip()
+    return not (
+        text.startswith((MINARI, "<"))
+        or (takes_name(key) and (text.lower() == RANDOM or is_name(text)))
+    )
+
+
 def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     """The value of a dotted key, with `change` applied to the path of each file or run in it."""
     key = key.removeprefix(".").removeprefix("sweep.").removeprefix("tune.space.")
@@ -188,9 +212,9 @@ def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
         return [map_paths(item, change, key) for item in value]
     if isinstance(value, dict):
         return {name: map_paths(item, change, f"{key}.{name}") for name, item in value.items()}
-    if key in ("init_from", "init_from.run") and isinstance(value, str) and not is_null(value):
+    if is_place(key, value):
         return change(value)
-    if not names_file(value) or not (key in _NAMES or isinstance(value, Imported)):
+    if not names_file(value) or not (takes_name(key) or isinstance(value, Imported)):
         return value
     file, _, name = value.strip().rpartition(":")
     named = f"{change(file)}:{name}"
@@ -213,8 +237,10 @@ def stack(base: ConfigLayer, top: ConfigLayer) -> ConfigLayer:
 
 
 def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
-    if path == ("init_from",) and isinstance(base, str) and isinstance(top, dict):
-        base = {"run": base}
+    if isinstance(base, str) and isinstance(top, dict) and not is_null(base):
+        dotted = ".".join(map(str, path))
+        if dotted in _SHORT_FORMS or is_place(dotted, base):
+            base = {_SHORT_FORMS.get(dotted, "run"): base}
     if path == ("agent", "optimizer") and isinstance(top, dict) and not is_null(base):
         base = base if isinstance(base, dict) else {"id": base}
         # Another optimiser would not take the old one's arguments.
@@ -223,7 +249,7 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
         return top
     is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)
     own = _as_env(path)
-    is_free = own in _FREE or path in OTHER_ENVS
+    is_free = own in _FREE or path in (*OTHER_ENVS, ("evaluate", "baselines"))
     if is_schedule or (not top and is_free) or own[:-1] in (*DOTTED, ("env", "randomize")):
         return top
     if own == ("env",):

@@ -13,10 +13,8 @@ from typing import Any
 from jaxrl.config import imports, sources
 from jaxrl.config.kept import RECORD, KeptCode, digest_of, kept_code
 from jaxrl.config.layers import map_paths
-from jaxrl.config.names import names_file
+from jaxrl.config.names import is_name, names_file
 from jaxrl.config.objects import Imported
-
-_MODULE_AND_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +109,7 @@ def map_names(data: Any, change: Callable[[str], str]) -> Any:
         return {key: map_names(value, change) for key, value in data.items()}
     if isinstance(data, list):
         return [map_names(value, change) for value in data]
-    if isinstance(data, str) and (names_file(data) or _MODULE_AND_NAME.fullmatch(data)):
+    if isinstance(data, str) and is_name(data):
         return Imported(change(data)) if isinstance(data, Imported) else change(data)
     return data
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -15,9 +16,16 @@ from jaxrl.config import imports
 from jaxrl.config.values import suggestion
 from jaxrl.errors import ConfigError
 
+_MODULE_AND_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+
 
 def names_file(name: Any) -> bool:
     return isinstance(name, str) and name.rpartition(":")[0].endswith(".py")
+
+
+def is_name(text: str) -> bool:
+    """Return whether a text has the form `package.module:Name` or `path/file.py:Name`."""
+    return names_file(text) or bool(_MODULE_AND_NAME.fullmatch(text))
 
 
 def resolve(name: Any, key: str) -> Any:

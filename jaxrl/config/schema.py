@@ -15,7 +15,15 @@ from pydantic import (
 
 from jaxrl.config.agents import AgentConfig
 from jaxrl.config.definitions import read_agent, section_for
-from jaxrl.config.fields import ONE_OR_MORE, Name
+from jaxrl.config.fields import ONE_OR_MORE, Name, short_form
+from jaxrl.config.guidance import (
+    LEVEL,
+    TOP_LEVEL,
+    CurriculumConfig,
+    DemonstrationsConfig,
+    InitFrom,
+    TeacherConfig,
+)
 from jaxrl.config.layers import merge
 from jaxrl.config.regimes import MAX_STEPS_PER_ITERATION
 from jaxrl.config.section import Conflict, Section
@@ -27,7 +35,6 @@ from jaxrl.config.sections import (
     EvaluateConfig,
     LogConfig,
     NetworkConfig,
-    OptionalInitFrom,
     PBTConfig,
     RuntimeConfig,
     StopConfig,
@@ -43,6 +50,7 @@ from jaxrl.config.values import (
 
 MAX_MEMBERS = 100_000
 EVALUATION_ENVS = ("env", "test_env")  # the keys of `evaluate` that are laid over `env`
+GUIDANCE = ("teacher", "demonstrations", "curriculum")  # like `agent`, they have traced keys
 
 
 def _may_import(info: ValidationInfo) -> bool:
@@ -60,8 +68,16 @@ class Config(Section):
     stop: StopConfig = StopConfig()
     schedule_budget: Budget = Budget()
     """The budget that `fraction` schedules refer to, if not that of `stop`."""
-    init_from: OptionalInitFrom = None
+    init_from: Annotated[InitFrom | None, short_form("run"), NONE_IF_NULL] = None
     """A run folder, or the keys below, whose weights and normalisers start this run."""
+    teacher: Annotated[TeacherConfig | None, short_form("policy"), NONE_IF_NULL] = None
+    """A policy that the agent learns to imitate on the steps that it collects."""
+    demonstrations: Annotated[DemonstrationsConfig | None, short_form("source"), NONE_IF_NULL] = (
+        None
+    )
+    """Recorded steps, which the agent clones or replays."""
+    curriculum: Annotated[CurriculumConfig | None, NONE_IF_NULL] = None
+    """Raises each member's `level` as it succeeds. Schedules in the unit `level` follow that."""
     seed: Annotated[int, count(0, 2**31 - 1)] = 0
     """The first seed."""
     num_seeds: Annotated[int, count(1, MAX_MEMBERS)] = 1
@@ -92,14 +108,20 @@ class Config(Section):
             return validate(data)
         config = validate(_with_defaults(data, _may_import(info)))
         config._given, config._imports = data, _may_import(info)
-        for check in (_check_stop, _check_agent, _check_shards, _check_pbt, _check_evaluation):
+        for check in _CHECKS:
             check(config)
         return config
 
     @property
     def settings(self) -> dict[str, float | Schedule | None]:
-        """The agent's traced settings, by field name."""
-        return self.agent.settings
+        """The traced settings: the agent's by field name, and others by dotted key."""
+        found = self.agent.settings
+        for name in GUIDANCE:
+            if section := getattr(self, name):
+                found |= {f"{name}.{key}": value for key, value in section.settings.items()}
+        if self.curriculum:
+            found[LEVEL] = Schedule(LEVEL, "linear", ((0, 0), (TOP_LEVEL, TOP_LEVEL)))
+        return found
 
     def _env_for(self, key: str) -> EnvConfig:
         """`env` with `evaluate.env` or `evaluate.test_env`, as `key` says, laid over it."""
@@ -187,14 +209,45 @@ def _check_stop(config: Config) -> None:
         )
     if has_budget(config.stop) or has_budget(config.schedule_budget):
         return
-    for section, values in (("agent", config.settings), ("env.params", config.env.params)):
-        for name, value in values.items():
-            if isinstance(value, Schedule) and value.unit == "fraction":
-                raise Conflict(
-                    f"{section}.{name}",
-                    "a schedule in fraction needs a budget. Set stop.env_steps or stop.iterations, "
-                    "or give this key a number or a schedule in env_steps or iterations",
-                )
+    for key in _scheduled(config, "fraction"):
+        raise Conflict(
+            key,
+            "a schedule in fraction needs a budget. Set stop.env_steps or stop.iterations, "
+            "or give this key a number or a schedule in env_steps or iterations",
+        )
+
+
+def setting_key(name: str) -> str:
+    """Return the dotted key of a setting."""
+    return name if "." in name else f"agent.{name}"
+
+
+def _scheduled(config: Config, unit: str) -> list[str]:
+    """List the keys that follow a schedule in this unit."""
+    values = config.settings | {f"env.params.{k}": x for k, x in config.env.params.items()}
+    return [setting_key(k) for k, x in values.items() if isinstance(x, Schedule) and x.unit == unit]
+
+
+def _check_guidance(config: Config) -> None:
+    for key in () if config.curriculum else _scheduled(config, LEVEL):
+        raise Conflict(
+            key,
+            "a schedule in level needs a curriculum. Add one, like curriculum: {metric: "
+            "train_return, above: 100}",
+        )
+    shown = config.demonstrations
+    if shown and not (shown.pretrain_gradient_steps or shown.weight or shown.replay_share):
+        swept = [*config.sweep, *(config.tune.space if config.tune else ())]
+        if not any(key.startswith("demonstrations") for key in swept):
+            raise Conflict(
+                "demonstrations",
+                "nothing uses them. Set pretrain_gradient_steps, weight or replay_share",
+            )
+    if shown and shown.replay_share and config.agent.regime == "epochs":
+        raise Conflict(
+            "demonstrations.replay_share",
+            f"{config.agent.label} has no replay. Use demonstrations.weight, or dqn, sac or td3",
+        )
 
 
 def _check_agent(config: Config) -> None:
@@ -249,3 +302,6 @@ def _check_pbt(config: Config) -> None:
             traced[key].limits(bounds.low), traced[key].limits(bounds.high)
         except ValueError as error:
             raise Conflict("pbt.space", f"{key}: {error}") from None
+
+
+_CHECKS = (_check_stop, _check_agent, _check_guidance, _check_shards, _check_pbt, _check_evaluation)

@@ -44,3 +44,9 @@ class Section(BaseModel):
         """The fields that are arguments of the compiled program."""
         fields = cls.model_fields.items()
         return {name: m for name, field in fields for m in field.metadata if isinstance(m, Traced)}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What reaches the compiled program as arguments: each traced key that holds no word."""
+        values = {name: (getattr(self, name), mark) for name, mark in self.traced().items()}
+        return {name: value for name, (value, mark) in values.items() if value not in mark.words}

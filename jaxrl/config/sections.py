@@ -1,4 +1,4 @@
-"""The keys of every config section but `agent`, with their defaults and meanings."""
+"""The keys of the config's general sections, with their defaults and meanings."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from jaxrl.config.fields import (
     to_text,
     to_wandb,
 )
+from jaxrl.config.guidance import to_policy
 from jaxrl.config.randomization import to_randomization
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
@@ -35,6 +36,7 @@ from jaxrl.config.values import (
     Range,
     choice,
     count,
+    is_null,
     listed,
     reads,
     to_choice,
@@ -62,7 +64,8 @@ class EnvConfig(Section):
     params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(
         default_factory=dict
     )
-    """Fields of a gymnax env's `EnvParams`. Numbers are traced, and take schedules."""
+    """Fields of a gymnax env's `EnvParams`, or attributes of a Python, Brax or Playground env.
+    Numbers are traced, and take schedules."""
     randomize: Annotated[Any, reads(to_randomization)] = None
     """Fields of `EnvParams` that each env draws at every reset, each `{uniform: [low, high]}`,
     `{log_uniform: [low, high]}` or `{choice: [...]}`. For Brax and Playground: true for the task's
@@ -211,13 +214,11 @@ class StopConfig(Budget):
     """Seconds of training, without compilation. Each compile group has its own clock."""
 
 
-class InitFrom(Section):
-    run: Annotated[str, reads(lambda value: to_text(str(value)))]
-    """The run folder."""
-    member: Annotated[int, count(0)] = 0
-    """The member whose weights and normalisers every new member starts from."""
-    best: Flag = False
-    """Take its best evaluated policy in place of its last."""
+_WITHOUT_NULLS = BeforeValidator(
+    lambda data: (
+        {k: x for k, x in data.items() if not is_null(x)} if isinstance(data, dict) else data
+    )
+)
 
 
 class EvaluateConfig(Section):
@@ -233,11 +234,18 @@ class EvaluateConfig(Section):
     `test_return`. Nothing is chosen on it."""
     greedy: Flag = True
     """Take the best action. If false, actions are drawn as in training."""
+    baselines: Annotated[
+        dict[str, Annotated[Any, reads(to_policy)]], _WITHOUT_NULLS, EMPTY_IF_NULL
+    ] = Field(default_factory=dict)
+    """Policies by name, which play the same episodes as each final policy: a function of one
+    observation, named like an env; a run folder or `{run, member, best}`; or `random`. null
+    drops one that is inherited."""
 
     @model_validator(mode="after")
     def _consistent(self) -> EvaluateConfig:
-        if self.test_env and not self.episodes:
-            raise Conflict("test_env", "evaluate.episodes is 0. Raise that, or set this to null")
+        for key in ("test_env", "baselines"):
+            if getattr(self, key) and not self.episodes:
+                raise Conflict(key, "evaluate.episodes is 0. Raise that, or set this to null")
         return self
 
 
@@ -355,6 +363,3 @@ class PBTConfig(Section):
     strongest."""
     perturb: Annotated[float, reads(NumberLimits(0, 1))] = 0.1
     """A copied setting moves up or down by this share of its range."""
-
-
-OptionalInitFrom = Annotated[InitFrom | None, short_form("run"), NONE_IF_NULL]

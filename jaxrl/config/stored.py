@@ -15,7 +15,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from jaxrl.config import moved
 from jaxrl.config.ambiguity import doubt_about, is_free
 from jaxrl.config.bounds import MAX_BYTES, MAX_VALUES, size_of
-from jaxrl.config.layers import flatten
+from jaxrl.config.layers import flatten, is_place
 from jaxrl.config.names import names_file
 from jaxrl.config.objects import UNSAVED, Tagged, Unsaved, usable
 from jaxrl.config.sections import EnvConfig
@@ -129,9 +129,4 @@ def _same(old: Any, new: Any, key: str) -> bool:
         (was, _, name), (now, _, new_name) = old.rpartition(":"), new.rpartition(":")
         gone = not os.path.isfile(was)
         return name == new_name and (gone or (os.path.isfile(now) and filecmp.cmp(was, now, False)))
-    paths = (
-        isinstance(old, str)
-        and isinstance(new, str)
-        and key.endswith(("init_from.run", "init_from"))
-    )
-    return paths and not os.path.exists(old)
+    return is_place(key, old) and isinstance(new, str) and not os.path.exists(old)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.config import imports, sources
 from jaxrl.config.ambiguity import is_free
-from jaxrl.config.layers import _NAMES
+from jaxrl.config.layers import takes_name
 from jaxrl.config.names import name_of, names_file
 from jaxrl.config.objects import Imported
 from jaxrl.config.schema import Config
@@ -65,7 +65,7 @@ def _targets(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         yield from (pair for item in value for pair in _targets(item, key))
     elif isinstance(value, str):
         plain = key.replace("evaluate.test_env", "env").replace("evaluate.env", "env")
-        if isinstance(value, Imported) or (plain in _NAMES and not is_free(plain.split("."))):
+        if isinstance(value, Imported) or (takes_name(plain) and not is_free(plain.split("."))):
             yield key.removesuffix(".id") if plain != "env.id" else key, value
     elif isinstance(value, functools.partial):
         yield from _targets([value.func, *value.args, *value.keywords.values()], key)

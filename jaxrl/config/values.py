@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, PlainValidator
 
 from jaxrl.config.ambiguity import DOTTED_THOUSANDS, DottedNumber
 
-UNITS = ("iterations", "env_steps", "fraction")
+UNITS = ("iterations", "env_steps", "fraction", "level")
 SCHEDULE_KINDS = ("step", "linear", "cosine")
 MAX_COUNT = 2**53
 MAX_KNOTS = 256
@@ -252,12 +252,12 @@ class Traced:
 
     limits: NumberLimits
     optional: bool = False  # null means no limit, which the program sees as infinity
-    words: tuple[str | None, ...] = ()  # values in place of a number, which are static
+    words: tuple[str | int | None, ...] = ()  # values that are static, and do not reach it
 
     def read(self, value: Any) -> Any:
         if (self.optional or None in self.words) and is_null(value):
             return None
-        if isinstance(value, str) and (words := [word for word in self.words if word]):
+        if isinstance(value, str) and (words := [w for w in self.words if isinstance(w, str)]):
             if value.strip().lower() in words:
                 return value.strip().lower()
             if value.strip().isalpha():

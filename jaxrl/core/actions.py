@@ -15,11 +15,15 @@ from jaxrl.core.spaces import (
     Discrete,
     Space,
     box_size,
+    conform,
+    flat_action,
     leaves,
     map_leaves,
+    parts_of,
 )
 
 _UNBOUNDED_INTEGER = 2e9  # as `UNBOUNDED`, for 32-bit integers
+_NEAR_ONE = 1 - 1e-6  # tanh never reaches 1
 
 
 def _largest_bound(space: ActionSpace) -> Any:
@@ -101,6 +105,41 @@ def _composite_mapping(space: Composite, bounds: Any) -> Callable[[Any], Any]:
 def env_action(space: ActionSpace, action: Any, bounds: tuple[Any, Any] | None) -> Any:
     """Turn an agent's flat action `[..., A]` into the env's, as `action_mapping` describes."""
     return action_mapping(space, bounds)(action)
+
+
+def plain_space(space: ActionSpace) -> ActionSpace:
+    """Return the space in which a flat action holds the env's own numbers."""
+    if isinstance(space, Discrete):
+        return space
+    return dataclasses.replace(space, rescaled=False, squashed=False)
+
+
+def flattened_action(space: ActionSpace, action: Any, xp: Any) -> Any:
+    """Turn an env's action into a flat one `[..., A]` of `plain_space`. `xp` is NumPy or JAX's."""
+    choices, numbers = [], []
+
+    def add(part: Space, x: Any) -> None:
+        x = xp.reshape(x, (*x.shape[: x.ndim - len(part.shape)], -1))
+        if isinstance(part, Discrete):
+            choices.append(x.astype("int32") - np.asarray(part.starts, np.int32))
+        else:
+            numbers.append(x)
+
+    conform(parts_of(space), action, add)
+    return xp.concatenate([x.astype(flat_action(space).dtype) for x in choices + numbers], -1)
+
+
+def agent_action(space: ActionSpace, flat: Any, bounds: Any, xp: Any) -> Any:
+    """Return the agent's action that gives the env the same as a `flattened_action` would."""
+    if not (size := box_size(space)):
+        return flat
+    numbers = flat[..., -size:].clip(*bounds)
+    if getattr(space, "rescaled", False):
+        centre, half = action_frame(space, bounds)
+        numbers = (numbers - centre) / xp.where(half > 0, half, 1)
+    if getattr(space, "squashed", False):
+        numbers = xp.arctanh(numbers.clip(-_NEAR_ONE, _NEAR_ONE))
+    return xp.concatenate([flat[..., :-size], numbers], -1).astype(flat.dtype)
 
 
 def cast_action(action: Any, dtype: np.dtype) -> Any:

@@ -15,9 +15,9 @@ _LEAST_VARIANCE = 1e-15  # an input with less is under a thousandth of unit scal
 _LARGEST_REWARD = 4.0  # in the mean over a rollout, once normalised
 
 
-def init_moments(shape: tuple[int, ...]) -> Moments:
+def init_moments(shape: tuple[int, ...], counted_apart: bool = False) -> Moments:
     """Return the statistics before any sample: a mean of 0 and a variance of 1."""
-    return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+    return Moments(jnp.zeros(shape if counted_apart else ()), jnp.zeros(shape), jnp.ones(shape))
 
 
 def update_moments(old: Moments, values: Array, valid: Array, shards: Shards) -> Moments:

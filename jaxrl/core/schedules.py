@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.values import Schedule
 from jaxrl.core.counters import WORD
 
@@ -34,6 +35,7 @@ class ScheduleTable(NamedTuple):
     slope: Any  # [S, K]
     in_steps: Any  # [S] bool: positions count env steps, not iterations
     frequency: Any = None  # [S, K] 0 outside a cosine; None in a program that has no cosine
+    in_levels: Any = None  # [S] bool: positions count levels; None without a curriculum
 
 
 def knots_needed(setting: Setting) -> int:
@@ -62,7 +64,9 @@ def make_table(
     at = np.stack(np.divmod(padded[..., 0], WORD), -1).astype(np.float32)
     value, slope, frequency = np.moveaxis(padded[..., 1:], -1, 0).astype(np.float32)
     in_steps = np.array([steps for _, steps in rows])
-    return ScheduleTable(at, value, slope, in_steps, frequency if cosine else None)
+    in_levels = np.array([isinstance(x, Schedule) and x.unit == LEVEL for x in settings])
+    extras = frequency if cosine else None, in_levels if in_levels.any() else None
+    return ScheduleTable(at, value, slope, in_steps, *extras)
 
 
 def _row(setting: Setting, budget: tuple[str, int]) -> tuple[list[tuple[float, ...]], bool]:
@@ -102,9 +106,11 @@ def with_values(
     )
 
 
-def read(table: ScheduleTable, iteration: Array, env_steps: Array) -> Array:
+def read(table: ScheduleTable, iteration: Array, env_steps: Array, level: Any = 0) -> Array:
     """Every setting's value `[S]` after that many iterations and env steps (two words)."""
     now = jnp.where(table.in_steps[:, None], env_steps, jnp.stack(jnp.divmod(iteration, WORD)))
+    if table.in_levels is not None:
+        now = jnp.where(table.in_levels[:, None], jnp.stack(jnp.divmod(level, WORD), -1), now)
     words = now[:, None].astype(jnp.float32) - table.at
     since = words[..., 0] * WORD + words[..., 1]  # rounded, but its sign is exact
     passed = since >= 0

@@ -135,10 +135,11 @@ class EnvSpec:
     # A `Composite` has one for each part.
     action_dtype: str | tuple[str, ...] | None = None
     frame_stack: int = 1  # the length of the first axis of each `stacked` entry
-    # Only `migrate` sets these three, for runs that began under other rules.
+    # Only `migrate` sets these four, for runs that began under other rules.
     lenient: bool = False  # what a new run is refused is only warned of
     spaces_fixed: bool = False  # these spaces hold, whatever dtypes and scaling the env would get
     whole_observations: bool = False  # replay holds each step's observations, and no frames
+    shared_counts: bool = False  # all elements of an input share its count of samples
 
     @property
     def stacked(self) -> Any:
@@ -247,8 +248,9 @@ def misfit(space: Space, value: np.ndarray, batched: bool = False) -> tuple[str,
         low, high = space.ends
         if (wrong := (value < low) | (value > high)).any():
             return f"that holds {value[wrong].flat[0]}", f"values from {low} to {high}"
-        if value.dtype.kind != "f":
-            return None
+        if value.dtype.kind == "f" and (wrong := value != np.floor(value)).any():
+            return f"that holds {value[wrong].flat[0]}", f"whole numbers from {low} to {high}"
+        return None
     if space.dtype != "float32" and value.dtype != space.dtype:
         with np.errstate(invalid="ignore"):
             wrong = value.astype(space.dtype) != value

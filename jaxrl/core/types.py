@@ -27,7 +27,7 @@ Forward = Callable[[Observation, Array, Array], tuple[Outputs, Array]]
 
 
 class Moments(NamedTuple):
-    samples: Array  # []
+    samples: Array  # [], or one count for each element in a run that may have padded them
     mean: Array
     variance: Array
 
@@ -46,6 +46,13 @@ class Learner(NamedTuple):
     extra: Any = None  # what else the agent keeps, such as a target network
 
 
+class Advice(NamedTuple):
+    """What a teacher would do at each step, `[T, N, ...]`."""
+
+    action: Array  # [T, N, A] in the agent's own terms
+    taken: Array  # bool: the env was given this action
+
+
 class Rollout(NamedTuple):
     """One iteration's experience, `[T, N, ...]`. Each env's valid steps come first."""
 
@@ -58,6 +65,7 @@ class Rollout(NamedTuple):
     truncated: Array
     next_obs: Observation  # the true successor
     valid: Array
+    advice: Advice | None = None
 
     @property
     def done(self) -> Array:
@@ -76,7 +84,7 @@ class Minibatch(NamedTuple):
     valid: Array
     """False for padding."""
     env_index: Array
-    """Which of the member's envs took the step."""
+    """Which of the member's envs took the step. It is -1 for a demonstration."""
     time_index: Array
     """The step within this iteration's rollout. It is negative in an earlier iteration."""
 

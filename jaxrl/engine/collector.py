@@ -19,10 +19,12 @@ from jax import Array, lax
 from jaxrl.core.reductions import Shards, tally
 from jaxrl.core.returns import episode_sums
 from jaxrl.core.spaces import Discrete, choice_sizes, named_leaves, parts_of
-from jaxrl.core.types import Observation, Rollout, Settings, Weights, rollout_shapes
+from jaxrl.core.types import Advice, Observation, Rollout, Settings, Weights, rollout_shapes
 from jaxrl.engine.state import EnvStates, Fault
+from jaxrl.engine.teaching import Taught
 from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED, Env
 from jaxrl.learn.actor import Actor
+from jaxrl.learn.controllers import Player
 
 _MOST_SHARES = 64  # choices, up to which the share of each is logged
 
@@ -73,6 +75,9 @@ class Collector(abc.ABC):
     episodes_per_env: int | None
     info_keys: tuple[str, ...]
     shards: Shards
+    _: dataclasses.KW_ONLY
+    taught: Taught | None = None  # the actor with its teacher
+    teacher_numbers: Any = None  # within a trace; see `TrainingSetup.given`
 
     @abc.abstractmethod
     def reset(self, key: Array, settings: Settings) -> tuple[Observation, Any]:
@@ -84,9 +89,18 @@ class Collector(abc.ABC):
 
     @abc.abstractmethod
     def step_envs(
-        self, weights: Weights, envs: EnvStates, quota: Array, draws: Draws, settings: Settings
+        self, weights: Any, envs: EnvStates, quota: Array, draws: Draws, settings: Settings
     ) -> tuple[EnvStates, Rollout, Info]:
-        """Take one iteration's steps. Return the envs after them, and their raw record."""
+        """Take one iteration's steps with the `player`. Return the envs, and their raw record."""
+
+    @abc.abstractmethod
+    def noise_of(self, draws: Draws) -> Array:
+        """Return the player's noise for each step of that record, `[T, N, ...]`."""
+
+    @property
+    def player(self) -> Player:
+        """What acts in the envs."""
+        return self.taught or self.actor
 
     def steps_taken(self, quota: Array, draws: Draws) -> Array:
         """Return the env steps that an iteration of fixed length will take on this shard."""
@@ -98,7 +112,16 @@ class Collector(abc.ABC):
 
     @functools.cached_property
     def rollout_shapes(self) -> Rollout:
-        return rollout_shapes(self.env.spec, self.steps, self.num_envs, self.actor.carry_size)
+        """The shapes of what `play` gives to learn from."""
+        shapes = rollout_shapes(self.env.spec, self.steps, self.num_envs, self.actor.carry_size)
+        return (
+            shapes._replace(advice=Advice(shapes.action, shapes.valid)) if self.taught else shapes
+        )
+
+    @functools.cached_property
+    def record_shapes(self) -> Rollout:
+        """The shapes of what `step_envs` records."""
+        return rollout_shapes(self.env.spec, self.steps, self.num_envs, self.player.carry_size)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -108,7 +131,7 @@ class Collector(abc.ABC):
     def start(self, key: Array, settings: Settings) -> EnvStates:
         """Return the envs at the start of their first episodes."""
         count, zeros = self.num_envs, jnp.zeros(self.num_envs)
-        carry = jnp.zeros((count, self.actor.carry_size))
+        carry = jnp.zeros((count, self.player.carry_size))
         return EnvStates(*self.reset(key, settings), jnp.ones(count, bool), carry, zeros, zeros)
 
     def quota(self, left: Array) -> tuple[Array, Array]:
@@ -125,8 +148,15 @@ class Collector(abc.ABC):
         self, weights: Weights, envs: EnvStates, quota: Array, draws: Draws, settings: Settings
     ) -> Experience:
         """Play one iteration with these weights, until each env has met its `quota` `[N]`."""
-        envs, rollout, info = self.step_envs(weights, envs, quota, draws, settings)
+        numbers = (weights, self.teacher_numbers) if self.taught else weights
+        envs, rollout, info = self.step_envs(numbers, envs, quota, draws, settings)
         (envs, played), fault = self.follow(weights, envs, rollout, info), self.fault(rollout)
+        if self.taught:
+            turns = self.noise_of(draws)[..., -1]
+            rollout = self.taught.advised(self.teacher_numbers, rollout, turns, settings)
+            assert rollout.advice is not None
+            wrong = rollout.valid & ~self.taught.is_sound(rollout.advice.action, rollout.obs)
+            fault = jnp.where((fault == 0) & self.shards.max(wrong.any()), Fault.TEACHER, fault)
         if self.env.shaped:
             ends = rollout.terminated | (info[TRAINING_TERMINATED] > 0)
             reward = jnp.where(rollout.valid, info[TRAINING_REWARD], 0)

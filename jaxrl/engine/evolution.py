@@ -52,7 +52,8 @@ def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) 
 
     This sees the whole population, `[P]`, in which the seeds of each point stand in a row. A
     member sits the round out if no episode has ended since the last one, or if it has only played
-    with its first weights. No member copies one that is only as good as itself.
+    with its first weights. No member copies one that is only as good as itself. In a
+    curriculum, the level counts before the return, and is copied too.
     """
     assert setup.pbt is not None and state.evolution is not None
     position, fitness, _ = state.evolution
@@ -60,7 +61,8 @@ def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) 
     first = member - member % setup.num_seeds  # the first member of each one's point
     ranked = running & (fitness[:, 1] > 0) & (state.iteration > 1)
     mean = jnp.where(ranked, fitness[:, 0] / fitness[:, 1], -jnp.inf)
-    order = jnp.lexsort((-mean, first))
+    level = jnp.where(ranked, 0 if state.standing is None else state.standing.level, -1)
+    order = jnp.lexsort((-mean, -level, first))
     rank, count = jnp.argsort(order) - first, jnp.zeros_like(member).at[first].add(ranked)[first]
     cut = jnp.clip(jnp.int32(setup.pbt.fraction * count + 1e-3), 1, count // 2)
 
@@ -72,10 +74,9 @@ def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) 
 
     place, direction = jax.vmap(draw)(seeds, state.iteration, cut)
     strong = order[first + place]
-    weak = ranked & (rank >= count - cut) & (mean < mean[strong])
+    weak = ranked & (rank >= count - cut) & ((level < level[strong]) | (mean < mean[strong]))
     source = jnp.where(weak, strong, member)
     moved = (position[source] + setup.pbt.perturb * direction).clip(0, 1)
     evolution = Evolution(select(weak, moved, position), 0 * fitness, jnp.where(weak, source, -1))
-    return state._replace(
-        learner=jax.tree.map(lambda x: x[source], state.learner), evolution=evolution
-    )
+    learner, standing = jax.tree.map(lambda x: x[source], (state.learner, state.standing))
+    return state._replace(learner=learner, evolution=evolution, standing=standing)

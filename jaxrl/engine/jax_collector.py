@@ -14,11 +14,11 @@ from jaxrl.accel import fusing
 from jaxrl.core.actions import env_action
 from jaxrl.core.control import scan, select
 from jaxrl.core.rows import RowFormat
-from jaxrl.core.types import Forward, Observation, Outputs, Rollout, Settings, Weights
+from jaxrl.core.types import Forward, Observation, Outputs, Rollout, Settings
 from jaxrl.engine.collector import Collector, Info, IterationInputs
 from jaxrl.engine.state import EnvStates
 from jaxrl.envs.protocol import JaxEnv, env_params
-from jaxrl.learn.actor import Actor
+from jaxrl.learn.controllers import Player
 
 _CHEAP_RESET = 64  # numbers in a state and observation, up to which resets are made ahead
 
@@ -42,7 +42,7 @@ class RandomDraws(NamedTuple):
 
 def step_env(
     env: JaxEnv,
-    actor: Actor,
+    actor: Player,
     whole_episodes: bool,
     runner: RunnerState,
     outputs: Outputs,
@@ -52,7 +52,7 @@ def step_env(
     """Choose an action and step one env. One that has met its quota stays as it is."""
     params, active = env_params(settings), runner.quota > 0
     action = actor.choose(outputs, runner.obs, draw.noise, settings)
-    taken = env_action(env.spec.action, action, env.action_bounds(params))
+    taken = env_action(actor.action_space, action, env.action_bounds(params))
     with fusing.as_written():
         fresh = draw.fresh if isinstance(draw.fresh, tuple) else env.reset(draw.fresh, params)
         obs, state, outcome = env.step(draw.key, runner.state, taken, params, fresh)
@@ -68,7 +68,7 @@ def step_env(
 
 def act_and_step(
     env: JaxEnv,
-    actor: Actor,
+    actor: Player,
     whole_episodes: bool,
     forward: Forward,
     runners: RunnerState,
@@ -107,12 +107,15 @@ class JaxCollector(Collector):
             reset = functools.partial(self.env.reset, params=env_params(settings))
             fresh = tuple(jax.vmap(jax.vmap(reset))(fresh))
         return RandomDraws(
-            self.actor.noise(keys[0], shape), jax.random.split(keys[1], shape), fresh
+            self.player.noise(keys[0], shape), jax.random.split(keys[1], shape), fresh
         )
+
+    def noise_of(self, draws: RandomDraws) -> Any:
+        return draws.noise
 
     def step_envs(
         self,
-        weights: Weights,
+        weights: Any,
         envs: EnvStates,
         quota: Array,
         draws: RandomDraws,
@@ -135,15 +138,15 @@ class JaxCollector(Collector):
 
 def step_loop(
     collector: JaxCollector,
-    weights: Weights,
+    weights: Any,
     runners: RunnerState,
     carry: Array,
     draws: RandomDraws,
     settings: Settings,
 ) -> tuple[RunnerState, Array, tuple[Rollout, Info]]:
     """Take a rollout's steps. Return the last runners and carry, and the record `[T, N, ...]`."""
-    env, actor, episodes = collector.env, collector.actor, bool(collector.episodes_per_env)
-    shapes, forward = collector.rollout_shapes, actor.bind(weights)
+    env, actor, episodes = collector.env, collector.player, bool(collector.episodes_per_env)
+    shapes, forward = collector.record_shapes, actor.bind(weights)
     row_format = RowFormat.of((shapes, dict.fromkeys(collector.info_keys, shapes.reward)), 2)
     pack, unpack = collector.packing(runners)
 

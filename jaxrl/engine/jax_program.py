@@ -14,15 +14,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as Spec
 
-from jaxrl.core.types import Minibatch, Weights
+from jaxrl.core.types import Minibatch
 from jaxrl.engine import evaluation, loop
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv, Scores
 from jaxrl.engine.population import BY_MEMBER, STATE_SPECS, fetch
 from jaxrl.engine.program import Chunk, Program, beyond_arguments
 from jaxrl.engine.setup import plain
-from jaxrl.engine.state import HParams, KeyPurpose, State, keys_for
+from jaxrl.engine.state import HParams, KeyPurpose, Start, State, keys_for
 from jaxrl.engine.status import Status, StatusPoint
-from jaxrl.envs.protocol import JaxEnv
+from jaxrl.learn.controllers import Controller
 
 _MOST_POINTS, _FEWEST_POINTS, _STATUS_ROWS = 128, 8, 2**16  # of one chunk
 
@@ -34,12 +34,12 @@ class JaxProgram(Program):
     def max_points(self) -> int:
         return int(np.clip(_STATUS_ROWS // self.population.padded, _FEWEST_POINTS, _MOST_POINTS))
 
-    def compile(self, hparams: HParams, weights: Weights | None, fresh: bool) -> None:
-        super().compile(hparams, weights, fresh)
+    def compile(self, hparams: HParams, start: Start | None, fresh: bool) -> None:
+        super().compile(hparams, start, fresh)
         self._chunk(hparams)
 
     def run_chunk(self, state: State, hparams: HParams, points: Sequence[StatusPoint]) -> Chunk:
-        return self._chunk(hparams).result()(state, hparams, *self._stacked(points))
+        return self._chunk(hparams).result()(state, hparams, self._data, *self._stacked(points))
 
     def _chunk(self, hparams: HParams) -> Future[Any]:
         return self.shelf.program("chunk", lambda: self.trace_chunk(hparams))
@@ -47,10 +47,12 @@ class JaxProgram(Program):
     def trace_chunk(self, hparams: HParams) -> jax.stages.Traced:
         """Trace the program that `run_chunk` runs."""
 
-        def chunk(state: State, hparams: HParams, points: StatusPoint, count: Array) -> Chunk:
+        def chunk(
+            state: State, hparams: HParams, data: Any, points: StatusPoint, count: Array
+        ) -> Chunk:
             def to_point(index: Array, so_far: tuple[State, Status]) -> tuple[State, Status]:
                 point = jax.tree.map(lambda x: x[index], points)
-                state, status = self._advance(so_far[0], hparams, point)
+                state, status = self._advance(so_far[0], hparams, data, point)
                 write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=1)
                 return state, jax.tree.map(write, so_far[1], status)
 
@@ -63,11 +65,17 @@ class JaxProgram(Program):
 
         shardings = Chunk(self._state_shardings, self._by_member, self._by_member)
         jitted = jax.jit(chunk, out_shardings=shardings, donate_argnums=0)
-        return jitted.trace(self.shapes(hparams), hparams, *self._stacked(self.standstill()))
+        return jitted.trace(
+            self.shapes(hparams), hparams, self._data, *self._stacked(self.standstill())
+        )
 
-    def _advance(self, state: State, hparams: HParams, point: StatusPoint) -> tuple[State, Status]:
-        advance = functools.partial(loop.advance, self.setup)
-        state = self.population.update(advance, state, hparams, point.until)
+    def _advance(
+        self, state: State, hparams: HParams, data: Any, point: StatusPoint
+    ) -> tuple[State, Status]:
+        def advance(state: State, hparams: HParams, until: Array, data: Any) -> State:
+            return loop.advance(self.setup.given(hparams, data), state, hparams, until)
+
+        state = self.population.update(advance, state, hparams, point.until, data=data)
         return self.at_point(state, hparams, point)
 
     def _stacked(self, points: Sequence[StatusPoint]) -> tuple[StatusPoint, np.int32]:
@@ -80,14 +88,16 @@ class JaxProgram(Program):
         return beyond_arguments(self._chunk(hparams).result())
 
     def step(self, state: State, hparams: HParams, point: StatusPoint) -> tuple[State, Status]:
-        return self._step(state, hparams, point)
+        return self._step(state, hparams, self._data, point)
 
     @functools.cached_property
     def _step(self) -> Any:
         """This is jitted and not compiled ahead, since a user may call it under their own `jit`."""
 
-        def step(state: State, hparams: HParams, point: StatusPoint) -> tuple[State, Status]:
-            state, status = self._advance(self.setup.live(state), hparams, point)
+        def step(
+            state: State, hparams: HParams, data: Any, point: StatusPoint
+        ) -> tuple[State, Status]:
+            state, status = self._advance(self.setup.live(state), hparams, data, point)
             return plain(state), status
 
         return jax.jit(step, out_shardings=(self._state_shardings, self._by_member))
@@ -100,37 +110,50 @@ class JaxProgram(Program):
         self._evaluation(env, who, episodes, greedy)
 
     def evaluate(
-        self, env: EvaluationEnv, who: Contestants, episodes: int, greedy: bool
+        self,
+        env: EvaluationEnv,
+        who: Contestants,
+        episodes: int,
+        greedy: bool,
+        other: Controller | None = None,
     ) -> Evaluation:
-        scores = self._evaluation(env, who, episodes, greedy).result()(who)
-        return Evaluation.of(fetch(scores, self.population.padded))
+        scores = self._evaluation(env, who, episodes, greedy, other).result()(who)
+        return Evaluation.of(fetch(scores, self.population.padded), episodes, env.info_keys)
 
     def _evaluation(
-        self, env: EvaluationEnv, who: Contestants, episodes: int, greedy: bool
+        self,
+        env: EvaluationEnv,
+        who: Contestants,
+        episodes: int,
+        greedy: bool,
+        other: Controller | None = None,
     ) -> Future[Any]:
         def member(own: Contestants) -> Scores:
-            assert isinstance(env.env, JaxEnv)
             key = keys_for(own.seeds, own.streams, KeyPurpose.EVALUATION)[0]
-            actor, settings = self.setup.regime.actor, self.setup.named(own.values) | env.settings
-            return evaluation.evaluate(env.env, actor, episodes, greedy, own.weights, key, settings)
+            player, settings = other or self.setup.regime.actor, self.setup.named(own.values)
+            return evaluation.evaluate(env, player, episodes, greedy, own.weights, key, settings)
 
         jitted = jax.jit(self.population.map(member, BY_MEMBER, BY_MEMBER))
-        name = "evaluate", env.key, episodes, greedy
-        return self.shelf.program(name, lambda: jitted.trace(who), env.env.is_built_in)
+        name, lasting = ("evaluate", env.key, episodes, greedy, other), env.env.is_built_in
+        return self.shelf.program(name, lambda: jitted.trace(who), lasting and other is None)
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
-        setup = dataclasses.replace(self.setup, block_length=1)
-
-        def member(state: State, hparams: HParams) -> Minibatch:
-            state = setup.live(state)
+        def member(state: State, hparams: HParams, data: Any) -> Minibatch:
+            setup = dataclasses.replace(self.setup.given(hparams, data), block_length=1)
+            state = self.setup.live(state)
             active = loop.upcoming(setup, state, hparams, state.iteration + 1)
             planned = loop.plan(setup, state, loop.begin(setup, state, hparams, active))
             batches = loop.run_block(setup, state, hparams.limits, planned, epochs)[2]
             assert batches is not None
             return batches._replace(carry=batches.carry[:, :, None])
 
-        by_column = Spec(BY_MEMBER[0], None, None, None, STATE_SPECS.envs[1])
-        jitted = jax.jit(self.population.map(member, (STATE_SPECS, BY_MEMBER), by_column))
-        compiled = self.shelf.program(("inspect", epochs), lambda: jitted.trace(state, hparams))
-        batches = compiled.result()(state, hparams)
+        def everyone(state: State, hparams: HParams, data: Any) -> Minibatch:
+            by_column = Spec(BY_MEMBER[0], None, None, None, STATE_SPECS.envs[1])
+            return self.population.map(member, (STATE_SPECS, BY_MEMBER), by_column, data=data)(
+                state, hparams
+            )
+
+        args = state, hparams, self._data
+        compiled = self.shelf.program(("inspect", epochs), lambda: jax.jit(everyone).trace(*args))
+        batches = compiled.result()(*args)
         return batches._replace(carry=batches.carry[:, :, :, 0])

@@ -29,7 +29,7 @@ from jaxrl.core.control import for_any_member, for_each, scan, select
 from jaxrl.core.counters import Counts
 from jaxrl.core.rows import RowFormat
 from jaxrl.core.types import Learner, Minibatch, Weights
-from jaxrl.engine import evolution, stopping
+from jaxrl.engine import curriculum, evolution, stopping
 from jaxrl.engine.collector import Draws, IterationInputs, Played
 from jaxrl.engine.setup import TrainingSetup
 from jaxrl.engine.state import (
@@ -38,11 +38,13 @@ from jaxrl.engine.state import (
     Fault,
     HParams,
     KeyPurpose,
+    Start,
     State,
     StopConditions,
     keys_for,
 )
 from jaxrl.engine.status import reopened
+from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.regime import Due, Memory
 from jaxrl.learn.updates import StepSums
 
@@ -90,6 +92,30 @@ class Tally(NamedTuple):
     values: Array  # [K, S] its settings
 
 
+def random_weights(setup: TrainingSetup, hparams: HParams) -> Weights:
+    """Draw the weights that `init` would."""
+    return setup.regime.actor.init(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0])
+
+
+def first_weights(
+    setup: TrainingSetup,
+    hparams: HParams,
+    weights: Weights,
+    start: Start | None,
+    data: Demonstrations | None,
+) -> Weights:
+    """Return random `weights` with those of another run put in, and after any pretraining."""
+    if start is not None:
+        weights = start.weights._replace(
+            flat=jnp.where(start.loaded, start.weights.flat, weights.flat)
+        )
+    if setup.pretraining is None or data is None:
+        return weights
+    values = schedules.read(hparams.table, jnp.int32(0), jnp.zeros(2, jnp.int32))
+    key = keys_for(hparams.seed, 0, KeyPurpose.PRETRAINING)[0]
+    return setup.pretraining(weights, data, key, setup.named(values))
+
+
 def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> State:
     """Make a member's first state, with random weights unless some are given."""
     zero, seed, collector = jnp.zeros(2, jnp.int32), hparams.seed, setup.collector
@@ -108,6 +134,7 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> Sta
         settings=values,
         fault=jnp.int32(0),
         evolution=evolving,
+        standing=curriculum.init(setup),
     )
 
 
@@ -133,6 +160,8 @@ def advance(setup: TrainingSetup, state: State, hparams: HParams, until: Array) 
 def upcoming(setup: TrainingSetup, state: State, hparams: HParams, until: Array) -> Array:
     """Return which of the next iterations `[K]` will run, unless play or a fault ends them."""
 
+    until = curriculum.next_check(setup, state.iteration, until)
+
     def runs(then: State) -> Array:
         code = stopping.stop_code(then, hparams.limits, setup.watch_return)
         return (code == 0) & (then.iteration < until)
@@ -156,7 +185,8 @@ def begin(setup: TrainingSetup, state: State, hparams: HParams, active: Array) -
 
 def current_settings(setup: TrainingSetup, state: State, hparams: HParams) -> Array:
     """Return the values `[S]` that the member's next iteration will use."""
-    values = schedules.read(hparams.table, state.iteration, state.counts.env_steps)
+    level = curriculum.level_of(state)
+    values = schedules.read(hparams.table, state.iteration, state.counts.env_steps, level)
     return evolution.override(setup, state.evolution, values)
 
 
@@ -297,13 +327,15 @@ def measure(setup: TrainingSetup, planned: BlockPlan, end: BlockState, records: 
         return jnp.stack([*collector.counts(played), *learnt]), rows, collector.returns(played)
 
     ran, inputs = jnp.arange(setup.block_length) < end.iterations, planned.inputs
-    found = for_each(one, planned.due, records.played, records.sums)
-    added = select(ran, found, jax.tree.map(jnp.zeros_like, found))
-    return Tally(ran, jnp.where(ran, 0, end.fault), *added, inputs.share, inputs.values)
+    found: Any = for_each(one, planned.due, records.played, records.sums)
+    counts, rows, returns = select(ran, found, jax.tree.map(jnp.zeros_like, found))
+    return Tally(
+        ran, jnp.where(ran, 0, end.fault), counts, rows, returns, inputs.share, inputs.values
+    )
 
 
 def count(setup: TrainingSetup, state: State, tally: Tally) -> State:
-    """Add some iterations to the state's counts, recent returns and log window."""
+    """Add some iterations to the state's counts, recent returns, log window and curriculum."""
     by_step, iterations = len(setup.collector.metrics) - 1, tally.ran.sum()
     window = jnp.where(tally.ran[0], reopened(state.window, tally.share[0]), state.window)
     # The rows that count steps or episodes already weigh less in a short iteration.
@@ -311,13 +343,17 @@ def count(setup: TrainingSetup, state: State, tally: Tally) -> State:
     rows = jnp.where(weighed, tally.share[:, None, None] * tally.rows, tally.rows)
 
     def add(sums: Any, one: tuple[Array, Array]) -> tuple[Any, None]:
-        return (sums[0] + one[0], evolution.score(sums[1], one[1], tally.ran[0])), None
+        evolving = evolution.score(sums[1], one[1], tally.ran[0])
+        return (sums[0] + one[0], evolving, curriculum.note(setup, sums[2], one[0])), None
 
     # One after the other: a sum in any other order would depend on where the block began.
-    start, unroll = (window, state.evolution), setup.on_accelerator or len(rows) == 1
-    (window, evolving), _ = lax.scan(add, start, (rows, tally.returns), unroll=unroll)
+    start, unroll = (
+        (window, state.evolution, state.standing),
+        setup.on_accelerator or len(rows) == 1,
+    )
+    (window, evolving, standing), _ = lax.scan(add, start, (rows, tally.returns), unroll=unroll)
     last = jnp.maximum(iterations - 1, 0) if len(tally.ran) > 1 else 0
-    return state._replace(
+    state = state._replace(
         iteration=state.iteration + iterations,
         counts=Counts(*counters.add(jnp.stack(state.counts), tally.counts.sum(0))),
         recent=stopping.remember(state.recent, tally.returns),
@@ -325,4 +361,6 @@ def count(setup: TrainingSetup, state: State, tally: Tally) -> State:
         settings=jnp.where(iterations > 0, tally.values[last], state.settings),
         fault=tally.fault[-1],
         evolution=evolving,
+        standing=standing,
     )
+    return curriculum.checked(setup, state, iterations > 0)

@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jaxrl.core.differentiation import differentiable, with_derivative
 from jaxrl.core.rows import merge_axes
-from jaxrl.core.types import Weights
 from jaxrl.engine import loop, stopping
 from jaxrl.engine.setup import TrainingSetup
-from jaxrl.engine.state import HParams, KeyPurpose, State, keys_for
+from jaxrl.engine.state import HParams, KeyPurpose, Start, State, keys_for
 from jaxrl.engine.status import MemberStats, Status, written
+from jaxrl.learn.demonstrations import Demonstrations
 
 
 class Setups(NamedTuple):
@@ -26,19 +26,21 @@ class Setups(NamedTuple):
     xla: TrainingSetup  # for derivatives
 
 
-def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> State:
-    """Make the first state, with random weights unless some are given."""
-    if weights is None:
-        # In turn even under vmap: batched orthogonal initialisers deadlock JAX 0.10 on a CPU.
-        draw = jax.custom_batching.sequential_vmap(setup.regime.actor.init)
-        weights = draw(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0])
+def init(
+    setup: TrainingSetup, hparams: HParams, start: Start | None, data: Demonstrations | None
+) -> State:
+    """Make the first state."""
+    # In turn even under vmap: batched orthogonal initialisers deadlock JAX 0.10 on a CPU.
+    draw = jax.custom_batching.sequential_vmap(setup.regime.actor.init)
+    weights = draw(keys_for(hparams.seed, 0, KeyPurpose.WEIGHTS)[0])
+    weights = loop.first_weights(setup, hparams, weights, start, data)
     with differentiable():  # replay keeps the layout that it starts with
         state = loop.init(setup, hparams, weights)
     return _without_empty_carry(state)
 
 
 def run(
-    setups: Setups, state: State, hparams: HParams, iterations: int
+    setups: Setups, state: State, hparams: HParams, data: Demonstrations | None, iterations: int
 ) -> tuple[State, dict[str, Array]]:
     """Run some iterations, and return the metrics of each, `[iterations]`.
 
@@ -48,13 +50,17 @@ def run(
     if not fast.stages.block:  # a kernel is checked for its own length of block
         fast = dataclasses.replace(fast, block_length=min(fast.block_length, iterations))
     functions = (functools.partial(_run, setup, iterations) for setup in (fast, xla))
-    return with_derivative(*functions)(state, hparams)
+    return with_derivative(*functions)(state, hparams, data)
 
 
 def _run(
-    setup: TrainingSetup, iterations: int, state: State, hparams: HParams
+    setup: TrainingSetup,
+    iterations: int,
+    state: State,
+    hparams: HParams,
+    data: Demonstrations | None,
 ) -> tuple[State, dict[str, Array]]:
-    until = state.iteration + iterations
+    setup, until = setup.given(hparams, data), state.iteration + iterations
     if state.envs.carry is None:
         carry = jnp.zeros((len(state.envs.first), 0))
         state = state._replace(envs=state.envs._replace(carry=carry))

@@ -91,34 +91,43 @@ class Population:
         return call
 
     def map(
-        self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, vmapped: bool = True
+        self,
+        function: Callable[..., Any],
+        in_specs: Any,
+        out_specs: Any,
+        *,
+        vmapped: bool = True,
+        **shared: Any,
     ) -> Callable[..., Any]:
-        """`function` for every member; one at a time unless `vmapped`."""
+        """`function` for every member; one at a time unless `vmapped`. All get `shared` whole."""
 
-        def local(*args: Any) -> Any:
+        def local(args: tuple[Any, ...], shared: dict[str, Any]) -> Any:
+            own = functools.partial(function, **shared)
             if vmapped and self.together:
-                return for_each(function, *args)
-            return lax.map(lambda member: function(*member), args)
+                return for_each(own, *args)
+            return lax.map(lambda member: own(*member), args)
 
-        return self._sharded(local, in_specs, out_specs)
+        return lambda *args: self._sharded(local, (in_specs, Spec()), out_specs)(args, shared)
 
-    def update(self, function: Callable[..., State], state: State, *args: Any) -> State:
-        """`function(state, *args)` for every member, in place."""
+    def update(
+        self, function: Callable[..., State], state: State, *args: Any, **shared: Any
+    ) -> State:
+        """`function(state, *args, **shared)` for every member, in place."""
 
-        def local(state: State, *args: Any) -> State:
+        def local(state: State, args: tuple[Any, ...], shared: dict[str, Any]) -> State:
             def turn(index: Any, state: State) -> State:
                 own = jax.tree.map(
                     lambda x: lax.dynamic_index_in_dim(x, index, 0, False), (state, *args)
                 )
                 write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-                return jax.tree.map(write, state, function(*own))
+                return jax.tree.map(write, state, function(*own, **shared))
 
             if self.together:
-                return for_each(function, state, *args)
+                return for_each(functools.partial(function, **shared), state, *args)
             return lax.fori_loop(0, self.each, turn, state)
 
-        return self._sharded(local, (STATE_SPECS, *[BY_MEMBER] * len(args)), STATE_SPECS)(
-            state, *args
+        return self._sharded(local, (STATE_SPECS, BY_MEMBER, Spec()), STATE_SPECS)(
+            state, args, shared
         )
 
 

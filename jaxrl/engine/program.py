@@ -14,14 +14,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl.accel import cpu
+from jaxrl.config.guidance import TOP_LEVEL
 from jaxrl.core.types import Minibatch, Weights
 from jaxrl.engine import evolution, loop, stopping
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv
 from jaxrl.engine.population import BY_ENV, BY_MEMBER, STATE_SPECS, Population, fetch
 from jaxrl.engine.setup import TrainingSetup, plain
-from jaxrl.engine.state import HParams, State
+from jaxrl.engine.state import HParams, Start, State
 from jaxrl.engine.status import Status, StatusPoint, written
 from jaxrl.kept.shelf import Shelf
+from jaxrl.learn.controllers import Controller
+from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.replay import tables
 
 
@@ -50,18 +53,34 @@ class Program(abc.ABC):
         build: Makes the setup. It is called only when something has to be traced.
         population: Where the members live.
         shelf: Holds the compiled calls.
+        demonstrations: The recorded steps that training reads, in NumPy.
     """
 
     def __init__(
-        self, build: Callable[[], TrainingSetup], population: Population, shelf: Shelf | None = None
+        self,
+        build: Callable[[], TrainingSetup],
+        population: Population,
+        shelf: Shelf | None = None,
+        demonstrations: Demonstrations | None = None,
     ) -> None:
         self._build, self.population, self.shelf = build, population, shelf or Shelf()
         self._state_shardings, self._by_member = population.shardings((STATE_SPECS, BY_MEMBER))
+        self._demonstrations = demonstrations
         self._host_memories: set[tables.HostMemory] = set()
 
     @functools.cached_property
     def setup(self) -> TrainingSetup:
-        return self._build()
+        with jax.core.eval_context():  # its arrays must be real, even if a trace asks first
+            return self._build()
+
+    @functools.cached_property
+    def _data(self) -> Demonstrations | None:
+        """The demonstrations, with a copy on each device."""
+        everywhere = self.population.shardings(jax.P())
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, everywhere, x.__getitem__),
+            self._demonstrations,
+        )
 
     @property
     @abc.abstractmethod
@@ -78,9 +97,17 @@ class Program(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(
-        self, env: EvaluationEnv, who: Contestants, episodes: int, greedy: bool
+        self,
+        env: EvaluationEnv,
+        who: Contestants,
+        episodes: int,
+        greedy: bool,
+        other: Controller | None = None,
     ) -> Evaluation:
-        """Play some episodes with each policy, on envs apart from those that train."""
+        """Play some episodes with each policy, on envs apart from those that train.
+
+        If an `other` policy is to play the same episodes, `who.weights` are its numbers.
+        """
 
     @abc.abstractmethod
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
@@ -90,34 +117,44 @@ class Program(abc.ABC):
     def temporary_bytes(self, hparams: HParams) -> int:
         """Return what training needs on one device beside the state. This compiles it."""
 
-    def compile(self, hparams: HParams, weights: Weights | None, fresh: bool) -> None:
+    def compile(self, hparams: HParams, start: Start | None, fresh: bool) -> None:
         """Start to compile training, and `init` if the state is to be `fresh`."""
         if fresh:
-            self._init(hparams, weights)
+            self._init(hparams, start)
 
     def compile_evaluation(  # noqa: B027 (on Python envs there is little to compile)
         self, env: EvaluationEnv, hparams: HParams, episodes: int, greedy: bool
     ) -> None:
         """Start to compile `evaluate`."""
 
-    def init(self, hparams: HParams, weights: Weights | None = None) -> State:
-        """Make the state before training, with random weights unless some are given."""
-        return self.with_host_tables(self._init(hparams, weights).result()(hparams, weights))
+    def init(self, hparams: HParams, start: Start | None = None) -> State:
+        """Make the state before training. `start` has a row for each member, in NumPy."""
+        compiled = self._init(hparams, start).result()
+        return self.with_host_tables(compiled(hparams, self.population.place(start), self._data))
 
-    def _init(self, hparams: HParams, weights: Weights | None) -> Future[Any]:
-        name = "init", weights is None
-        return self.shelf.program(name, lambda: self.jitted_init.trace(hparams, weights))
+    def _init(self, hparams: HParams, start: Start | None) -> Future[Any]:
+        def trace() -> jax.stages.Traced:
+            return self.jitted_init.trace(hparams, self.population.place(start), self._data)
+
+        return self.shelf.program(("init", start is None), trace)
 
     @functools.cached_property
     def jitted_init(self) -> Any:
         """`init` as a function that JAX can transform."""
+        setup, each = self.setup, functools.partial(self.population.map, in_specs=BY_MEMBER)
 
-        def first(hparams: HParams, weights: Weights | None) -> State:
-            def member(hparams: HParams) -> State:
-                return plain(loop.init(self.setup, hparams, weights))
+        def first(hparams: HParams, start: Start | None, data: Demonstrations | None) -> State:
+            def member(hparams: HParams, weights: Weights | None) -> State:
+                return plain(loop.init(setup, hparams, weights))
 
             # Not vmapped: batched orthogonal initialisers deadlock the CPU back end of JAX 0.10.
-            return self.population.map(member, BY_MEMBER, STATE_SPECS, vmapped=False)(hparams)
+            weights = None
+            if start or setup.pretraining:
+                draw = functools.partial(loop.random_weights, setup)
+                weights = each(draw, out_specs=BY_MEMBER, vmapped=False)(hparams)
+                prepare = functools.partial(loop.first_weights, setup)
+                weights = each(prepare, out_specs=BY_MEMBER, data=data)(hparams, weights, start)
+            return each(member, out_specs=STATE_SPECS, vmapped=False)(hparams, weights)
 
         return jax.jit(first, out_shardings=self._state_shardings)
 
@@ -125,7 +162,7 @@ class Program(abc.ABC):
         """Return the shapes, dtypes and shardings of the state, without making it."""
 
         def trace() -> State:
-            shapes = self.jitted_init.trace(hparams, None).out_info
+            shapes = self.jitted_init.trace(hparams, None, self._data).out_info
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
         shapes = self.shelf.value("shapes", trace)
@@ -156,7 +193,9 @@ class Program(abc.ABC):
                 lambda: evolution.selection(setup, light, hparams.seed, running),
                 lambda: light,
             )
-            state = state._replace(learner=chosen.learner, evolution=chosen.evolution)
+            state = state._replace(
+                learner=chosen.learner, evolution=chosen.evolution, standing=chosen.standing
+            )
         status = Status.of(state, code)
         # A member that has stopped keeps its window until its row is written.
         flush = point.flush & ((code == 0) | (point.until == 0))
@@ -165,8 +204,22 @@ class Program(abc.ABC):
 
     @functools.cached_property
     def upcoming(self) -> Callable[[State, HParams], Array]:
-        """Gives the settings `[P, S]` that the next iteration would use."""
-        return jax.jit(jax.vmap(functools.partial(loop.current_settings, self.setup)))
+        """Gives the settings `[P, S]` that the next iteration would use, and evaluation does.
+
+        But the env's parameters are those of a curriculum's last level, since returns at different
+        levels could not be compared.
+        """
+        setup = self.setup
+
+        def member(state: State, hparams: HParams) -> Array:
+            values = loop.current_settings(setup, state, hparams)
+            if state.standing is None:
+                return values
+            top = state._replace(standing=state.standing._replace(level=jnp.int32(TOP_LEVEL)))
+            of_env = np.array([name.startswith("env.") for name in setup.setting_names])
+            return jnp.where(of_env, loop.current_settings(setup, top, hparams), values)
+
+        return jax.jit(jax.vmap(member))
 
     def clear_windows(self, state: State, which: np.ndarray) -> State:
         """Start a new log window for the members in the mask `which`."""

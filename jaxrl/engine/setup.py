@@ -10,12 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl.config.guidance import CurriculumConfig
 from jaxrl.config.sections import PBTConfig
 from jaxrl.core import trees
 from jaxrl.core.types import AnyArray, Learner, Settings
 from jaxrl.engine.collector import Collector
-from jaxrl.engine.state import EnvStates, State
+from jaxrl.engine.state import EnvStates, HParams, State
 from jaxrl.engine.status import Names
+from jaxrl.learn.demonstrations import Demonstrations
+from jaxrl.learn.imitation import Pretraining
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.stages import Stages
 
@@ -35,6 +38,16 @@ class TrainingSetup:
     num_seeds: int = 1  # members in a row that are one point of the sweep
     # A forward pass's multiply-adds, or infinity if an iteration is not to be inlined.
     gradient_work: float = math.inf
+    curriculum: CurriculumConfig | None = None
+    pretraining: Pretraining | None = None
+
+    def given(self, hparams: HParams, data: Demonstrations | None) -> TrainingSetup:
+        """Return the setup with one member's teacher and with the demonstrations, both traced."""
+        if hparams.teacher is None and data is None:
+            return self
+        collector = dataclasses.replace(self.collector, teacher_numbers=hparams.teacher)
+        regime = self.regime.with_step(dataclasses.replace(self.regime.step, demonstrations=data))
+        return dataclasses.replace(self, collector=collector, regime=regime)
 
     @functools.cached_property
     def names(self) -> Names:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl.core.counters import Counts
 from jaxrl.core.schedules import ScheduleTable
-from jaxrl.core.types import Learner, Observation
+from jaxrl.core.types import Learner, Observation, Weights
 
 RECENT_EPISODES = 100
 _SPREAD = 0x9E3779B9  # odd and large, so that seeds with close high words share no iteration
@@ -33,6 +33,7 @@ class HParams(NamedTuple):
     seed: Any
     table: ScheduleTable
     limits: StopConditions
+    teacher: Any = None  # the numbers of its teacher's policy
 
 
 class EnvStates(NamedTuple):
@@ -54,6 +55,20 @@ class Evolution(NamedTuple):
     parent: Array  # whom the last selection copied, or -1
 
 
+class Standing(NamedTuple):
+    """Where a member stands in its curriculum."""
+
+    level: Array
+    score: Array  # [total, count] of the curriculum's metric since the last check
+
+
+class Start(NamedTuple):
+    """The weights that a member takes over from another run."""
+
+    weights: Weights
+    loaded: Array  # [W] bool; the others are drawn at random
+
+
 class State(NamedTuple):
     """All that changes as one member trains. A population's has a first axis `P` on each leaf."""
 
@@ -67,15 +82,17 @@ class State(NamedTuple):
     settings: Array  # [S] as the last iteration used them
     fault: Array  # a Fault
     evolution: Evolution | None
+    standing: Standing | None = None
 
 
 class Fault(enum.IntEnum):
-    """What was not finite."""
+    """What was not finite, or not allowed."""
 
     NONE = 0
     OBSERVATION = 1
     REWARD = 2
     LOSS = 3
+    TEACHER = 4
 
 
 class KeyPurpose(enum.IntEnum):
@@ -90,6 +107,7 @@ class KeyPurpose(enum.IntEnum):
     EVALUATION = 6
     SELECTION = 7
     SEARCH = 8
+    PRETRAINING = 9
 
 
 def keys_for(seed: Any, iteration: Any, *purposes: KeyPurpose, shard: Any = 0) -> Array:

@@ -52,7 +52,7 @@ def record_episode(
     if isinstance(env, Repeated):  # the steps between two decisions are drawn too
         env, act, max_steps = env.inner, _held(act, env.times), max_steps * env.times
     if isinstance(env, PythonEnv):
-        recording = _record_python(env, act, seed, max_steps, poses)
+        recording = _record_python(env, params, act, seed, max_steps, poses)
     else:
         assert isinstance(env, SimulatedEnv)
         recording = _record_jax(env, params, act, seed, max_steps, poses)
@@ -154,7 +154,9 @@ class _Camera:
             self.frames.append(_to_frame(picture, "render()"))
 
 
-def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int, poses: bool) -> Recording:
+def _record_python(
+    env: PythonEnv, params: Params, act: Act, seed: int, max_steps: int, poses: bool
+) -> Recording:
     try:
         drawn, limit = env.recipe.build(drawn=not poses)
     except ConfigError:
@@ -162,6 +164,7 @@ def _record_python(env: PythonEnv, act: Act, seed: int, max_steps: int, poses: b
     camera = _Camera(drawn, poses)
     pool = Pool(env.alone(camera, limit), env.spec, env.terms.log_info)
     with contextlib.closing(pool):
+        pool.configure({name: np.array([x]) for name, x in params.items()})
         obs, total = pool.reset([seed]), 0.0
         camera.shoot()
         for _ in range(max_steps):

@@ -37,7 +37,8 @@ class KnownEnv(JaxEnv):
 
     @functools.cached_property
     def real(self) -> JaxEnv:
-        return self._build()
+        with jax.core.eval_context():  # its arrays must be real, even if a trace asks first
+            return self._build()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process, such as that of the kernels' check, gets the env itself."""

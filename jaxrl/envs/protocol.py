@@ -118,6 +118,14 @@ class EnvPool(abc.ABC):
     """Python envs that step together. Arrays are NumPy, with one row per env."""
 
     @abc.abstractmethod
+    def configure(self, params: Mapping[str, np.ndarray], apart: bool = False) -> None:
+        """Give each env its values of the traced params.
+
+        With `apart`, the randomness of each episode after the next `reset` does not depend on what
+        was done in those before. Vector envs reset themselves, and so cannot promise that.
+        """
+
+    @abc.abstractmethod
     def reset(self, seeds: Sequence[int]) -> Any:
         """Seed every env, start its first episode, and return the observations."""
 
@@ -155,7 +163,7 @@ class EnvPool(abc.ABC):
 
 
 class HostEnv(Env):
-    """A Python env, of which `open` makes the copies that are stepped. It has no traced params."""
+    """A Python env, of which `open` makes the copies that are stepped."""
 
     @abc.abstractmethod
     def instance_bytes(self) -> int:

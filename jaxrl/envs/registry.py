@@ -53,7 +53,7 @@ def _continue_as(env: JaxEnv | HostEnv, trained: Sequence[EnvSpec]) -> None:
 
     if any(spec.lenient for spec in trained):
         env.warnings, env.seed_fault = (*env.warnings, *map(str, env.faults)), None
-        env.adopt(dataclasses.replace(env.spec, lenient=True))
+        env.adopt(dataclasses.replace(env.spec, lenient=True, shared_counts=True))
     elif env.faults:
         first, *others = env.faults
         raise ConfigError.at(

@@ -91,6 +91,9 @@ class _RepeatedPool(EnvPool):
     def __init__(self, pool: EnvPool, times: int) -> None:
         self._pool, self._times = pool, times
 
+    def configure(self, params: Mapping[str, np.ndarray], apart: bool = False) -> None:
+        self._pool.configure(params, apart)
+
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._pool.reset(seeds)
 

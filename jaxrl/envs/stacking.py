@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +128,9 @@ class _StackedPool(EnvPool):
 
     def __init__(self, pool: EnvPool, spec: EnvSpec, count: int) -> None:
         self._pool, self._stacks, self._stack = pool, _Stacks(spec, np, 1), spec.zeros(count)
+
+    def configure(self, params: Mapping[str, np.ndarray], apart: bool = False) -> None:
+        self._pool.configure(params, apart)
 
     def reset(self, seeds: Sequence[int]) -> Any:
         self._stack = self._stacks.start(self._pool.reset(seeds))

@@ -6,19 +6,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.config.agents import AgentConfig
+from jaxrl.config.agents import ACTOR_FROZEN, AgentConfig
 from jaxrl.config.regimes import RANDOM_ACTIONS
+from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.core import normalization
 from jaxrl.core.distributions import Categorical
 from jaxrl.core.reductions import Shards
-from jaxrl.core.spaces import ACTION_MASK, Box, EnvSpec, Space, SpaceTree
+from jaxrl.core.spaces import ACTION_MASK, ActionSpace, Box, EnvSpec, Space, SpaceTree
 from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weights
 from jaxrl.learn.agent import Agent
 
@@ -31,6 +32,11 @@ def is_scaled(config: NetworkConfig, space: Space) -> bool:
     if not isinstance(space, Box) or space.dtype != "uint8":
         return False
     return space.pixels if config.scale_images == "auto" else bool(config.scale_images)
+
+
+def counts_apart(config: Config, spec: EnvSpec) -> bool:
+    """Whether a run may have inputs whose statistics are younger than those of the others."""
+    return bool(config.init_from and config.agent.normalize_observations and not spec.shared_counts)
 
 
 def visible(spec: EnvSpec, obs: Any) -> Any:
@@ -86,6 +92,7 @@ class Actor:
     config: AgentConfig
     agent: Agent
     models: dict[str, Model]  # the first acts
+    counted_apart: bool = False  # each element of an input has its own count of samples
 
     @property
     def acting(self) -> str:
@@ -99,6 +106,10 @@ class Actor:
     @property
     def carry_size(self) -> int:
         return sum(model.carry_size for model in self.models.values())
+
+    @property
+    def action_space(self) -> ActionSpace:
+        return self.spec.action
 
     @property
     def is_plural(self) -> bool:
@@ -149,7 +160,10 @@ class Actor:
         normalized = boxes if self.config.normalize_observations else {}
         return Weights(
             flat,
-            {name: normalization.init_moments(space.shape) for name, space in normalized.items()},
+            {
+                name: normalization.init_moments(space.shape, self.counted_apart)
+                for name, space in normalized.items()
+            },
             normalization.init_moments(())
             if getattr(self.config, "normalize_rewards", False)
             else None,
@@ -193,13 +207,25 @@ class Actor:
         """Return observations as the network sees them."""
         return self.encoded(obs, weights.observations)
 
-    def observe(self, weights: Weights, rollout: Rollout, shards: Shards) -> Weights:
-        """Add a rollout to the observation statistics."""
+    def observe(
+        self, weights: Weights, rollout: Rollout, shards: Shards, settings: Settings
+    ) -> Weights:
+        """Add a rollout to the observation statistics, unless that would move a frozen actor."""
         leaves = jax.tree.leaves(self.encoded(rollout.obs, {}))
         moments = {
             name: normalization.update_inputs(running, leaves[int(name)], rollout.valid, shards)
             for name, running in weights.observations.items()
         }
+        if moments and ACTOR_FROZEN in settings:
+            # Only inputs that have been seen less than the others go on, and those are new ones.
+            most = jnp.stack([x.samples.max() for x in weights.observations.values()]).max()
+            for name, old in weights.observations.items():
+                held = (
+                    (settings[ACTOR_FROZEN] > 0)
+                    & (moments[name].samples >= most)
+                    & (old.samples > 0)
+                )
+                moments[name] = jax.tree.map(functools.partial(jnp.where, held), old, moments[name])
         return weights._replace(observations=moments)
 
     def unroll(
@@ -270,3 +296,23 @@ class Actor:
         """How much of the env's reward one unit of the scaled reward is."""
         spread = 1.0 if weights.returns is None else normalization.deviation(weights.returns)
         return spread / self.config.reward_scale
+
+
+class WeightLayout(NamedTuple):
+    """The shapes that a policy's weights must have."""
+
+    weights: Weights
+    layers: dict[str, list[int]]
+
+    @classmethod
+    def of(cls, actor: Actor) -> WeightLayout:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), actor.weight_shapes)
+        return cls(shapes, parameter_shapes(actor.shapes))
+
+
+def parameter_shapes(params: Any) -> dict[str, list[int]]:
+    """Return the shape of each parameter by its path, in the order of the flat vector."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): list(x.shape)
+        for path, x in jax.tree.leaves_with_path(params)
+    }

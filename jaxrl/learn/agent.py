@@ -193,6 +193,18 @@ class Agent:
             )
         return outputs["value"][..., 0]
 
+    def preferences(self, outputs: Outputs) -> Outputs:
+        """How much the policy favours each choice, for imitating a teacher or demonstrations.
+
+        Return either logits `[..., sum(sizes)]` as "policy", or a value for each combination of
+        choices `[..., prod(sizes)]` as "q". By default the heads of those names are taken. For a
+        Box, jaxrl trains the greedy action of `act`, and does not call this.
+
+        Args:
+            outputs: The acting network's heads, each `[..., K]`.
+        """
+        return outputs
+
     def loss(self, outputs: Outputs, sample: Any, settings: Settings) -> tuple[Array, Terms]:
         """The loss of each sample, `[...]`, and a dict of values to log, each `[...]`.
 

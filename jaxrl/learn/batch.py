@@ -130,6 +130,7 @@ class Networks:
         self._actor, self._weights, self._carry = actor, weights, carry
         self._params = actor.by_network(actor.params(weights.flat)) if params is None else params
         self._sown: list[tuple[str, tuple[int, ...], Array]] = []  # network, leading axes, loss
+        self._held: Callable[[Outputs], Outputs] = lambda outputs: outputs  # see `Imitation.hold`
 
     def __call__(self, obs: Any, *inputs: Array) -> Outputs:
         """Call the acting network, which returns a dict with each head as `[L, B, K]`.
@@ -165,6 +166,9 @@ class Networks:
         return outputs, value(outputs, batch.obs.mask), next_value
 
     def _call(self, name: str, obs: Any, *inputs: Array) -> Outputs:
+        return self._held(self._outputs(name, obs, *inputs))
+
+    def _outputs(self, name: str, obs: Any, *inputs: Array) -> Outputs:
         actor, apply = self._actor, functools.partial(self._apply, name)
         size = actor.models[name].carry_size
         if not isinstance(obs, Observations):

@@ -18,9 +18,11 @@ from jaxrl.config.values import suggestion
 from jaxrl.core.calling import blame
 from jaxrl.core.spaces import Composite, EnvSpec, box_size
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import Actor
+from jaxrl.learn.actor import Actor, counts_apart
 from jaxrl.learn.agent import Agent, Network, StaticKeys
 from jaxrl.learn.contract import calling, checked_networks, refuse
+from jaxrl.learn.imitation import with_imitation
+from jaxrl.learn.parts import with_frozen_actor
 from jaxrl.learn.planner import Backend
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.registry import planner_for
@@ -37,7 +39,7 @@ def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) ->
         name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
         for name, network in checked_networks(agent).items()
     }
-    actor = Actor(spec, config.agent, agent, models)
+    actor = Actor(spec, config.agent, agent, models, counts_apart(config, spec))
     features = jax.eval_shape(lambda: actor.encoded(spec.zeros(), {}))
     _check_roles(config, models.values(), features)
     actor = dataclasses.replace(
@@ -52,6 +54,7 @@ def make_regime(config: Config, actor: Actor, backend: Backend) -> Regime:
     """Build the regime that trains the actor."""
     step, diagnostics = make_gradient_step(config, actor)
     step = dataclasses.replace(step, kernel=backend.stages.gradient)
+    step = with_imitation(config, with_frozen_actor(config, step))
     return planner_for(config).build(step, backend, diagnostics)
 
 

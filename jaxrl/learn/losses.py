@@ -1,8 +1,9 @@
-"""An update's whole loss: the agent's own, the config's extra loss, and what modules sow."""
+"""An update's whole loss: the agent's own, the extra loss, imitation, and what modules sow."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,15 @@ from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Terms
 from jaxrl.learn.batch import Networks, Observations, Sample
+from jaxrl.learn.imitation import (
+    ADVICE,
+    CLONING_WEIGHT,
+    OWN_WEIGHT,
+    TEACHER_WEIGHT,
+    Imitation,
+    Shown,
+    imitation_loss,
+)
 
 
 def function_name(function: Any) -> str:
@@ -73,6 +83,7 @@ class Loss:
     function: Callable[..., Any] | None  # an `Update`'s own; None for the agent's `loss`
     extra: Callable[..., Any] | None  # `agent.extra_loss`, in the one update that takes it
     prefix: str = ""  # of its term for sown losses
+    imitation: Imitation | None = None
 
     def __call__(
         self,
@@ -82,18 +93,41 @@ class Loss:
         samples: dict[str, Any],
         key: Array,
         settings: Settings,
+        shown: Shown | None = None,
     ) -> tuple[Array, Terms]:
-        """Compute the loss on a minibatch `[L, B]`, with `params` for those in `weights`."""
-        obs, shape = Observations._of(self.actor, batch.obs, batch.first), batch.valid.shape
-        networks = Networks(self.actor, weights, batch.carry, params)
+        """Compute the loss on a minibatch `[L, B]`, with `params` for those in `weights`.
+
+        `shown` holds a minibatch of demonstrations, if the run clones them.
+        """
+        actor, imitation, samples = self.actor, self.imitation, dict(samples)
+        obs, shape = Observations._of(actor, batch.obs, batch.first), batch.valid.shape
+        networks, advice = Networks(actor, weights, batch.carry, params), samples.pop(ADVICE, None)
+        if imitation and advice:
+            networks._held = functools.partial(imitation.hold, advice=advice)
+
+        @functools.cache
+        def outputs() -> Outputs:
+            # An update's own function calls the networks itself, and what they sow counts once.
+            own = Networks(actor, weights, batch.carry, params) if self.function else networks
+            return own._outputs(actor.acting, obs)
+
         if self.function is None:
-            loss, terms = self.on_outputs(networks(obs), samples, settings)
+            loss, terms = self.on_outputs(networks._held(outputs()), samples, settings)
         else:
             result = self.function(networks, obs, Sample(samples), key, settings)
             loss, terms = checked(result, shape, f"agent.name: {function_name(self.function)}")
             if self.extra is not None:
-                outputs = Networks(self.actor, weights, batch.carry, params)(obs)
-                loss, terms = self._with_extra(loss, terms, outputs, samples, settings)
+                loss, terms = self._with_extra(loss, terms, outputs(), samples, settings)
+        if imitation and advice:
+            loss, terms = imitation.own_part((loss, terms), advice, batch.valid)
+        if imitation and imitation.taught:
+            error = imitation_loss(actor, outputs(), batch.obs, advice.action, settings)
+            loss = settings[OWN_WEIGHT] * loss + settings[TEACHER_WEIGHT] * error
+            terms = terms | {"imitation_loss": error}
+        if imitation and imitation.clones and shown:
+            whole = params if actor.is_plural else params[actor.acting]
+            error = jnp.broadcast_to(shown.cloning_loss(actor, whole, weights, settings), shape)
+            loss, terms = loss + settings[CLONING_WEIGHT] * error, terms | {"cloning_loss": error}
         sown = [
             x.reshape(*shape, -1).mean(-1)
             if lead == shape and x.shape[:1] == (loss.size,)

@@ -36,6 +36,10 @@ class Regime(abc.ABC):
         def step(self) -> GradientStep:
             """The agent's gradient step. A subclass has it as a field."""
 
+    @abc.abstractmethod
+    def with_step(self, step: GradientStep) -> Regime:
+        """Return the same regime with another gradient step."""
+
     @property
     def actor(self) -> Actor:
         return self.step.actor
@@ -99,6 +103,10 @@ class Regime(abc.ABC):
     @abc.abstractmethod
     def report(self, due: Due, sums: StepSums) -> Report:
         """Turn the sums of one call of `train` into counts and metrics."""
+
+    def as_stored(self, memory: Memory, rollout: Rollout) -> Memory:
+        """Turn a memory `[...]` that is laid out for derivatives into what a run holds."""
+        return memory
 
     def moved_on(
         self, learner: Learner, memory: Memory, rollout: Rollout, steps: Array

@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxrl.config.agents import ACTOR_FROZEN
 from jaxrl.core.control import for_any_member, select
 from jaxrl.core.differentiation import finite, off_zero, with_safe_roots
 from jaxrl.core.reductions import Shards, masked_sum
-from jaxrl.core.types import Learner, Minibatch, Settings, Weights
+from jaxrl.core.types import Advice, Learner, Minibatch, Settings, Weights
 from jaxrl.learn.actor import Actor, flatten_params
 from jaxrl.learn.agent import Terms
+from jaxrl.learn.demonstrations import Demonstrations
+from jaxrl.learn.imitation import ADVICE, CLONING_WEIGHT, Shown
 from jaxrl.learn.losses import Loss
 from jaxrl.learn.steering import Steering
 
@@ -37,6 +41,7 @@ class Objective(NamedTuple):
     samples: dict[str, Any]  # [L, B, ...] from the agent's `targets`
     weight: Array  # [L, B] 0 for padding
     settings: Settings
+    shown: Shown | None = None  # the demonstrations to clone
 
 
 # A kernel in place of autodiff: (actor, loss on outputs, weights, objective) to gradient and terms.
@@ -66,6 +71,7 @@ class BoundUpdate:
     learning_rate: str
     every: int
     terms: tuple[str, ...] = ()  # what its loss logs
+    frozen: np.ndarray | None = None  # [W] the weights that stay while the actor is frozen
 
     @functools.cached_property
     def _spans(self) -> dict[str, slice]:
@@ -94,11 +100,11 @@ class BoundUpdate:
 
     def gradient(self, weights: Weights, objective: Objective, key: Array) -> tuple[Array, Terms]:
         """The flat gradient for its own weights, and the loss's terms for each sample."""
-        batch, samples, weight, settings = objective
+        batch, samples, weight, settings, shown = objective
         params = self.loss.actor.by_network(self.loss.actor.params(weights.flat))
 
         def total(own: dict[str, Any]) -> tuple[Array, Terms]:
-            losses, terms = self.loss(params | own, weights, batch, samples, key, settings)
+            losses, terms = self.loss(params | own, weights, batch, samples, key, settings, shown)
             return (losses * weight).sum(), terms
 
         own = {name: params[name] for name in self.loss.trained}
@@ -120,7 +126,10 @@ class BoundUpdate:
         norm = jnp.sqrt(off_zero(jnp.square(gradient).sum()))
         before = self.own_weights(flat), state
         own, state = select(wanted, self.move(*before, gradient, norm, settings), before)
-        return self.with_own_weights(flat, own), state, jnp.where(wanted, norm, 0.0)
+        moved = self.with_own_weights(flat, own)
+        if self.frozen is not None:  # the optimiser still sees their gradients, and so starts warm
+            moved = jnp.where(self.frozen & (settings[ACTOR_FROZEN] > 0), flat, moved)
+        return moved, state, jnp.where(wanted, norm, 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +142,7 @@ class GradientStep:
     kernel: GradientKernel | None = None
     keeps_obs: bool = False  # the extra loss reads `sample.obs`
     steering: Steering | None = None  # its factor is then `Learner.extra`
+    demonstrations: Demonstrations | None = None  # within a trace; see `TrainingSetup.given`
 
     @property
     def _lone(self) -> bool:
@@ -170,9 +180,12 @@ class GradientStep:
         size = sum(len(update.terms) + 1 + 2 * (update.every > 1) for update in self.updates)
         return StepSums(jnp.int32(0), jnp.int32(0), jnp.zeros(size))
 
-    def samples(self, targets: dict[str, Any], obs: Any) -> dict[str, Any]:
+    def samples(
+        self, targets: dict[str, Any], obs: Any, advice: Advice | None = None
+    ) -> dict[str, Any]:
         """What the losses get as their sample."""
-        return {"obs": obs, **targets} if self.keeps_obs else dict(targets)
+        more = {ADVICE: advice} if advice else {}
+        return ({"obs": obs} if self.keeps_obs else {}) | targets | more
 
     def __call__(
         self,
@@ -192,6 +205,12 @@ class GradientStep:
         weight = batch.valid / jnp.maximum(count, 1)
         weight = weight if importance is None else weight * importance
         objective = Objective(batch, samples, weight, settings)
+        if self.demonstrations and CLONING_WEIGHT in settings:
+            own_key = jax.random.fold_in(key, AGENT_KEYS - 1)
+            shown = Shown.draw(
+                self.actor, learner.weights, self.demonstrations, own_key, weight.shape
+            )
+            objective = objective._replace(shown=shown)
         if self._lone:
             gradient, sums, terms = self.gradient(0, learner.weights, objective, key)
             return *self.apply(learner, gradient, sums, count, settings), terms

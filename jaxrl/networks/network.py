@@ -17,6 +17,7 @@ from jaxrl.core.types import Outputs
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.custom import CustomCore, CustomModules, with_fast_convolutions
+from jaxrl.networks.images import layouts
 
 
 def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
@@ -35,6 +36,31 @@ def inputs_of(config: NetworkConfig, features: Any) -> Any:
     """The entries of an observation that a tower with this config reads."""
     names = config.actor_inputs
     return features if names is None else {name: features[name] for name in sorted(names)}
+
+
+def feature_widths(
+    config: NetworkConfig, shapes: Sequence[tuple[int, ...]], frame_stack: int
+) -> list[tuple[int, bool]]:
+    """Count the features that a built-in torso makes of each input, and say if that is an image."""
+    if not config.has_image_torso:
+        return [(math.prod(shape), False) for shape in shapes]
+    torso = torsos.ImageTorso(config, nn.initializers.zeros, frame_stack)
+
+    def width(chosen: Sequence[tuple[int, ...]]) -> int:
+        inputs = [jnp.zeros((1, *shape)) for shape in chosen]
+        return jax.eval_shape(lambda: torso.init_with_output(jax.random.key(0), inputs)[0]).size
+
+    found = layouts(config.image_layout, list(shapes), frame_stack)
+    pairs = zip(shapes, found, strict=True)
+    return [(width([shape]), True) if how else (math.prod(shape), False) for shape, how in pairs]
+
+
+def first_layers(config: NetworkConfig, layers: Sequence[str]) -> list[str]:
+    """List the kernels that read a tower's features, given the names of its layers."""
+    if config.hidden or config.core != "none":
+        return ["hidden_0/kernel" if config.hidden else "core/input/kernel"]
+    heads = [name for name in dict.fromkeys(layers) if name != "torso"]
+    return [f"{name}/kernel" for name in heads if name.endswith("_0") or not config.head_hidden]
 
 
 class Tower(nn.Module):
@@ -89,13 +115,11 @@ class Tower(nn.Module):
     @nn.nowrap
     def dense(self, x: Array, size: int, gain: float, name: str, dtype: Any = None) -> Array:
         """A linear layer. Without a `dtype`, as in a head, its product is in float32."""
-        return nn.Dense(
-            size,
-            dtype=dtype,
-            name=name,
-            dot_general=product,
-            **_initializers(self.gains is not None, gain, x.shape[-1]),
-        )(x)
+        # Flax traces an initialiser at every call, only to check a shape. Zeros are quick to trace.
+        first: dict[str, Any] = {"kernel_init": nn.initializers.zeros}
+        if self.is_initializing():
+            first = _initializers(self.gains is not None, gain, x.shape[-1])
+        return nn.Dense(size, dtype=dtype, name=name, dot_general=product, **first)(x)
 
     @nn.nowrap
     def layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:

@@ -10,11 +10,13 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from jaxrl.config.agents import ACTOR_FROZEN
 from jaxrl.config.schema import Config
 from jaxrl.config.values import in_words
 from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.kept.shelf import Shelf
+from jaxrl.learn.imitation import CLONING_WEIGHT, REPLAY_SHARE
 from jaxrl.learn.stages import Stages
 from jaxrl.plan.groups import CompileGroup
 
@@ -175,6 +177,13 @@ def absent(group: CompileGroup, stage: str) -> str | None:
         return "Python envs step on the host"
     if stage == "values" and group.config.agent.regime != "epochs":
         return "this kernel is for agents that train in epochs on a rollout"
+    settings, learns = group.config.settings, stage in ("update", "gradient")
+    if group.config.teacher and (learns or plays):
+        return "this kernel does not take a teacher"
+    if learns and {CLONING_WEIGHT, REPLAY_SHARE} & {*settings}:
+        return "this kernel takes demonstrations only for pretraining"
+    if stage == "update" and ACTOR_FROZEN in settings:
+        return "this kernel does not freeze an actor"
     return None
 
 

@@ -13,26 +13,29 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
-from jaxrl.config.values import values_of
+from jaxrl.config.values import suggestion, values_of
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.core.types import Weights
 from jaxrl.engine.evaluation import EvaluationEnv
 from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
 from jaxrl.engine.program import Program
 from jaxrl.engine.python.program import PythonProgram
 from jaxrl.engine.setup import TrainingSetup
+from jaxrl.engine.state import HParams, Start
 from jaxrl.envs.protocol import ENV_PARAM, HostEnv
 from jaxrl.errors import ConfigError
 from jaxrl.kept.shelf import Shelf
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.registry import planner_for
-from jaxrl.plan import acceleration
+from jaxrl.plan import acceleration, controllers
 from jaxrl.plan.acceleration import KernelChoice, Recorded
 from jaxrl.plan.capacity import Capacity
+from jaxrl.plan.controllers import Loaded
 from jaxrl.plan.env_cache import EnvCache
 from jaxrl.plan.groups import CompileGroup, Structure, configs_of, make_groups
+from jaxrl.plan.guidance import Guidance
 from jaxrl.plan.idle_keys import check_required, idle_key_warnings
 from jaxrl.plan.memory import MemoryEstimate
 from jaxrl.plan.outline import Outline
@@ -58,20 +61,31 @@ class MemberBatch:
     evaluation_env: EvaluationEnv
     test_env: EvaluationEnv | None
     compile_seconds: float  # spent already, to check kernels and to measure the memory
+    guidance: Guidance
+    baselines: dict[str, Loaded]
 
     @property
     def actor(self) -> Actor:
         """The agent with its networks, which are built if nothing has needed them yet."""
         return self.program.setup.regime.actor
 
-    def compile(self, weights: Weights | None, fresh: bool) -> None:
+    @property
+    def calls_python(self) -> bool:
+        """Whether training calls back into the user's Python code, which can fail midway."""
+        return self.group.env.calls_python or self.guidance.calls_python
+
+    def hparams(self) -> HParams:
+        """Return the numbers in which the members differ, on their devices."""
+        return self.program.population.place(self.guidance.hparams(self.group))
+
+    def compile(self, start: Start | None, fresh: bool) -> None:
         """Start to compile or load all that training and evaluating will call.
 
-        A state that is to be `fresh` starts from `weights`, if those are given.
+        A state that is to be `fresh` takes the weights of `start`, if that is given.
         """
         program, evaluate = self.program, self.group.config.evaluate
-        hparams = program.population.place(self.group.hparams())
-        program.compile(hparams, weights, fresh)
+        hparams = self.hparams()
+        program.compile(hparams, start, fresh)
         for env in filter(None, (self.evaluation_env, self.test_env)) if evaluate.episodes else ():
             program.compile_evaluation(env, hparams, evaluate.episodes, evaluate.greedy)
 
@@ -100,6 +114,8 @@ class Builder:
         )
         self.runs_chunks = False
         self._setups: dict[Structure, TrainingSetup] = {}
+        self._guidance: dict[Structure, Guidance] = {}
+        self._baselines: dict[Structure, dict[str, Loaded]] = {}
         self._outlines: dict[Structure, Outline] = {}
         self._programs: dict[tuple[Structure, Population], tuple[Program, KernelChoice]] = {}
         self._compile_seconds = 0.0
@@ -148,7 +164,29 @@ class Builder:
         seconds, self._compile_seconds = self._compile_seconds, 0.0
         test = self.evaluation_env(group, "test_env") if group.config.evaluate.test_env else None
         outline, evaluated = self.outline(group), self.evaluation_env(group)
-        return MemberBatch(group, program, outline, choice, estimate, evaluated, test, seconds)
+        others = self.guidance(group), self.baselines(group)
+        for policy in filter(None, (others[0].teacher, *others[1].values())):
+            policy.numbers(group.members)  # this refuses a member that the other run lacks
+        return MemberBatch(
+            group, program, outline, choice, estimate, evaluated, test, seconds, *others
+        )
+
+    def guidance(self, group: CompileGroup) -> Guidance:
+        """Return a group's teacher and demonstrations."""
+        structure = dataclasses.replace(group.structure, spills=False)
+        if structure not in self._guidance:
+            self._guidance[structure] = Guidance.of(group)
+        return self._guidance[structure]
+
+    def baselines(self, group: CompileGroup) -> dict[str, Loaded]:
+        """Return the policies of `evaluate.baselines`, by name."""
+        if group.structure not in self._baselines:
+            env, first = self.envs.for_evaluation(group.config), group.members[0]
+            self._baselines[group.structure] = {
+                name: controllers.load(policy, f"evaluate.baselines.{name}", env, first)
+                for name, policy in group.config.evaluate.baselines.items()
+            }
+        return self._baselines[group.structure]
 
     def evaluator(self, group: CompileGroup) -> Program:
         """Return a program that will not train, and so need not have room for that."""
@@ -166,7 +204,10 @@ class Builder:
         return dataclasses.replace(group, structure=structure)
 
     def _estimate(self, group: CompileGroup, population: Population) -> MemoryEstimate:
-        return MemoryEstimate.of(group, self.outline(group).footprint, population, self._capacity)
+        estimate = MemoryEstimate.of(
+            group, self.outline(group).footprint, population, self._capacity
+        )
+        return estimate._replace(shared=self.guidance(group).shared_bytes)
 
     def _weighed(self, group: CompileGroup, rough: MemoryEstimate) -> MemoryEstimate:
         """Put in the compiler's own figure for the temporaries, if they matter and might fit."""
@@ -176,7 +217,7 @@ class Builder:
             return rough
         program, began = self._program(group, rough.population)[0], time.perf_counter()
         hparams = rough.population.place(
-            dataclasses.replace(group, members=group.members[:1]).hparams()
+            self.guidance(group).hparams(dataclasses.replace(group, members=group.members[:1]))
         )
         with self.waiting("compiling, to measure its memory"):
             temporaries = program.shelf.value("bytes", lambda: program.temporary_bytes(hparams))
@@ -189,6 +230,7 @@ class Builder:
             return self._programs[group.structure, population]
         members, device = population.each if population.together else 1, jax.local_devices()[0]
         before, began = self.paths.get(group.members[0].number), time.perf_counter()
+        guidance = self.guidance(group)
         devices = list(population.mesh.devices.flat)
         placement = [x.id for x in devices], population.mesh.devices.shape, population.each, members
 
@@ -198,19 +240,20 @@ class Builder:
                 if not fused:
                     return self.xla_setup(group)
                 stages = acceleration.stages(group, device, members, fused)
-                return make_setup(group, device.platform, stages)
+                return make_setup(group, device.platform, stages, guidance)
 
-            # Replay on the host and emulated kernels are calls into this very process.
-            lasting = not (group.structure.spills or (fused and device.platform == "cpu"))
+            # Replay on the host, emulated kernels and a plain teacher are calls into this process.
+            emulated = fused and device.platform == "cpu"
+            lasting = not (group.structure.spills or emulated or guidance.calls_python)
             key = placement, fused, fused and acceleration.fingerprint()
             shelf = self._shelf_of(group).within(*key, lasting=lasting, devices=devices)
             if isinstance(group.env, HostEnv):
-                return PythonProgram(build, population, shelf, group.env)
-            return JaxProgram(build, population, shelf)
+                return PythonProgram(build, population, shelf, guidance.demonstrations, group.env)
+            return JaxProgram(build, population, shelf, guidance.demonstrations)
 
         def compile_ahead(fused: tuple[str, ...]) -> None:
             first = dataclasses.replace(group, members=group.members[:1])
-            program_with(fused).compile(population.place(first.hparams()), None, fresh=True)
+            program_with(fused).compile(population.place(guidance.hparams(first)), None, fresh=True)
 
         with self.waiting("choosing and checking the kernels"):
             shelf, meanwhile = self._shelf_of(group), compile_ahead if self.runs_chunks else None
@@ -225,7 +268,9 @@ class Builder:
     def xla_setup(self, group: CompileGroup) -> TrainingSetup:
         """Return a group's setup without kernels."""
         if group.structure not in self._setups:
-            self._setups[group.structure] = make_setup(group, jax.devices()[0].platform)
+            self._setups[group.structure] = make_setup(
+                group, jax.devices()[0].platform, None, self.guidance(group)
+            )
         return self._setups[group.structure]
 
     def outline(self, group: CompileGroup) -> Outline:
@@ -238,6 +283,7 @@ class Builder:
                 )
             if not group.env.spec.lenient:
                 check_required(group.config, outline.needs)
+            _check_metric(group.config, outline)
             self._outlines[group.structure] = outline
         return self._outlines[group.structure]
 
@@ -252,9 +298,11 @@ class Builder:
             if name in changed or name not in group.env.traced_params
         }
         longest = {name: max(values_of(params[name])) for name in env.traced_params}
-        if env.time_limit(longest) is not None:
-            return EvaluationEnv(env, fixed, capped=False)
-        return EvaluationEnv(env.capped(EVALUATION_LIMIT), fixed, capped=True)
+        capped, keys = (
+            env.time_limit(longest) is None,
+            tuple(dict.fromkeys(config._env_for(key).log_info)),
+        )
+        return EvaluationEnv(env.capped(EVALUATION_LIMIT) if capped else env, fixed, capped, keys)
 
     def batch_size(self, group: CompileGroup, count: int) -> int:
         """How many of `count` such members to train at once."""
@@ -283,6 +331,19 @@ class Builder:
                 "runtime.members_per_batch.",
             )
         return most
+
+
+def _check_metric(config: Config, outline: Outline) -> None:
+    if config.curriculum and (metric := config.curriculum.metric) not in (
+        known := outline.names.metrics
+    ):
+        fix = suggestion(metric, known) or f" Choose one of {', '.join(known)}."
+        if metric.startswith("info_"):
+            fix = (
+                " Name its key in "
+                f"env.log_info.{suggestion(metric, [x for x in known if x.startswith('info_')])}"
+            )
+        raise ConfigError.at("curriculum.metric", f"training logs no mean {metric}.{fix}")
 
 
 def _check_selection(group: CompileGroup) -> None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from jaxrl.config.agents import ACTOR_FROZEN
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
@@ -18,16 +21,30 @@ from jaxrl.plan.batches import MemberBatch, idle_keys_of
 from jaxrl.plan.groups import configs_of, settings_of, time_limit
 from jaxrl.plan.interface import images, interface_warnings
 from jaxrl.plan.totals import totals
+from jaxrl.plan.warm_start import WarmStart
 from jaxrl.plan.warnings import warnings_for
 
 Entry = Mapping[str, Any]  # one member's part of `summary.json`
 Counting = Callable[[Config, bool], PlannedCounts]
 
 
-def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> dict[str, Any]:
-    """Describe a run. `saved` holds the summary of each member that resumes from a checkpoint."""
+def make_plan(
+    batches: Sequence[MemberBatch],
+    saved: Iterable[Entry] = (),
+    starts: Sequence[WarmStart | None] = (),
+) -> dict[str, Any]:
+    """Describe a run.
+
+    Args:
+        batches: All of its members.
+        saved: The summary of each member that resumes from a checkpoint.
+        starts: What each batch takes from `init_from`.
+    """
     counts = _counts(batches, {entry["member"]: entry for entry in saved})
-    groups = [_describe(batch, counts) for batch in batches]
+    groups = [
+        _describe(batch, counts) | {"init_from": start and start.layers}
+        for batch, start in itertools.zip_longest(batches, starts)
+    ]
     warnings = [
         text
         for batch in batches
@@ -36,6 +53,7 @@ def make_plan(batches: Sequence[MemberBatch], saved: Iterable[Entry] = ()) -> di
     ]
     warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
     warnings += [text for batch in batches for text in batch.outline.warnings]
+    warnings += [text for start in starts if start for text in start.warnings]
     distributed = batches[0].group.config.runtime.distributed
     unused = cluster.own_gpus().note if distributed and distributed.detect else None
     warnings = [*filter(None, [unused]), *idle_keys_of(batches), *warnings]
@@ -87,6 +105,11 @@ def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
             _point(each, swept[id(each)], batch, counts) for each in configs_of(group.members)
         ],
         "pbt": to_data(config.pbt),
+        "teacher": to_data(config.teacher),
+        "demonstrations": _demonstrations(batch),
+        "curriculum": to_data(config.curriculum),
+        "critic_warmup_env_steps": config.agent.critic_warmup_env_steps,
+        "baselines": list(batch.baselines),
         "updates": outline.updates,
         "untrained": outline.untrained,
         "layers": outline.layout.layers,
@@ -96,6 +119,11 @@ def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
         "member_bytes": batch.estimate.member_bytes,
         "kernels": batch.kernels.to_json(),
     }
+
+
+def _demonstrations(batch: MemberBatch) -> dict[str, Any] | None:
+    data = batch.guidance.demonstrations
+    return data and to_data(batch.group.config.demonstrations) | {"steps": len(data.age)}
 
 
 def _point(
@@ -110,7 +138,9 @@ def _point(
         "schedules": {
             k: str(v)
             for k, v in settings
-            if isinstance(v, Schedule) and f"agent.{k}" not in searched
+            if isinstance(v, Schedule)
+            and f"agent.{k}" not in searched
+            and k not in (LEVEL, ACTOR_FROZEN)
         },
         "totals": counts(config, batch.group.env.skips_steps)._asdict(),
     }

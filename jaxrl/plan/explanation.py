@@ -7,6 +7,7 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from jaxrl.config.sections import TuneConfig
 from jaxrl.config.values import counted, in_words, label
@@ -75,6 +76,7 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
     yield from PLANNERS[group["regime"]].explain(step, points)
     if group["untrained"]:
         yield f"No update trains {in_words(group['untrained'])}; those weights stay as they start."
+    yield from _guidance(group)
     texts = [_totals(point) for point in points]
     if len(set(texts)) == 1:
         yield f"Each member {texts[0]}"
@@ -83,6 +85,43 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
         yield f"With {label(point['swept'])}, each member {text}"
     if len(points) > most:
         yield f"... and {len(points) - most} more settings; `jaxrl explain --json` lists them."
+
+
+def _guidance(group: Plan) -> Iterator[str]:
+    def amount(value: Any) -> str:
+        return "as scheduled" if isinstance(value, dict) else f"{value:g}"
+
+    if layers := group["init_from"]:
+        kinds = ", ".join(f"{len(names)} {kind}" for kind, names in layers.items() if names)
+        yield f"Its layers after init_from: {kinds}."
+    if steps := group["critic_warmup_env_steps"]:
+        yield f"The actor is frozen until {counted(steps, 'env step')}."
+    if shown := group["demonstrations"]:
+        uses = {
+            "pretrain_gradient_steps": lambda x: f"cloned first ({counted(x, 'gradient step')})",
+            "weight": lambda x: f"cloned while it trains (weight {amount(x)})",
+            "replay_share": lambda x: f"a share of each batch ({amount(x)})",
+        }
+        words = [say(shown[key]) for key, say in uses.items() if shown[key]] or ["not used"]
+        yield f"{counted(shown['steps'], 'step')} of demonstrations are {in_words(words)}."
+    if teacher := group["teacher"]:
+        who = teacher["policy"]["run"] if isinstance(teacher["policy"], dict) else teacher["policy"]
+        acts = (
+            f", which takes a share of the steps ({amount(teacher['acts'])})"
+            if teacher["acts"]
+            else ""
+        )
+        yield (
+            f"It imitates {who} (weight {amount(teacher['weight'])}; its own loss "
+            f"{amount(teacher['own_weight'])}){acts}."
+        )
+    if rule := group["curriculum"]:
+        side = "above" if rule["below"] is None else "below"
+        yield (
+            f"Every {counted(rule['every_iterations'], 'iteration')} a member's level rises if its "
+            f"{rule['metric']} was {side} "
+            f"{amount(rule[side]).replace('as scheduled', 'its schedule')}."
+        )
 
 
 def _totals(point: Plan) -> str:
@@ -116,15 +155,19 @@ def _details(group: Plan) -> Iterator[str]:
             f"Every {counted(pbt['every_iterations'], 'iteration')} the weakest "
             f"{pbt['fraction']:.0%} copy the strongest; pbt.space sets {', '.join(pbt['space'])}."
         )
+    if group["baselines"]:
+        yield f"The final evaluation's episodes are also played by {in_words(group['baselines'])}."
     yield from map(_update, group["updates"])
     yield f"Network, {group['parameters']:,} parameters, {group['activation']}:"
     layers: dict[str, list[list[int]]] = {}
     for name, shape in group["layers"].items():
         layers.setdefault(name.rpartition("/")[0] or name, []).append(shape)
+    origins = {name: kind for kind, names in (group["init_from"] or {}).items() for name in names}
     for name in sorted(layers, key=_depth):
         matrix = max(layers[name], key=len)
         shape = " x ".join(map(str, matrix))
-        yield f"  {name:<28}{shape:<18}{sum(map(math.prod, layers[name])):>10,}"
+        size = sum(map(math.prod, layers[name]))
+        yield f"  {name:<28}{shape:<18}{size:>10,}  {origins.get(name, '')}".rstrip()
     sizes = ", ".join(
         f"{name.replace('_', ' ')} {size_text(size)}"
         for name, size in group["member_bytes"].items()

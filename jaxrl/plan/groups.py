@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.config.identity import key_of, without
-from jaxrl.config.schema import EVALUATION_ENVS, Config
+from jaxrl.config.schema import EVALUATION_ENVS, GUIDANCE, Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, values_of
 from jaxrl.core import counters, schedules
@@ -20,6 +21,7 @@ from jaxrl.engine.state import HParams, StopConditions
 from jaxrl.envs.protocol import ENV_PARAM, Env, HostEnv
 from jaxrl.errors import ConfigError
 from jaxrl.kept.trust import is_built_in
+from jaxrl.learn.actor import counts_apart
 from jaxrl.learn.registry import planner_for
 from jaxrl.plan.env_cache import ONTO_BOUNDS, EnvCache, first_bounds
 
@@ -65,7 +67,7 @@ class CompileGroup:
         config, env, structure = self.config, self.env, vars(self.structure) | {"static": None}
         if config.agent.regime != "replay":  # which sizes its frames by the time limit
             structure["time_limit"] = None
-        own = [without(config.agent, config.settings), without(config, _NOT_COMPILED)]
+        own = [_static(config, _NOT_COMPILED), counts_apart(config, env.spec)]
         seeds = config.num_seeds if config.pbt else None
         stepping = env.metrics, env.shaped, env.skips_steps
         return key_of([env.key, stepping, self.setting_names, structure, seeds, *own])
@@ -73,8 +75,9 @@ class CompileGroup:
     @property
     def is_built_in(self) -> bool:
         """Whether no code of the user's is traced for this group."""
+        guided = self.config.teacher or self.config.demonstrations  # whose shapes are in no key
         own = dict(without(self.config, _NOT_COMPILED)) | {"agent": self.config.agent}
-        return self.env.is_built_in and is_built_in(own)
+        return self.env.is_built_in and is_built_in(own) and not guided
 
     def hparams(self) -> HParams:
         """Return the numbers in which the members differ, as NumPy arrays `[P, ...]`."""
@@ -94,6 +97,22 @@ class CompileGroup:
             counters.from_int(stop.episodes or MAX_COUNT),
             np.float32(math.inf if stop.mean_return is None else stop.mean_return),
         )
+
+
+def _static(config: Config, ignored: tuple[str, ...]) -> list[Any]:
+    """List a config's keys but for the `ignored` sections, and for numbers that are arguments."""
+    sections = [each for name in ("agent", *GUIDANCE) if (each := getattr(config, name))]
+    own = [without(each, [*each.settings, "critic_warmup_env_steps"]) for each in sections]
+    return [*own, [*config.settings], without(config, (*ignored, *GUIDANCE))]
+
+
+def unguided(group: CompileGroup) -> CompileGroup:
+    """Return the group as it would be without a teacher and demonstrations."""
+    changes = {"teacher": None, "demonstrations": None}
+    plain = {id(config): config.model_copy(update=changes) for config in configs_of(group.members)}
+    return dataclasses.replace(
+        group, members=[m._replace(config=plain[id(m.config)]) for m in group.members]
+    )
 
 
 def configs_of(members: Iterable[Member]) -> list[Config]:
@@ -123,9 +142,8 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
         _check_vector(config, env)
         if env.seed_fault and several_seeds:
             raise env.seed_fault
-        agent = without(config.agent, config.settings)
         evaluated = [id(envs.for_evaluation(config, key)) for key in EVALUATION_ENVS]
-        static[id(config)] = key_of([id(env), evaluated, agent, without(config, _NOT_STRUCTURE)])
+        static[id(config)] = key_of([id(env), evaluated, _static(config, _NOT_STRUCTURE)])
         env_of[static[id(config)]] = env
     grouped: dict[str, list[Member]] = {key: [] for key in env_of}
     for member in members:

@@ -108,6 +108,7 @@ class MemoryEstimate(NamedTuple):
     writing: int  # the buffers with which a checkpoint is written
     evaluation: int  # the temporaries of one member's evaluation
     capacity: Capacity
+    shared: int = 0  # the demonstrations, of which each device has a copy
 
     @classmethod
     def of(
@@ -141,8 +142,10 @@ class MemoryEstimate(NamedTuple):
     def device(self) -> int:
         """The bytes of the arrays on one device."""
         member = self.member
-        return self.population.each * member.kept + self.at_once * max(
-            member.working, self.evaluation
+        return (
+            self.shared
+            + self.population.each * member.kept
+            + self.at_once * max(member.working, self.evaluation)
         )
 
     @property
@@ -183,6 +186,7 @@ class MemoryEstimate(NamedTuple):
                 ["collect.num_envs", batch, "network.hidden"],
             ),
             (self.workers * _WORKER // count, "its workers", ["env.workers"]),
+            (self.shared // count, "the demonstrations", ["demonstrations.source"]),
         )
         need, limit, owner = (
             (self.host, capacity.host, capacity.limited_by)

@@ -8,40 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import masked
 from jaxrl.config.sweeps import to_data
-from jaxrl.core.types import Weights
 from jaxrl.engine.setup import TrainingSetup
 from jaxrl.engine.status import Names
-from jaxrl.learn.actor import Actor
+from jaxrl.learn.actor import Actor, WeightLayout
 from jaxrl.learn.losses import function_name
 from jaxrl.learn.registry import planner_for
 from jaxrl.learn.updates import BoundUpdate
 from jaxrl.plan.idle_keys import Need, needs_of
 from jaxrl.plan.memory import Footprint, footprint
-
-
-class WeightLayout(NamedTuple):
-    """The shapes that a policy's weights must have."""
-
-    weights: Weights
-    layers: dict[str, list[int]]
-
-    @classmethod
-    def of(cls, actor: Actor) -> WeightLayout:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), actor.weight_shapes)
-        return cls(shapes, parameter_shapes(actor.shapes))
-
-
-def parameter_shapes(params: Any) -> dict[str, list[int]]:
-    """Return the shape of each parameter by its path, in the order of the flat vector."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): list(x.shape)
-        for path, x in jax.tree.leaves_with_path(params)
-    }
 
 
 class Outline(NamedTuple):

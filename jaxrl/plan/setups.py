@@ -5,25 +5,41 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jaxrl.config.schema import Config
 from jaxrl.core.reductions import Shards
 from jaxrl.engine.collector import Collector
 from jaxrl.engine.jax_collector import JaxCollector
 from jaxrl.engine.python.collector import PythonCollector
 from jaxrl.engine.setup import TrainingSetup
+from jaxrl.engine.teaching import Taught
 from jaxrl.envs.protocol import JaxEnv
+from jaxrl.learn.actor import Actor
+from jaxrl.learn.imitation import ACTS, PRETRAIN_STEPS, Pretraining
 from jaxrl.learn.planner import Backend
 from jaxrl.learn.registry import planner_for
 from jaxrl.learn.stages import Stages
+from jaxrl.learn.transfer import observed
 from jaxrl.plan.groups import CompileGroup
+from jaxrl.plan.guidance import Guidance
 
 
-def make_setup(group: CompileGroup, platform: str, stages: Stages | None = None) -> TrainingSetup:
+def make_setup(
+    group: CompileGroup,
+    platform: str,
+    stages: Stages | None = None,
+    guidance: Guidance | None = None,
+) -> TrainingSetup:
     """Build the collector and the regime. `stages` holds any kernels that replace parts of them."""
     from jaxrl.learn.build import make_actor, make_regime  # these import Flax and optax
 
     config, structure, env = group.config, group.structure, group.env
+    guidance = guidance or Guidance()
     planner, on_accelerator = planner_for(config), platform != "cpu"
-    samples = math.inf if stages else planner.samples_per_inlined_step()
+    samples = (
+        math.inf
+        if stages or guidance.teacher or guidance.demonstrations
+        else planner.samples_per_inlined_step()
+    )
     stages = stages or Stages()
     actor, shards = make_actor(config, env.spec, stages.core), Shards(config.runtime.env_shards)
     backend = Backend(
@@ -43,6 +59,16 @@ def make_setup(group: CompileGroup, platform: str, stages: Stages | None = None)
         "info_keys": tuple(dict.fromkeys((*config.env.log_info, *env.metrics))),
         "shards": shards,
     }
+    if guidance.teacher:
+        shared["taught"] = Taught(env, actor, guidance.teacher.controller, ACTS in config.settings)
+    pretraining = None
+    if PRETRAIN_STEPS in config.settings:  # its minibatches have other shapes than a kernel's check
+        pretraining = _pretraining(
+            config, make_actor(config, env.spec) if stages.core else actor, guidance
+        )
+    length = planner.block_length(platform) if isinstance(env, JaxEnv) else 1
+    while config.curriculum and config.curriculum.every_iterations % length:
+        length -= 1  # a block ends at each check
     collector: Collector = PythonCollector(**shared)
     if isinstance(env, JaxEnv):
         collector = JaxCollector(**shared, unroll=4 if on_accelerator else 1, kernel=stages.rollout)
@@ -51,10 +77,26 @@ def make_setup(group: CompileGroup, platform: str, stages: Stages | None = None)
         make_regime(config, actor, backend),
         stages,
         group.setting_names,
-        block_length=planner.block_length(platform) if isinstance(env, JaxEnv) else 1,
+        block_length=length,
         on_accelerator=on_accelerator,
         watch_return=structure.watch_return,
         pbt=config.pbt,
         num_seeds=config.num_seeds,
         gradient_work=samples * actor.weight_shapes.flat.size,
+        curriculum=config.curriculum,
+        pretraining=pretraining,
+    )
+
+
+def _pretraining(config: Config, actor: Actor, guidance: Guidance) -> Pretraining:
+    assert config.demonstrations is not None
+    length = 1 if config.network.core == "none" else config.agent.sequence_length
+    windows = max(1, config.demonstrations.pretrain_batch_size // length)
+    lacking = [
+        str(i)
+        for i, name in enumerate(observed(actor.spec))
+        if f"obs.{name}" in guidance.unrecorded
+    ]
+    return Pretraining(
+        actor, (length, windows), tuple({*lacking} & {*actor.weight_shapes.observations})
     )

@@ -47,8 +47,10 @@ def prepare(
         if trusted and opens_device and not pure and jax.process_count() == 1
         else None
     )
-    # The files of callbacks are imported before anything is traced, and could change a library.
-    named = [callback for callback in config.callbacks if isinstance(callback, str)]
+    # These files are imported before anything is traced, and could change a library.
+    named = [
+        x for x in (*config.callbacks, *config.evaluate.baselines.values()) if isinstance(x, str)
+    ]
     shelf = Shelf(Store(entries) if entries else None, tuple(named))
     token = _trusted.set(trusted)
     try:

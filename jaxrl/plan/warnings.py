@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.schema import Config
 from jaxrl.config.values import Schedule
 from jaxrl.learn.planner import PlannedCounts
@@ -15,8 +16,14 @@ def warnings_for(config: Config, counts: PlannedCounts | None = None) -> Iterato
     """Yield a config's warnings. `counts` are those that a resumed run will end with."""
     counts, agent = counts or totals(config), config.agent
     yield from planner_for(config).warnings(counts)
+    values = [*config.settings.values(), *config.env.params.values()]
+    if sum(getattr(value, "unit", None) == LEVEL for value in values) == 1:  # the level itself
+        yield (
+            "No setting follows the curriculum's level. Give one a schedule in it, like env.params."
+            "wind: {unit: level, linear: {0: 0.1, 8: 0.9}}."
+        )
     epsilon = config.settings.get("epsilon")
-    if isinstance(epsilon, Schedule) and epsilon.unit != "fraction":
+    if isinstance(epsilon, Schedule) and epsilon.unit in ("iterations", "env_steps"):
         end, run = epsilon.knots[-1][0], getattr(counts, epsilon.unit)
         if run is not None and end > run:
             yield (
@@ -25,7 +32,7 @@ def warnings_for(config: Config, counts: PlannedCounts | None = None) -> Iterato
                 "sooner."
             )
     rate = agent.learning_rate
-    if isinstance(rate, Schedule) and rate.knots[-1][1] == 0:
+    if isinstance(rate, Schedule) and rate.knots[-1][1] == 0 and rate.unit != LEVEL:
         unit, scale = config.fraction_budget() if rate.unit == "fraction" else (rate.unit, 1)
         end, run = round(rate.knots[-1][0] * scale), getattr(counts, unit)
         if run is not None and end < run:

@@ -13,11 +13,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrl.config.loading import Overrides
-from jaxrl.config.validation import located
 from jaxrl.envs.drawing import Recording, record_episode
-from jaxrl.envs.protocol import env_params
-from jaxrl.plan.env_cache import EnvCache, check_spaces
-from jaxrl.plan.groups import make_groups
 from jaxrl.results import scoring
 from jaxrl.results.run import Run
 
@@ -55,12 +51,9 @@ def animate(
         seed: The episode's seed.
         steps: The most steps to draw.
     """
-    saved, policy, carry = run._policies.get(member, best), run.policy(member, best=best), None
-    (changed,) = scoring.changed_members(run._policies, [member], overrides)
-    with located(changed.config):
-        (group,) = make_groups([changed], EnvCache([saved.spec], saved.rescaled))
-        check_spaces(group.env.spec, saved.spec)
-    greedy = group.config.evaluate.greedy if greedy is None else greedy
+    policy, carry = run.policy(member, best=best), None
+    config, env, params = scoring.played_on(run._policies, member, best, overrides)
+    greedy = config.evaluate.greedy if greedy is None else greedy
     keys = (jax.random.fold_in(jax.random.key(seed + 2**30), i) for i in itertools.count())
 
     def act(obs: Any) -> Any:
@@ -68,8 +61,7 @@ def animate(
         action, carry = policy(obs, carry, None if greedy else next(keys))
         return action
 
-    params = env_params(scoring.settings_for(run._policies, group, 0, saved))
-    recording = record_episode(group.env, params, act, seed, steps, poses=suffix == ".html")
+    recording = record_episode(env, params, act, seed, steps, poses=suffix == ".html")
     data = {".gif": _gif, ".mp4": _mp4, ".html": _page}[suffix](recording)
     return Animation(data, len(recording.frames), recording.episode_return)
 

@@ -53,6 +53,7 @@ class Policy:
             return None
         seen = jax.eval_shape(actor.features, self._weights, actor.spec.zeros())
         parts, tree = jax.tree.flatten(seen)
+        moments = {name: x._replace(samples=x.samples.max()) for name, x in moments.items()}
         return jax.tree.unflatten(tree, [moments.get(str(i)) for i in range(len(parts))])
 
     def __call__(

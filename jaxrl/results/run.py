@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
 from jaxrl.display import Display
-from jaxrl.plan.outline import WeightLayout
+from jaxrl.learn.actor import WeightLayout
 from jaxrl.results.policy import Policy
-from jaxrl.results.saved import Policies
-from jaxrl.results.stored import open_policies
 from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.saved import Policies
+from jaxrl.storage.stored import open_policies
 from jaxrl.storage.table import read_metrics
 
 if TYPE_CHECKING:

@@ -5,59 +5,71 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import stdtrit
 
-from jaxrl.config.layers import ConfigLayer, flatten, merge
+from jaxrl.config.layers import ConfigLayer, flatten, has, merge
 from jaxrl.config.loading import Overrides, override_layer
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, layer_of, point_at
-from jaxrl.engine.evaluation import Contestants
-from jaxrl.envs.protocol import ENV_PARAM
+from jaxrl.config.validation import located
+from jaxrl.display import Display
+from jaxrl.engine.evaluation import Contestants, Evaluation
+from jaxrl.envs.protocol import ENV_PARAM, Env, env_params
 from jaxrl.errors import ConfigError
-from jaxrl.plan import runtime
+from jaxrl.plan import controllers, runtime
 from jaxrl.plan.batches import Builder
-from jaxrl.plan.env_cache import check_spaces
+from jaxrl.plan.env_cache import EnvCache, check_spaces
 from jaxrl.plan.groups import CompileGroup, make_groups
 from jaxrl.plan.start import prepare
-from jaxrl.results.saved import Policies, SavedPolicy
+from jaxrl.results import comparison
+from jaxrl.results.report.statistics import t_interval
+from jaxrl.storage.saved import Policies, SavedPolicy
 
 # Only the env and the network matter here, and the run may have had more devices or memory.
 _NEUTRAL = {
     "runtime": {"kernels": "off", "env_shards": 1, "devices": None, "distributed": None},
     "pbt": None,
+    "teacher": None,
+    "demonstrations": None,
 }
 
 
-def changed_members(policies: Policies, numbers: list[int], overrides: Overrides) -> list[Member]:
-    """Return the members `numbers` on their evaluation env, with `overrides` laid over that."""
+def changed_members(
+    policies: Policies, numbers: list[int], overrides: Overrides, for_evaluation: bool = True
+) -> list[Member]:
+    """Return the members `numbers` on their evaluation or training env, under `overrides`."""
     change = override_layer(overrides)
     for key in flatten(change.data):
-        if not f"{key}.".startswith(("env.", "evaluate.env.", "evaluate.greedy.")):
+        if not f"{key}.".startswith(
+            ("env.", "evaluate.env.", "evaluate.greedy.", "evaluate.baselines.")
+        ):
             raise ConfigError(
-                f"{change.places[()]}: {key}: only env keys can change here, like "
+                f"{change.places[()]}: {key}: only env keys and baselines can change here, like "
                 "env.params.gravity=5."
             )
     configs: dict[int, Config] = {}
     for member in (policies.members[number] for number in numbers):
         if id(member.config) not in configs:
-            configs[id(member.config)] = _changed(member.config, change)
+            configs[id(member.config)] = _changed(member.config, change, for_evaluation)
     return [
         policies.members[n]._replace(config=configs[id(policies.members[n].config)])
         for n in numbers
     ]
 
 
-def _changed(config: Config, change: ConfigLayer) -> Config:
+def _changed(config: Config, change: ConfigLayer, for_evaluation: bool) -> Config:
     """Return a config whose `env` is the one to evaluate on."""
     layer = layer_of(config)
     layer = layer._replace(places={**layer.places, **change.places})
-    evaluate = point_at(layer, {"evaluate": change.data.get("evaluate")}).config.evaluate
-    data = {**layer.data, "evaluate": {"greedy": evaluate.greedy}}
-    layer = layer._replace(data=merge(data, {"env": evaluate.env}))
+    changes = {"evaluate": change.data.get("evaluate"), "evaluate.episodes": 1, **_NEUTRAL}
+    evaluate = point_at(layer, changes).config.evaluate
+    own = {"greedy": evaluate.greedy, "baselines": evaluate.baselines}
+    layer = layer._replace(
+        data=merge(layer.data | {"evaluate": own}, {"env": evaluate.env if for_evaluation else {}})
+    )
     return point_at(layer, {"env": change.data.get("env"), **_NEUTRAL}).config
 
 
@@ -79,6 +91,29 @@ def settings_for(
     }
 
 
+def played_on(
+    policies: Policies, number: int, best: bool, overrides: Overrides, for_evaluation: bool = True
+) -> tuple[Config, Env, dict[str, Any]]:
+    """Return one member's config under `overrides`, with its env and that env's parameters."""
+    saved, (changed,) = (
+        policies.get(number, best),
+        changed_members(policies, [number], overrides, for_evaluation),
+    )
+    with located(changed.config):
+        (group,) = make_groups([changed], EnvCache([saved.spec], saved.rescaled))
+        check_spaces(group.env.spec, saved.spec)
+    return group.config, group.env, env_params(settings_for(policies, group, 0, saved))
+
+
+class Score(NamedTuple):
+    """One member's evaluation."""
+
+    entry: dict[str, Any]  # as `jaxrl eval --json` prints it
+    episodes: dict[
+        str | None, dict[str, np.ndarray]
+    ]  # columns, for the member (None) and each baseline
+
+
 def score(
     policies: Policies,
     overrides: Overrides,
@@ -88,7 +123,7 @@ def score(
     best: bool,
     member: int | None,
     seed: int,
-) -> list[dict[str, Any]]:
+) -> list[Score]:
     """Evaluate saved policies on new episodes.
 
     Args:
@@ -102,7 +137,8 @@ def score(
         seed: Chooses the episodes.
 
     Returns:
-        For each member, its mean return with the standard deviation and a 95% t interval.
+        For each member, its mean return with the standard deviation and a 95% t interval, the
+        figures of `env.log_info`, and the baselines on the same episodes.
     """
     numbers = (
         [n for group in policies.layout for n in group["members"]] if member is None else [member]
@@ -128,13 +164,47 @@ def score(
             who = program.population.place(
                 Contestants(weights, group.hparams().seed, stream, values)
             )
+            env, baselines = builder.evaluation_env(group), _baselines(builder, group, overrides)
             with contextlib.closing(program):
-                result = program.evaluate(builder.evaluation_env(group), who, episodes, is_greedy)
-            results += [
-                {**_entry(each, *(x[i] for x in result[:3])), "greedy": is_greedy}
-                for i, each in enumerate(group.members)
-            ]
-    return sorted(results, key=lambda entry: entry["member"])
+                result = program.evaluate(env, who, episodes, is_greedy)
+                others = {
+                    name: comparison.played_by(baseline, program, env, who, group, episodes)
+                    for name, baseline in baselines.items()
+                }
+            columns = {name: x.by_episode() for name, x in ((None, result), *others.items())}
+            for i, each in enumerate(group.members):
+                entry = _entry(each, result, i) | {"greedy": is_greedy}
+                if others:
+                    entry["baselines"] = {
+                        k: comparison.beside(result, x, i) for k, x in others.items()
+                    }
+                results.append(
+                    Score(
+                        entry,
+                        {
+                            name: {k: x[i] for k, x in table.items()}
+                            for name, table in columns.items()
+                        },
+                    )
+                )
+    return sorted(results, key=lambda each: each.entry["member"])
+
+
+def _baselines(
+    builder: Builder, group: CompileGroup, overrides: Overrides
+) -> dict[str, controllers.Loaded]:
+    """Load a group's baselines. One of the run's own that is gone is left out, with a warning."""
+    env, found = builder.envs.for_evaluation(group.config), {}
+    for name, policy in group.config.evaluate.baselines.items():
+        try:
+            found[name] = controllers.load(
+                policy, key := f"evaluate.baselines.{name}", env, group.members[0]
+            )
+        except ConfigError as error:
+            if has(override_layer(overrides).data, key):
+                raise
+            Display().warn(f"The baseline {name} is left out. {error}")
+    return found
 
 
 def _groups(
@@ -150,14 +220,16 @@ def _groups(
             yield from make_groups(some, builder.envs)
 
 
-def _entry(member: Member, mean: float, deviation: float, episodes: int) -> dict[str, Any]:
-    half = stdtrit(episodes - 1, 0.975) * deviation / np.sqrt(episodes) if episodes > 1 else None
+def _entry(member: Member, result: Evaluation, row: int) -> dict[str, Any]:
+    own = Evaluation(*jax.tree.map(lambda x: x[row, None], tuple(result)))
+    returns = own.returns[0]
     return {
         "member": member.number,
         "seed": member.seed,
         "settings": member.settings,
-        "episodes": int(episodes),
-        "mean_return": float(mean),
-        "std": float(deviation),
-        "interval": None if half is None else [float(mean - half), float(mean + half)],
+        "episodes": len(returns),
+        "mean_return": float(returns.mean()),
+        "std": float(returns.std(ddof=len(returns) > 1)),
+        "interval": t_interval(returns),
+        **{name: float(values[0]) for name, values in own.figures().items()},
     }

@@ -23,6 +23,7 @@ _FIXES = {
     Fault.OBSERVATION: "Check the env's observations",
     Fault.REWARD: "Check the env's rewards",
     Fault.LOSS: "Lower agent.learning_rate or agent.reward_scale, or set agent.max_grad_norm",
+    Fault.TEACHER: "Let teacher.policy give only finite actions that the space and its mask allow",
 }
 _OVERFLOW = (
     " This run's kernels multiply in float16, which overflows at 65,504. To rule that out, set "
@@ -114,8 +115,13 @@ def divergence_alerts(
         size = max(float(np.abs(np.float32(leaf[i])).max(initial=0)) for leaf in seen)
         advice = size_advice(size, normalized) if fault == Fault.LOSS else None
         in_float16 = any(path.language for path in batch.kernels.paths.values())
+        cause = (
+            "teacher's wrong action"
+            if fault == Fault.TEACHER
+            else f"non-finite {fault.name.lower()}"
+        )
         yield (
             f"Member {members[i].number} diverged in iteration {after.iteration[i] + 1:,}: a "
-            f"non-finite {fault.name.lower()}. It stops with its last good weights. "
+            f"{cause}. It stops with its last good weights. "
             f"{advice or f'{_FIXES[fault]}.'}{_OVERFLOW if in_float16 else ''}"
         )

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxrl.display import Display
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.plan.outline import WeightLayout
+from jaxrl.learn.actor import WeightLayout
 from jaxrl.results.policy import Policy
-from jaxrl.results.saved import Arrays, Policies
 from jaxrl.run.callbacks import Callback, Progress, offering
 from jaxrl.run.recorder import Recorder
 from jaxrl.run.signals import Interruption
+from jaxrl.storage.saved import Arrays, Policies
 from jaxrl.storage.table import Rows
 
 

@@ -20,24 +20,26 @@ from jaxrl.config.secrets import masked, variables_in
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters, trees
-from jaxrl.core.types import Weights
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv
-from jaxrl.engine.population import fetch
+from jaxrl.engine.population import STATE_SPECS, fetch
 from jaxrl.engine.program import Chunk, ChunkInterrupted
-from jaxrl.engine.state import State
+from jaxrl.engine.state import Start, State
 from jaxrl.engine.status import MemberStats, Status, StatusPoint
 from jaxrl.engine.stopping import REASONS
 from jaxrl.envs.protocol import ENV_PARAM, HostEnv
 from jaxrl.envs.python.variables import without_variables
 from jaxrl.errors import JaxrlError
+from jaxrl.learn.imitation import PRETRAIN_STEPS
 from jaxrl.learn.replay import tables
 from jaxrl.plan.batches import EVALUATION_LIMIT, MemberBatch
+from jaxrl.plan.controllers import Loaded
 from jaxrl.plan.groups import configs_of
-from jaxrl.results import saved
-from jaxrl.run import alerts, chunks, resuming, rows
+from jaxrl.results import comparison
+from jaxrl.run import alerts, chunks, resuming, rows, saving
 from jaxrl.run.context import RunContext
-from jaxrl.run.history import MemberHistory
+from jaxrl.run.history import Latest, MemberHistory
 from jaxrl.run.recorder import CLOCKS
+from jaxrl.storage import saved
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.table import Rows
 
@@ -50,6 +52,7 @@ def stop_rules(batch: MemberBatch) -> list[Any]:
     return [
         [to_data(config.stop), config.evaluate.episodes]
         + ([masked(to_data(config.evaluate.test_env))] if config.evaluate.test_env else [])
+        + ([to_data(config.evaluate.baselines)] if config.evaluate.baselines else [])
         for config in configs_of(batch.group.members)
     ]
 
@@ -71,7 +74,7 @@ class Driver:
         self.index, self.batch, self.context = index, batch, context
         self.program, self.config, members = batch.program, batch.group.config, batch.group.members
         self.numbers = np.array([member.number for member in members])
-        self.hparams = self.program.population.place(batch.group.hparams())
+        self.hparams = batch.hparams()
         self.history = MemberHistory.blank(len(members), batch.outline.layout.weights)
         self.record = dict(context.recorder.records[index])
         self.columns = rows.batch_columns(batch)
@@ -86,18 +89,21 @@ class Driver:
         self._largest: dict[str, float] = {}  # see `alerts.scale_alerts`
         # Evaluations from before a resume, which may have had other settings.
         self._inherited = self.history.evaluated.copy()
-        self._test_returns = np.full(len(members), np.nan)
+        self._closing: list[dict[str, Any]] = [{} for _ in members]  # more for each one's summary
 
-    def start(self, checkpoint: Checkpoint | None, weights: Weights | None) -> None:
+    def start(self, checkpoint: Checkpoint | None, weights: Start | State | None) -> None:
         """Restore the state from a checkpoint or make a new one, and compile the program.
 
-        A new state starts from `weights` if they are given.
+        A new state starts from `weights` if they are given, and a whole one is taken as it is.
         """
         began, evaluate = time.perf_counter(), self.config.evaluate
-        self.batch.compile(weights, fresh=checkpoint is None)
-        if checkpoint is None:
+        if isinstance(weights, State):
+            self.state = self.program.population.place(weights, STATE_SPECS)
+        elif checkpoint is None:
+            self.batch.compile(weights, fresh=True)
             self.state = self.program.init(self.hparams, weights)
         else:
+            self.batch.compile(None, fresh=False)
             warn = self.context.display.warn
             self.state, self.history = resuming.restored(checkpoint, self.batch, self.hparams, warn)
             self._inherited = self.history.evaluated.copy()
@@ -137,6 +143,16 @@ class Driver:
                 saved_at = self.record["train_seconds"]
             context.recorder.check()
 
+    def log_as_it_stands(self) -> None:
+        """Write one row for each member, of the last iteration that it has made."""
+        which, history = self.stats.iteration > 0, self.history
+        history.logged[which] = self.stats.iteration[which]
+        if which.any():
+            row = rows.log_rows(
+                self.numbers, self.columns, self.stats, history.seconds, history.latest(), which
+            )
+            self.context.recorder.log([row])
+
     def _chunk(self) -> int:
         """Train, evaluate and log one chunk, and return the iteration at which it ends."""
         config, running, before = self.config, self.running, self.stats
@@ -149,7 +165,7 @@ class Driver:
         ]
         # A chunk overwrites the state that it is given. If the env calls Python, which can fail
         # midway, the chunk gets a copy so that the original can still be saved.
-        fragile = self.batch.group.env.calls_python
+        fragile = self.batch.calls_python
         state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
         try:
             status = self._take(self.program.run_chunk(state, self.hparams, points), len(points))
@@ -215,7 +231,7 @@ class Driver:
                 logged.append((i, which))
         if not logged:
             return
-        evaluations = history.evaluated.copy(), history.eval_return.copy()
+        evaluations = history.latest()
         make = functools.partial(self._rows, status, seconds, evaluations)
         if not self.context.callbacks:
             self.context.recorder.log(itertools.starmap(make, logged))
@@ -228,7 +244,7 @@ class Driver:
         self,
         status: Status,
         seconds: np.ndarray,
-        evaluations: tuple[np.ndarray, np.ndarray],
+        evaluations: Latest,
         point: int,
         which: np.ndarray,
     ) -> Rows:
@@ -243,13 +259,20 @@ class Driver:
             self.numbers, self.columns, stats, seconds[:, point], evaluations, which
         )
 
-    def _play(self, env: EvaluationEnv, streams: np.ndarray | int) -> Evaluation:
-        """Play the policies on an env. `streams`, one number or `[P]`, picks the episodes."""
+    def _play(
+        self, env: EvaluationEnv, streams: np.ndarray | int, other: Loaded | None = None
+    ) -> Evaluation:
+        """Play the policies, or an `other`. `streams`, one number or `[P]`, picks the episodes."""
         evaluate, weights = self.config.evaluate, self.state.learner.weights
         placed = self.program.population.place(np.full(len(self.numbers), streams, np.uint32))
         who = Contestants(weights, self.hparams.seed, placed, self.upcoming)
-        result = self.program.evaluate(env, who, evaluate.episodes, evaluate.greedy)
-        if env.capped and result.longest.max() >= EVALUATION_LIMIT:
+        if other is None:
+            result = self.program.evaluate(env, who, evaluate.episodes, evaluate.greedy)
+        else:
+            result = comparison.played_by(
+                other, self.program, env, who, self.batch.group, evaluate.episodes
+            )
+        if env.capped and result.lengths.max() >= EVALUATION_LIMIT:
             self.context.display.warn(
                 f"Evaluation cut episodes at {EVALUATION_LIMIT:,} steps, as the env has no time "
                 "limit. Set env.max_episode_steps."
@@ -268,7 +291,8 @@ class Driver:
         One must have learnt, and be evaluated on the env that any schedule of `env.params` ends on.
         """
         learnt = counters.to_int(self.stats.counts["gradient_steps"]) > 0
-        contends, fixed = learnt | bool(self.config.init_from), self.batch.evaluation_env.settings
+        learnt |= bool(self.config.init_from) or PRETRAIN_STEPS in self.config.settings
+        contends, fixed = learnt, self.batch.evaluation_env.settings
         ends = [
             (i, ENV_PARAM + name, value.knots[-1][1])
             for i, member in enumerate(self.batch.group.members)
@@ -281,13 +305,29 @@ class Driver:
                 contends[i] &= np.isclose(now[name][i], end)
         return contends
 
-    def _test(self) -> None:
-        """Play the final policies on `evaluate.test_env`, if there is one."""
-        if self.batch.test_env is None:
+    def _compare_and_test(self) -> None:
+        """Play the baselines on the final evaluation's episodes, and all on `evaluate.test_env`."""
+        baselines, env, test = self.batch.baselines, self.batch.evaluation_env, self.batch.test_env
+        if baselines:
+            own = self._play(env, self.stats.iteration)
+            others = {
+                name: self._play(env, self.stats.iteration, x) for name, x in baselines.items()
+            }
+            for i, entry in enumerate(self._closing):
+                entry["baselines"] = {
+                    name: comparison.beside(own, x, i) for name, x in others.items()
+                }
+        if test is None:
             return
         self.program.close()
-        # No iteration has such a number, so no policy was chosen on these episodes.
-        self._test_returns = self._play(self.batch.test_env, 2**31).mean[: len(self.numbers)]
+        for name, other in (None, None), *baselines.items():
+            # No iteration has such a number, so no policy was chosen on these episodes.
+            for entry, mean in zip(
+                self._closing, self._play(test, 2**31, other).mean, strict=False
+            ):
+                (entry if name is None else entry["baselines"][name])["test_return"] = (
+                    comparison.number(mean)
+                )
 
     def _work(self) -> tuple[int, float]:
         """Return all members' env steps, and the share of its budget that the slowest has used."""
@@ -313,7 +353,7 @@ class Driver:
         due = (self.history.evaluated != self.stats.iteration) | (
             self.history.evaluated == self._inherited
         )
-        tests = self.batch.test_env is not None
+        tests = self.batch.test_env is not None or bool(self.batch.baselines)
         evaluates = bool((due.any() or tests) and self.config.evaluate.episodes and not signal)
         context.display.closing()
         self._save(self._record("interrupted", finished and not evaluates))
@@ -322,7 +362,7 @@ class Driver:
             began = time.perf_counter()
             self.program.close()  # some envs, such as a robot, can be open only once
             self._evaluate(due)
-            self._test()
+            self._compare_and_test()
             self.record["closing_seconds"] += time.perf_counter() - began
             record = self._record("interrupted", finished)
             context.recorder.amend(self.index, self.history.to_named(), record)
@@ -352,7 +392,7 @@ class Driver:
 
     def _host_arrays(self) -> dict[str, np.ndarray]:
         settings = fetch(self.upcoming, len(self.numbers))
-        return self.history.to_named() | saved.policy_arrays(self.batch, settings)
+        return self.history.to_named() | saving.policy_arrays(self.batch, settings)
 
     def _record(self, unfinished: str | None, finished: bool = False) -> dict[str, Any]:
         """Return the batch's summary, which is stored with a checkpoint.
@@ -365,9 +405,7 @@ class Driver:
         ]
         return {
             **{key: self.record[key] for key in CLOCKS},
-            "members": rows.entries(
-                self.batch, self.stats, self.history, reasons, self._test_returns
-            ),
+            "members": rows.entries(self.batch, self.stats, self.history, reasons, self._closing),
             "logged": list(zip(self.numbers.tolist(), self.history.logged.tolist(), strict=True)),
             "finished": stop_rules(self.batch) if finished else None,
         }

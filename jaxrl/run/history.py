@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,20 @@ import numpy as np
 from jaxrl.core import trees
 from jaxrl.core.types import Weights
 from jaxrl.engine.evaluation import Evaluation
+
+
+class Latest(NamedTuple):
+    """Each member's last evaluation, `[P]`."""
+
+    iteration: np.ndarray
+    columns: dict[str, np.ndarray]
+
+    def at(self, iteration: np.ndarray, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Return these columns, with NaN for the members that were not evaluated at `iteration`."""
+        return {
+            k: np.where(self.iteration == iteration, self.columns.get(k, np.nan), np.nan)
+            for k in names
+        }
 
 
 @dataclasses.dataclass
@@ -28,6 +42,9 @@ class MemberHistory:
     best_return: np.ndarray
     best_iteration: np.ndarray
     best: Weights
+    figures: dict[str, np.ndarray] = dataclasses.field(
+        default_factory=dict
+    )  # of the last evaluation
 
     @classmethod
     def blank(cls, members: int, like: Weights) -> MemberHistory:
@@ -58,10 +75,19 @@ class MemberHistory:
         wins = np.isnan(self.best_return) | (contends & (mean >= self.best_return))
         better = which & np.isfinite(mean) & (again | wins)
         self.evaluated[which], self.eval_return[which] = iterations[which], mean[which]
+        for name, values in result.figures().items():
+            self.figures[name] = np.where(
+                which, values[: len(which)], self.figures.get(name, np.nan)
+            )
         self.best_return[better] = np.where(contends, mean, np.nan)[better]
         self.best_iteration[better] = iterations[better]
         for best, new in zip(jax.tree.leaves(self.best), jax.tree.leaves(weights), strict=True):
             np.copyto(best.T, new.T, where=better)
+
+    def latest(self) -> Latest:
+        """Copy each member's last evaluation."""
+        columns = {"eval_return": self.eval_return, **self.figures}
+        return Latest(self.evaluated.copy(), {name: x.copy() for name, x in columns.items()})
 
     def to_named(self) -> dict[str, np.ndarray]:
         """Return the arrays by their names in a checkpoint. Orbax copies them before it writes."""
@@ -75,7 +101,13 @@ class MemberHistory:
         plain = {
             f.name: np.array(arrays[f"ledger.{f.name}"])
             for f in dataclasses.fields(cls)
-            if f.name != "best"
+            if f.name not in ("best", "figures")
         }
         best = trees.from_named("ledger.best", arrays, cls.blank(1, like).best, members)
-        return cls(**plain, best=best)
+        prefix = "ledger.figures."
+        names = {
+            k: k.removeprefix(prefix).replace("|", "/") for k in arrays if k.startswith(prefix)
+        }
+        return cls(
+            **plain, best=best, figures={name: np.array(arrays[k]) for k, name in names.items()}
+        )

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.plan.batches import MemberBatch
+from jaxrl.results.report.baselines import overall
 from jaxrl.run import rows
 from jaxrl.storage import arrays as stored_arrays
 from jaxrl.storage import files
@@ -139,6 +140,7 @@ class Recorder:
         ]
         return {
             "members": members,
+            **({"baselines": baselines} if (baselines := overall(members)) else {}),
             "versions": _versions(),
             "devices": max(batch.program.population.mesh.size for batch in self.batches),
             "device_kind": jax.devices()[0].device_kind,

@@ -18,7 +18,7 @@ from jaxrl.config import imports
 from jaxrl.config.kept import kept_code
 from jaxrl.config.layers import ConfigLayer, stack
 from jaxrl.config.loading import Overrides, Source, load_layer, override_layer
-from jaxrl.config.schema import Config, has_budget
+from jaxrl.config.schema import Config, has_budget, setting_key
 from jaxrl.config.sections import Budget
 from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import resolved_data, validate_with_sweep
@@ -28,20 +28,20 @@ from jaxrl.core.spaces import EnvSpec
 from jaxrl.engine.evaluation import Contestants
 from jaxrl.engine.population import STATE_SPECS
 from jaxrl.engine.state import HParams, State
-from jaxrl.envs.protocol import ENV_PARAM, JaxEnv
+from jaxrl.envs.protocol import JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.learn.replay import tables
 from jaxrl.plan.acceleration import Recorded
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import settings_of
 from jaxrl.plan.loading import before_own_agent
-from jaxrl.results.saved import unpack_envs
-from jaxrl.results.stored import MAY_CHANGE, forbidden_changes, last_used, stored_config
 from jaxrl.run.history import MemberHistory
 from jaxrl.storage import code, documents
 from jaxrl.storage.arrays import read_into, to_devices
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.saved import unpack_envs
+from jaxrl.storage.stored import MAY_CHANGE, forbidden_changes, last_used, stored_config
 
 _BUDGETS = tuple(Budget.model_fields)
 _LAYOUT = {
@@ -104,7 +104,7 @@ def outdated(folder: RunFolder, config: Config, code_edited: bool) -> list[str]:
     keys = [key.removeprefix("sweep.") for key in keys]
     if code_edited:
         return [ENVS, SCORES]
-    others = ("evaluate.every_iterations", "evaluate.test_env")
+    others = ("evaluate.every_iterations", "evaluate.test_env", "evaluate.baselines")
     return [SCORES] * any(k.startswith("evaluate.") and not k.startswith(others) for k in keys)
 
 
@@ -120,6 +120,18 @@ def check_layout(folder: RunFolder, saved: Sequence[Any], now: Sequence[Any]) ->
                 raise ConfigError(
                     f"{what} differ from those in {folder.layout}. Restore the code that the run "
                     "was started with, or start a new run."
+                )
+
+
+def check_sources(folder: RunFolder, saved: Sequence[Any], batches: Sequence[MemberBatch]) -> None:
+    """Refuse a teacher or a dataset that is not what the run has learnt from so far."""
+    for group, batch in zip(saved, batches, strict=False):
+        for key, digest in batch.guidance.digests(batch.group.members).items():
+            if group.get("digests", {}).get(key) != digest:
+                raise ConfigError.at(
+                    key,
+                    f"this has changed since {folder.path} was trained on it. Put back what it "
+                    "was, or add --accept-edits (in Python, accept_edits=True) to go on with it.",
                 )
 
 
@@ -177,7 +189,7 @@ def check_settings(batch: MemberBatch, checkpoint: Checkpoint) -> None:
         zip(group.members, checkpoint.manifest["members"], strict=True)
     ):
         pairs = {"seed": (entry["seed"], member.seed)} | {
-            name if name.startswith(ENV_PARAM) else f"agent.{name}": (saved[i, j], now[i, j, 0])
+            setting_key(name): (saved[i, j], now[i, j, 0])
             for j, (name, value) in enumerate(settings_of(member.config, group.env).items())
             if not isinstance(value, Schedule)
         }

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters
 from jaxrl.core.counters import Counts
+from jaxrl.engine.evaluation import figure_names
 from jaxrl.engine.state import Fault
 from jaxrl.engine.status import MemberStats
 from jaxrl.learn.registry import planner_for
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.groups import configs_of, settings_of
-from jaxrl.run.history import MemberHistory
+from jaxrl.results.comparison import number
+from jaxrl.run.history import Latest, MemberHistory
 from jaxrl.storage.table import Rows
 
 _FIRST = (
@@ -36,6 +38,12 @@ _ALWAYS_LOGGED = ("learning_rate", "epsilon", "epochs")
 def _count_names(config: Config) -> tuple[str, ...]:
     has_targets = planner_for(config).has_target_networks
     return tuple(name for name in Counts._fields if name != "target_updates" or has_targets)
+
+
+def _evaluated(batch: MemberBatch) -> list[str]:
+    """List the figures that an evaluation gives."""
+    keys = batch.evaluation_env.info_keys if batch.group.config.evaluate.episodes else ()
+    return ["eval_return", *figure_names(keys)]
 
 
 def batch_columns(batch: MemberBatch) -> list[str]:
@@ -58,6 +66,7 @@ def batch_columns(batch: MemberBatch) -> list[str]:
         "eval_return",
         *_count_names(config),
         *batch.outline.names.metrics,
+        *_evaluated(batch)[1:],
         *settings,
         *lineage,
     )
@@ -74,7 +83,7 @@ def log_rows(
     names: Sequence[str],
     stats: MemberStats,
     seconds: np.ndarray,
-    evaluations: tuple[np.ndarray, np.ndarray],
+    evaluations: Latest,
     which: np.ndarray,
 ) -> Rows:
     """Make the rows of one log point, as an array for each column.
@@ -84,17 +93,17 @@ def log_rows(
         names: The columns.
         stats: The members' statistics at this point.
         seconds: Their training times, `[P]`.
-        evaluations: The iteration and the return of their last evaluations, each `[P]`.
+        evaluations: Their last evaluations.
         which: A mask `[P]` of the members that get a row.
     """
     values = {
+        **evaluations.at(stats.iteration, [name for name in names if name.startswith("eval_")]),
         **stats.metrics,
         **stats.settings,
         **{name: counters.to_int(words) for name, words in stats.counts.items()},
         "member": numbers,
         "iteration": stats.iteration,
         "seconds": seconds,
-        "eval_return": np.where(evaluations[0] == stats.iteration, evaluations[1], np.nan),
         "parent": np.where(stats.parent < 0, np.nan, numbers[stats.parent]),
     }
     return {name: values[name][which] for name in names}
@@ -121,13 +130,15 @@ def entries(
     stats: MemberStats,
     history: MemberHistory,
     reasons: Sequence[str | None],
-    test_returns: np.ndarray,
+    closing: Sequence[dict[str, Any]],
 ) -> list[dict[str, Any]]:
-    """Return each member's entry in `summary.json`. `reasons` holds its `stopped_by`."""
+    """Return each member's entry in `summary.json`. `reasons` holds its `stopped_by`, and
+    `closing` its test return and its baselines.
+    """
     counts = {
         name: counters.to_int(stats.counts[name]) for name in _count_names(batch.group.config)
     }
-    result = []
+    result, evaluated = [], history.latest().at(stats.iteration, _evaluated(batch))
     best = np.where(np.isnan(history.best_return), history.eval_return, history.best_return)
     for i, member in enumerate(batch.group.members):
         iterations, config = int(stats.iteration[i]), member.config
@@ -136,17 +147,16 @@ def entries(
             "iterations": iterations,
             "seconds": float(history.seconds[i]),
             "stopped_by": reasons[i],
-            "train_return": _number(stats.recent_return[i]),
-            "eval_return": _number(history.eval_return[i])
-            if history.evaluated[i] == iterations
-            else None,
-            "best_eval_return": _number(best[i]),
+            "train_return": number(stats.recent_return[i]),
+            **{name: number(values[i]) for name, values in evaluated.items()},
+            "best_eval_return": number(best[i]),
             "best_iteration": int(history.best_iteration[i])
             if history.best_iteration[i] >= 0
             else None,
         }
-        if config.evaluate.test_env:
-            entry["test_return"] = _number(test_returns[i])
+        entry |= closing[i]
+        if config.curriculum:
+            entry[LEVEL] = int(stats.settings[LEVEL][i])
         if config.collect.episodes_per_env and config.stop.env_steps:
             entry["overshoot_env_steps"] = max(0, entry["env_steps"] - config.stop.env_steps)
         if stats.fault[i]:
@@ -156,12 +166,8 @@ def entries(
             }
         if config.pbt:
             entry["searched"] = {
-                key: _number(stats.settings[key.removeprefix("agent.")][i])
+                key: number(stats.settings[key.removeprefix("agent.")][i])
                 for key in config.pbt.space
             }
         result.append(entry)
     return result
-
-
-def _number(value: Any) -> float | None:
-    return float(value) if math.isfinite(value) else None

@@ -19,6 +19,7 @@ from jaxrl.config.sweeps import members
 from jaxrl.config.uses import Use, uses_of
 from jaxrl.config.values import in_words
 from jaxrl.display import Display
+from jaxrl.engine.state import Start, State
 from jaxrl.errors import JaxrlError, StorageError
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.description import make_plan
@@ -26,15 +27,14 @@ from jaxrl.plan.explanation import explain
 from jaxrl.plan.groups import configs_of
 from jaxrl.plan.loading import load_to_run
 from jaxrl.plan.start import prepare
-from jaxrl.results import saved
-from jaxrl.run import resuming
+from jaxrl.plan.warm_start import warm_start
+from jaxrl.run import resuming, saving
 from jaxrl.run.callbacks import Callback, callbacks_of, listed
 from jaxrl.run.context import RunContext
 from jaxrl.run.driver import Driver, stop_rules
 from jaxrl.run.recorder import Recorder, blank_record
 from jaxrl.run.signals import Interruption
-from jaxrl.run.warm_start import first_weights
-from jaxrl.storage import code, documents, files, table
+from jaxrl.storage import code, documents, files, saved, table
 from jaxrl.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl.storage.folder import RunFolder
 
@@ -102,6 +102,8 @@ def run(
         edited = code.edits(resumed.path, uses) if resumed else []
         if resumed and not accept_edits:
             code.refuse_edits(resumed.path, edited, _ACCEPT)
+        if resumed and layout and not accept_edits:
+            resuming.check_sources(resumed, layout, batches)
         void = resuming.outdated(resumed, config, bool(edited)) if resumed else []
         if resumed and primary:
             stack.enter_context(resumed.locked())
@@ -110,11 +112,14 @@ def run(
         checkpoints = [
             each and each.outdated(void) for each in _checkpoints(resumed, batches, layout, display)
         ]
-        weights = [
-            None if c else first_weights(b, display.warn)
+        warm = [
+            None if c else warm_start(b, display.warn)
             for b, c in zip(batches, checkpoints, strict=True)
         ]
-        plan = make_plan(batches, (e for c in checkpoints if c for e in c.manifest["members"]))
+        plan = make_plan(
+            batches, (e for c in checkpoints if c for e in c.manifest["members"]), warm
+        )
+        weights = [each and each.start for each in warm]
         display.say(explain({**plan, "warnings": []}, short=True))
         if edited:
             display.say(f"Going on with new envs and the edited {in_words([*map(str, edited)])}.")
@@ -136,13 +141,29 @@ def run(
             )
 
 
+def save(config: Config, state: State, folder: RunFolder) -> RunOutcome:
+    """Write a run folder for members that were trained elsewhere, and evaluate them.
+
+    `state` is plain, in NumPy, and has a row for each of the config's members.
+    """
+    display, interruption = Display(progress=False), Interruption()
+    with prepare(config, pure=True) as builder, contextlib.ExitStack() as stack:
+        batches = builder.batches(members(config))
+        rows = [[member.number for member in batch.group.members] for batch in batches]
+        states = [jax.tree.map(lambda x, own=own: x[own], state) for own in rows]
+        stack.enter_context(folder.locked())
+        _write_start(folder, config, batches, uses_of([config]), False)
+        with interruption.listening():
+            return train_batches(config, batches, folder, display, interruption, weights=states)
+
+
 def _checkpoints(
     folder: RunFolder | None, batches: list[MemberBatch], layout: Any, display: Display
 ) -> list[Checkpoint | None]:
     """Return each batch's newest checkpoint or None, after checking that it can be resumed."""
     if folder is None:
         return [None] * len(batches)
-    resuming.check_layout(folder, layout, saved.layout_of(batches))
+    resuming.check_layout(folder, layout, saving.layout_of(batches))
     found = []
     for index, batch in enumerate(batches):
         store = Checkpoints(folder.checkpoints(index))
@@ -165,7 +186,9 @@ def _write_start(
 ) -> None:
     if not resumed:
         folder.require_unused(False)  # again, now that no other process can start here
-        files.write_json(folder.layout, {"groups": saved.layout_of(batches)})
+    layout = saving.layout_of(batches)
+    if not resumed or any(group["digests"] for group in layout):  # edits to them may be accepted
+        files.write_json(folder.layout, {"groups": layout})
     code.keep(folder.path, uses)
     # How processes find each other belongs to one launch, not to the run.
     text = resolved_yaml(load_config(config, {"runtime.distributed": None})).encode()
@@ -197,9 +220,13 @@ def train_batches(
     interruption: Interruption,
     callbacks: Sequence[Callback] = (),
     checkpoints: Sequence[Checkpoint | None] | None = None,
-    weights: Sequence[Any] | None = None,
+    weights: Sequence[Start | State | None] | None = None,
 ) -> RunOutcome:
-    """Train each batch in turn. `interruption` must be listening already."""
+    """Train each batch in turn. `interruption` must be listening already.
+
+    A batch without a checkpoint begins with its `weights`. If those are a whole state, it is saved
+    and evaluated as it stands.
+    """
     checkpoints, weights = checkpoints or [None] * len(batches), weights or [None] * len(batches)
     records = [
         c.manifest if c else blank_record(b) for b, c in zip(batches, checkpoints, strict=True)
@@ -207,7 +234,7 @@ def train_batches(
     in_memory: dict[int, saved.Arrays] = {}
 
     def policies() -> saved.Policies:
-        layout = saved.layout_of(batches)
+        layout = saving.layout_of(batches)
         on_disk = folder and saved.Policies.in_folder(folder, config, layout, display.warn)
         return saved.Policies(
             config,
@@ -235,8 +262,10 @@ def train_batches(
                 with display.waiting("compiling"):
                     driver.start(checkpoints[index], weights[index])
                 if (following := index + 1) < len(batches):  # it compiles while this one trains
-                    batches[following].compile(weights[following], not checkpoints[following])
-                error = _train(driver)
+                    start = weights[following]
+                    if not isinstance(start, State):
+                        batches[following].compile(start, not checkpoints[following])
+                error = _train(driver, not isinstance(weights[index], State))
             if folder is None or error:  # an error may have kept the folder from being written
                 in_memory[index] = driver.policies()
             del driver  # its state must be gone before the next batch's is made
@@ -247,11 +276,14 @@ def train_batches(
     return RunOutcome(summary, policies(), memory, interruption.signal, error)
 
 
-def _train(driver: Driver) -> BaseException | None:
+def _train(driver: Driver, trains: bool) -> BaseException | None:
     """Train and finish a batch. If that fails, save what there is, and return the error."""
     context = driver.context
     try:
-        driver.train()
+        if trains:
+            driver.train()
+        else:
+            driver.log_as_it_stands()
         driver.finish()
         return None
     except BaseException as error:

@@ -75,7 +75,9 @@ class Checkpoint:
         found = _ByName(stored_arrays.open_arrays(self.path / "arrays", names))
         if amendment := self.manifest.get("amendment"):
             with np.load(self.path / amendment) as newer:
-                found |= {name: ts.array(newer[name]) for name in names if name in newer}
+                found |= {
+                    name: ts.array(newer[name]) for name in newer if name.startswith(prefixes)
+                }
         return found
 
     def arrays(self, *prefixes: str) -> dict[str, np.ndarray]:

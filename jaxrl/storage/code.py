@@ -126,12 +126,15 @@ def with_trained_networks(layer: ConfigLayer, folder: Path) -> ConfigLayer:
 
 
 def env_notes(folder: Path, overrides: Overrides) -> Iterator[str]:
-    """Say where the env that a run is evaluated on is not simply the one that it was trained on."""
+    """Say where the env or a baseline is not simply what it was when the run was trained."""
     replaced = has(override_layer(overrides).data, "env.id")
-    for name in () if replaced else recorded_names(folder):
-        if not name.record.named[name.text].startswith(("env.", "evaluate.env.")):
+    for name in recorded_names(folder):
+        use, file = name.record.named[name.text], name.present_file()
+        keys = [key for key, files in name.record.uses.items() if files == name.files]
+        if any(key.startswith("evaluate.baselines.") for key in keys) and name.edits_at(file):
+            yield f"The baselines in {file} are played as they are now, edited since training."
+        if replaced or not use.startswith(("env.", "evaluate.env.")):
             continue
-        file = name.present_file()
         if edited := name.edits_at(file):
             yield (
                 f"The env is built from {in_words(list(map(str, edited)))}, edited since training. "

@@ -23,6 +23,7 @@ class _Group(BaseModel):
     spec: dict[str, Any]
     settings: list[str]
     parameters: dict[str, list[int]]
+    digests: dict[str, str] = {}
 
     @field_validator("spec")
     @classmethod

@@ -102,7 +102,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def prepare_output(self, path: Path) -> None:
+    def prepare_output(self, path: Path, option: str = "--out") -> None:
         """Make room for a file that is made from this run, and must not replace a part of it."""
         refuse_url(path)
         target = path.resolve()
@@ -110,8 +110,8 @@ class RunFolder:
         own = [file.resolve() for file in parts]
         folders = [(self.path / name).resolve() for name in ("checkpoints", "code")]
         if target in own or any(map(target.is_relative_to, folders)):
-            raise ConfigError(f"{path} is part of the run. Choose another --out.")
+            raise ConfigError(f"{path} is part of the run. Choose another {option}.")
         if os.path.isdir(target):
-            raise ConfigError(f"{path} is a folder. Give --out a file name.")
+            raise ConfigError(f"{path} is a folder. Give {option} a file name.")
         with writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -26,10 +26,10 @@ from jaxrl.plan.batches import Builder, MemberBatch
 from jaxrl.plan.explanation import describe_search
 from jaxrl.plan.groups import CompileGroup, make_groups
 from jaxrl.plan.start import prepare
+from jaxrl.plan.warm_start import first_weights
 from jaxrl.run import training
 from jaxrl.run.callbacks import callbacks_of
 from jaxrl.run.signals import Interruption
-from jaxrl.run.warm_start import first_weights
 from jaxrl.storage import code, files
 from jaxrl.storage.folder import RunFolder
 from jaxrl.tuning.space import SearchSpace
@@ -123,7 +123,11 @@ class Search:
                 settings = self.space.settings(trial.handle.params)
                 whole = point_at(layer_of(self.space.config), settings).config
                 # Only the final return is needed, and only the winner's run plays the test.
-                changes = {"log.every_iterations": 2**30, "evaluate.test_env": None}
+                changes = {
+                    "log.every_iterations": 2**30,
+                    "evaluate.test_env": None,
+                    "evaluate.baselines": None,
+                }
                 changes |= self.space.budget(whole, trial.rung)
                 config = point_at(layer_of(whole), changes).config
                 own = [Member(slot * seeds + i, config.seed + i, {}, config) for i in range(seeds)]

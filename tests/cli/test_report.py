@@ -121,7 +121,41 @@ def test_a_page_is_self_contained_and_keeps_users_text_as_text(cli, tmp_path):
     )
     assert "http" not in page.partition("base64,")[0] and page.count("src=") == 1
     assert cli("report", empty, "--out", tmp_path / "empty.svg").status == 0
-    assert cli("report", one, "--out", tmp_path / "a.pdf").status == 2
+    assert cli("report", one, "--out", tmp_path / "a.docx").status == 2
+
+
+def test_labels_join_runs_into_methods_which_are_compared_across_envs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = {
+        "old": ("A-v0", 1),
+        "more": ("A-v0", 3),
+        "b": ("B-v0", 1),
+        "new": ("A-v0", 5),
+        "d": ("B-v0", 9),
+    }
+    for name, (env, value) in runs.items():
+        summary = make_run(tmp_path / name, [{}], 2, 3, config={"env.id": env}) / "summary.json"
+        summary.write_text(
+            summary.read_text().replace('"eval_return": 7', f'"eval_return": {value}')
+        )
+    words = ["report", *runs, "--label", "old", "old", "old", "<b>", "<b>", "--title", "50% <i>"]
+    for ending in ("csv", "html", "pdf"):
+        assert cli(*words, "--aggregate", "--out", f"out.{ending}").status == 0
+    rows = pd.read_csv("out.csv").groupby("table")
+    assert rows.get_group("Results")[["seeds", "eval_return"]].values.tolist() == [
+        [4, 2],
+        [2, 1],
+        [2, 5],
+        [2, 9],
+    ]
+    # The scores of "old" are 0, 0, 0.5, 0.5 on one env, and 0 on the other.
+    assert rows.get_group("Across envs")["normalised_iqm"].tolist() == [0, 1]
+    assert rows.get_group("Probability of improvement")["probability"].tolist() == [0]
+    page = (tmp_path / "out.html").read_text()
+    assert "<h1>50% &lt;i&gt;</h1>" in page and "<b>" not in page and page.count("src=") == 2
+    assert (tmp_path / "out.pdf").read_bytes().startswith(b"%PDF")
+    assert "old has no run on B-v0" in cli("report", *runs, "--aggregate").err
+    assert "--label gives 1 names for 5 runs" in cli("report", *runs, "--label", "a").err
 
 
 @pytest.mark.parametrize(("settings", "seeds"), [(1, 2048), (25, 1)])

@@ -35,6 +35,7 @@ def traced(config, platform=None):
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.thorough
 def test_a_member_is_the_same_alone_in_a_population_and_on_any_devices(name):
     alone, spread = train(name, {"seed": 1}), train(name, {"num_seeds": 5})
     trainer = jaxrl.Trainer(config_for(name, {"num_seeds": 5}, bonus=1, tags=1))
@@ -126,6 +127,7 @@ def test_the_program_does_not_depend_on_the_length_of_the_run():
 @pytest.mark.parametrize(
     "changes", [{"num_seeds": 1}, {"num_seeds": 2, "agent": {"prioritized": True, "n_step": 2}}]
 )
+@pytest.mark.thorough
 def test_replay_is_never_copied(changes):
     config = load_config(
         config_for("dqn", changes), {"agent.replay_capacity": 10**6, "runtime.devices": 1}
@@ -167,6 +169,7 @@ def test_an_iteration_on_any_gymnax_env_keeps_the_states_types(env):
         ("dqn", {"stop.env_steps": 101}),
     ],
 )
+@pytest.mark.thorough
 def test_python_and_jax_envs_give_the_same_run(name, changes):
     common = {
         "env.max_episode_steps": 24,

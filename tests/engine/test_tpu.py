@@ -34,7 +34,7 @@ def foreign_pieces(monkeypatch, name, platform):
     assert not any(path.language for path in choice.paths.values())
     population = Population.plan(2, jax.devices()[:1], 1, together=True)
     program, hparams = JaxProgram(lambda: make_setup(group, platform), population), group.hparams()
-    programs = program.jitted_init.trace(hparams, None), program.trace_chunk(hparams)
+    programs = program.jitted_init.trace(hparams, None, None), program.trace_chunk(hparams)
     text = "".join(traced.lower(lowering_platforms=(platform,)).as_text() for traced in programs)
     calls = set(re.findall(r"custom_call @(\w+)", text)) - PORTABLE
     return calls | set(re.findall(r"frontend_attributes = \{(\w+)", text))

@@ -141,7 +141,7 @@ def test_a_policy_of_the_first_release_keeps_its_actions_in_eval_and_in_a_new_ru
     options = {"episodes": 200, "greedy": True, "best": False, "member": None, "seed": 0}
     (score,) = scoring.score(old._policies, [], **options)
     each_step = -np.abs(actions - [1, -0.5]).sum(-1).mean()
-    assert score["mean_return"] == pytest.approx(5 * each_step, abs=0.05)
+    assert score.entry["mean_return"] == pytest.approx(5 * each_step, abs=0.05)
 
     trainer = jaxrl.Trainer(old.config, {"init_from": str(SAMPLE)})
     new, key = trainer.policy(trainer.init()), jax.random.key(0)

@@ -163,7 +163,7 @@ def test_an_exception_keeps_its_traceback():
         ("gymnasium:CartPol-v1", {}, "^env.id: .*Did you mean CartPole-v1"),
         ("gymnasium:CartPole-v7", {}, "^env.id: .*Did you mean CartPole-v"),
         ("gymnasium:Pendulum-v1", {"kwargs": {"gg": 1}}, r"^env.kwargs.gg: .*Did you mean g\?"),
-        ("gymnasium:Pendulum-v1", {"params": {"g": 1}}, "^env.params.g: .*env.kwargs.g"),
+        ("gymnasium:Pendulum-v1", {"params": {"gg": 1}}, "^env.params.gg: .*env.kwargs.gg"),
         (python_envs.Walk, {"log_info": ["duble"]}, "^env.log_info: .*Did you mean double"),
         (python_envs.Walk(), {"kwargs": {"a": 1}}, "^env.kwargs: .*built already"),
         (python_envs.Mixed(spaces.Text(3)), {}, "^env.id: the action space .*not supported"),

@@ -14,6 +14,7 @@ from tests.extend.agents import Reinforce, variant
 
 
 @pytest.mark.parametrize("agent", BUILT_IN)
+@pytest.mark.thorough
 def test_an_agent_conforms(agent):
     assert check_agent(agent) == list(CHECKS)
 

@@ -58,6 +58,12 @@ def test_every_command_takes_what_was_kept_for_any_seed_budget_and_setting(start
     assert_same_run(tmp_path / "healed", tmp_path / "first")
 
 
+def test_a_new_program_is_traced_for_an_env_that_is_known(start):
+    # Acrobot holds arrays, which must not be made within the trace that first needs the env.
+    start("explain", "c.json", env={"id": "Acrobot-v1"}, agent={"name": "ppo"})
+    assert start("train", "c.json", "evaluate.episodes=0", "--out=run")["traced"]
+
+
 def test_a_search_with_replay_is_kept(start):
     tune = {"space": {"agent.gamma": [0.5, 0.9]}, "trials": 2, "trials_per_round": 2, "seeds": 1}
     config = {"env": PENDULUM, "agent": {"name": "td3", "warmup_env_steps": 4, "batch_size": 2}}

@@ -182,10 +182,31 @@ OPTIONS = {
     "test env": Feature({"evaluate.test_env": {"kwargs": {"noise": 0.0}}}),
     "W&B": Feature({"log.wandb": {"mode": "disabled", "project": "matrix", "entity": "jaxrl"}}),
     "env shards": Feature({"runtime": {"env_shards": 2, "devices": 2}}, JAX),
+    # The test fills in the teacher's rule and writes the dataset, since those depend on the spaces.
+    "teacher": Feature({"teacher": {"weight": 0.5, "own_weight": 0.8, "acts": 0.4}}),
+    "pretraining": Feature(
+        {
+            "demonstrations": {
+                "pretrain_gradient_steps": 2,
+                "pretrain_learning_rate": 0.01,
+                "pretrain_batch_size": 6,
+            }
+        }
+    ),
+    "cloning": Feature({"demonstrations.weight": DECAY}),
+    "replayed demonstrations": Feature({"demonstrations.replay_share": 0.5}, WITH_REPLAY),
+    "critic warm-up": Feature({"agent.critic_warmup_env_steps": 20}, WITH_CRITIC),
+    "curriculum": Feature(
+        {
+            "curriculum": {"metric": "reward_size", "above": 0.1, "every_iterations": 3},
+            "env.params.pay": {"unit": "level", "linear": {0: 3, 2: 1}},
+        }
+    ),
+    "baselines": Feature({"evaluate.baselines.chance": "random"}),
     "kernels": Feature(
         {"runtime.kernels": "on"},
         "mlp, ppo|dqn|pqn|own agent, no core|gru|lstm",
-        "bfloat16|privileged critic",
+        "bfloat16|privileged critic|teacher|cloning|replayed demonstrations",
     ),
 }
 COMMON = {

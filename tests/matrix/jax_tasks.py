@@ -50,7 +50,7 @@ class Gymnax(environment.Environment):
 
 
 class Brax:
-    action_size = 1
+    action_size, pay = 1, 1.0
 
     def __init__(self, **task):
         self.task, self.sys = Task(**task), brax_envs.System(1.0, 0.0)
@@ -61,7 +61,7 @@ class Brax:
 
     def step(self, state, action):
         time, x, draw = (state.info[name] for name in ("time", "x", "draw"))
-        time, x, reward, done = self.task.step(time, x, action, draw, self.sys.pay)
+        time, x, reward, done = self.task.step(time, x, action, draw, self.sys.pay * self.pay)
         info = {"draw": (7 * draw + 0.3) % 1, "time": time, "x": x}
         obs = self.task.look(jnp, time, x)
         return state.replace(obs=obs, reward=reward, done=jnp.float32(done), info=info)
@@ -120,6 +120,31 @@ class Cell(nn.Module):
 def penalty(outputs, sample, settings):
     size = sum(jnp.square(x).mean() for x in outputs.values())
     return 1e-2 * size, {"output_size": size}
+
+
+def _first_allowed(obs):
+    if isinstance(obs, dict) and "action_mask" in obs:
+        return obs["action_mask"][:3].argmax()
+    return jnp.int32(sum(jnp.float32(x).sum() for x in jax.tree.leaves(obs))) % 3
+
+
+def discrete(obs):
+    return _first_allowed(obs) - 1
+
+
+def multi_discrete(obs):
+    return [_first_allowed(obs), 1]
+
+
+def box(obs):
+    return _first_allowed(obs) / 2
+
+
+def dict_actions(obs):
+    return {"gear": _first_allowed(obs), "more": (box(obs),)}
+
+
+unit_box = box
 
 
 def look_at_the_policy(progress):

@@ -63,7 +63,7 @@ class Task:
 
 class Python(gymnasium.Env):
     def __init__(self, **task):
-        self.task = Task(**task)
+        self.task, self.pay = Task(**task), 1.0
         self.observation_space = self.task.observation_space
         self.action_space = ACTIONS[self.task.action]
 
@@ -74,7 +74,7 @@ class Python(gymnasium.Env):
 
     def step(self, action):
         draw, action = self.np_random.random(), tuple(map(np.asarray, leaves(action)))
-        self.time, self.x, reward, done = self.task.step(self.time, self.x, action, draw)
+        self.time, self.x, reward, done = self.task.step(self.time, self.x, action, draw, self.pay)
         return self.task.look(np, self.time, self.x), reward, done, False, {"x": self.x}
 
 

@@ -18,23 +18,57 @@ from jaxrl.config.layers import flatten, stack
 from jaxrl.config.loading import load_layer, override_layer
 from jaxrl.config.schema import Config
 from jaxrl.plan.acceleration import plug_in
+from jaxrl.storage import datasets
 from tests.compiler import users_environment
-from tests.matrix import pairs, tasks
-from tests.matrix.features import CASES, COMMON, FEATURES, KINDS, OPTIONS
+from tests.matrix import jax_tasks, pairs, tasks
+from tests.matrix.features import CASES, COMMON, FEATURES, IN_JAX, KINDS, OPTIONS
 from tests.run.helpers import ROOT, assert_same_run, stop_at
 
-INIT_FROM = {"run": "parts", "member": 1, "best": False}
+INIT_FROM = {"run": "parts", "member": 1, "best": False, "parts": ["actor"]}
 LAUNCH = {"coordinator": "", "num_processes": 1, "process_id": 0, "detect": False}
 LAUNCH |= {"timeout_seconds": 200}
 SEARCH = {"space": {"agent.gamma": [0.1, 0.9]}, "trials": 2, "trials_per_round": 2, "seeds": 1}
 SEARCH |= {"rungs": 2, "reduction": 2, "final_seeds": 1, "storage": None, "study": "matrix"}
+SECOND_STAGE = {
+    "teacher": {"policy": {"run": "first", "member": 1, "best": True}},
+    "curriculum": {"metric": "train_return", "below": 0},
+}
 
 
-def data_of(case):
+def data_of(case, dataset="shown.npz"):
     layer = load_layer(COMMON)
     for name, feature in FEATURES.items():
         layer = stack(layer, override_layer(feature.keys)) if name in case else layer
-    return layer.data
+    data = layer.data
+    if "teacher" in data:
+        data["teacher"]["policy"] = f"{IN_JAX}:{rule_for(data['env']['kwargs']['action'])}"
+    if "demonstrations" in data:
+        data["demonstrations"]["source"] = str(dataset)
+    return data
+
+
+def rule_for(action):
+    return action.replace(" ", "_").replace("-", "_")
+
+
+def write_dataset(file, env):
+    """Two short episodes of the teacher's rule. What they lead to is made up."""
+    task = tasks.Task(env["kwargs"]["obs"], env["kwargs"]["action"])
+    rule, frames, steps = getattr(jax_tasks, rule_for(task.action)), env.get("frame_stack", 1), []
+    for time in [0, 1, 2, 3, 4, 0, 1]:
+        obs, after = (
+            observed(task, [task.look(np, at, 0.1 * at)] * frames) for at in (time, time + 1)
+        )
+        ends = {"terminated": time == 4, "truncated": False}
+        steps.append(datasets.named(obs=obs, action=rule(obs), reward=-1, next_obs=after, **ends))
+    np.savez(file, **{name: [np.asarray(x[name]) for x in steps] for name in steps[0]})
+
+
+def observed(task, frames):
+    obs = jax.tree.map(lambda *xs: np.stack(xs), *frames) if len(frames) > 1 else frames[0]
+    if task.obs == "masked":
+        obs["action_mask"] = frames[-1]["action_mask"]
+    return obs
 
 
 def name_of(case):
@@ -55,10 +89,7 @@ def played(config, act):
     time, x, total, done, carry = 0, 0.0, 0.0, False, None
     frames = [task.look(np, 0, 0.0)] * env.frame_stack
     for _ in range(env.max_episode_steps or tasks.LENGTH):
-        obs = jax.tree.map(lambda *xs: np.stack(xs), *frames) if len(frames) > 1 else frames[0]
-        if task.obs == "masked":
-            obs["action_mask"] = frames[-1]["action_mask"]
-        action, carry = act(obs, carry)
+        action, carry = act(observed(task, frames), carry)
         for _ in range(0 if done else env.action_repeat):
             time, x, reward, done = task.step(time, x, action, 0.0)
             total += reward * (2 if env.wrappers else 1)
@@ -106,10 +137,17 @@ def load_jax(file, config):
 
 @pytest.mark.usefixtures("kept_programs")
 @pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.thorough
 def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     if "kernels" in case and not plug_in():
         pytest.skip("needs the kernels")
-    data, whole, parts = data_of(case), tmp_path / "whole", tmp_path / "parts"
+    data, whole, parts = (
+        data_of(case, tmp_path / "shown.npz"),
+        tmp_path / "whole",
+        tmp_path / "parts",
+    )
+    if "demonstrations" in data:
+        write_dataset(tmp_path / "shown.npz", data["env"])
     reference = jaxrl.train(data, out=whole, progress=False)
     assert {member["stopped_by"] for member in reference.summary} <= {"iterations", "env_steps"}
     assert all(member["gradient_steps"] > 0 for member in reference.summary)
@@ -121,8 +159,11 @@ def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
 
     run, config = jaxrl.load(parts), reference.config
     expected = played(config, run.policy(1))
-    evaluated = command(capsys, "eval", parts, "--member=1", "--episodes=2", "--greedy", "--json")
-    found = {"eval": json.loads(evaluated)["members"][0]["mean_return"]}
+    words = ["--member=1", "--episodes=2", "--greedy", "--json"]
+    words += [f"evaluate.baselines.chance={{run: {whole}, member: 1}}"] * ("baselines" in case)
+    (evaluated,) = json.loads(command(capsys, "eval", parts, *words))["members"]
+    found = {"eval": evaluated["mean_return"]}
+    found |= {name: x["eval_return"] for name, x in evaluated.get("baselines", {}).items()}
     if config.evaluate.greedy:
         found["summary"] = run.summary[1]["eval_return"]
     for file, load in (tmp_path / "policy.bin", load_jax), (tmp_path / "policy.onnx", load_onnx):
@@ -130,9 +171,14 @@ def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
         if file.suffix == ".bin" or "bfloat16" not in case:  # ONNX computes in float32
             found[file.name] = played(config, load(file, config))
 
-    trainer = jaxrl.Trainer(
-        data, {"init_from": INIT_FROM | {"run": parts}, "runtime.kernels": "off"}
-    )
+    origin = INIT_FROM | {"run": parts} | ({} if "critic warm-up" in case else {"parts": None})
+    plain = {
+        "runtime.kernels": "off",
+        "demonstrations": None,
+        "teacher": None,
+        "evaluate.baselines": {},
+    }
+    trainer = jaxrl.Trainer(data, {"init_from": origin} | plain)
     found["init_from"] = played(config, trainer.policy(trainer.init()))
     trainer.close()
     tolerance = 0.02 if "bfloat16" in case else 1e-4
@@ -173,7 +219,10 @@ def test_cases_resume_exactly_in_a_new_process_with_the_compiler_that_users_have
 
 def test_a_case_can_be_searched_and_its_winner_gives_the_same_return(tmp_path, capsys):
     case = {"python", "masked", "dict actions", "ppo", "gru", "frame stack", "test env"}
-    (tmp_path / "search.json").write_text(json.dumps(data_of(case) | {"tune": SEARCH}))
+    jaxrl.train(data_of(case), out=tmp_path / "first", progress=False)
+    (tmp_path / "search.json").write_text(
+        json.dumps(data_of(case) | {"tune": SEARCH} | SECOND_STAGE)
+    )
     command(capsys, "tune", tmp_path / "search.json", "--out", tmp_path / "study")
     result = json.loads((tmp_path / "study/result.json").read_text())
     run = jaxrl.load(tmp_path / "study" / result["run"])
@@ -195,7 +244,9 @@ def keys_of(section, prefix=""):
 
 def test_every_config_key_is_in_some_case():
     steps = {"init_from": INIT_FROM, "tune": SEARCH, "runtime": {"distributed": LAUNCH}}
-    used = {f"{key}." for data in (*map(data_of, CASES), steps) for key in flatten(data)}
+    used = {
+        f"{key}." for data in (*map(data_of, CASES), steps, SECOND_STAGE) for key in flatten(data)
+    }
     keys = sorted(set(keys_of(Config)))
     assert len(keys) > 100
     assert [key for key in keys if not any(each.startswith(f"{key}.") for each in used)] == []

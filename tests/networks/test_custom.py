@@ -13,9 +13,9 @@ from flax import nnx
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.learn.actor import parameter_shapes
 from jaxrl.learn.build import make_actor
 from jaxrl.plan.acceleration import plug_in
-from jaxrl.plan.outline import parameter_shapes
 from jaxrl.results.policy import exported
 from tests.probes import config_for, numbered
 from tests.run.helpers import stop_at

@@ -7,9 +7,9 @@ import pytest
 from jaxrl import ConfigError
 from jaxrl.accel.cpu import product
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.learn.actor import parameter_shapes
 from jaxrl.networks.cores import Core, TimeLoops
 from jaxrl.networks.images import layouts
-from jaxrl.plan.outline import parameter_shapes
 from tests.probes import Torso, agent_for
 
 

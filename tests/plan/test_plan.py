@@ -171,6 +171,7 @@ def test_every_traced_key_changes_the_weights(name):
     inherited = set(STATIC["ppo"]) if name == "pqn" else set()  # the same code reads these
     inherited |= {"random_warmup", "num_atoms", "value_range"}  # tests/agents has known answers
     inherited |= {"replay_episodes"}  # so do the tests of replay's storage
+    inherited |= {"critic_warmup_env_steps"}  # and those of warm starts
     assert set(built_in_sections()[name].model_fields) <= {
         "name",
         *traced,

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("kept_programs")
 
 def returns(run, overrides=(), greedy=None):
     options = {"episodes": 4, "best": False, "member": None, "seed": 0}
-    return [r["mean_return"] for r in score(run._policies, overrides, greedy=greedy, **options)]
+    return [
+        r.entry["mean_return"] for r in score(run._policies, overrides, greedy=greedy, **options)
+    ]
 
 
 def test_every_evaluation_takes_the_other_env_and_each_members_own_params(tmp_path):

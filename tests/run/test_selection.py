@@ -24,7 +24,7 @@ def test_the_best_policy_is_chosen_once_the_env_is_fixed_and_the_test_is_played_
 def test_a_policy_that_has_not_learnt_is_not_the_best(monkeypatch):
 
     def worse_and_worse(driver, *_):
-        return Evaluation(-1.0 * driver.stats.iteration, None, None, None)
+        return Evaluation(-1.0 * driver.stats.iteration[:, None], None, {})
 
     monkeypatch.setattr(Driver, "_play", worse_and_worse)
     changes = {"agent.warmup_env_steps": 16, "evaluate": {"episodes": 1, "every_iterations": 1}}

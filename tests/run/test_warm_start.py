@@ -9,8 +9,8 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
 from jaxrl.plan.batches import Builder
+from jaxrl.plan.warm_start import first_weights
 from jaxrl.results.policy import Policy
-from jaxrl.run.warm_start import first_weights
 from tests.probes import Numbered, config_for
 
 OBS, KEY = np.float32([[0], [1], [2]]), jax.random.key(0)
@@ -52,7 +52,8 @@ def started(source, changes):
     """The policy with which a new run would start."""
     config = load_config(source[1], {"init_from": str(source[0].path), **changes})
     (batch,) = Builder().batches(members(config))
-    return Policy(batch.actor, first_weights(batch, print), {}, batch.group.env.action_bounds({}))
+    weights = jax.tree.map(lambda x: x[0], first_weights(batch, print).weights)
+    return Policy(batch.actor, weights, {}, batch.group.env.action_bounds({}))
 
 
 @pytest.mark.parametrize("bounds", [{"high": 36}, {"low": -40, "high": 40}])
@@ -74,7 +75,7 @@ def test_an_initial_log_std_that_is_set_replaces_the_learnt_one(ppo, value):
     ("changes", "message"),
     [
         ({"env.kwargs.high": 36}, r"env: .* bounds \[16.0\] to \[26.0\], and .* to \[36.0\]"),
-        ({"env.kwargs.pixels": True}, "env: that run's observation space"),
+        ({"env.kwargs.pixels": True}, "that run's observation space"),
         ({"agent.reward_scale": 0.1}, "agent.reward_scale 1"),
         ({"agent.value_range": [0, 90]}, r"agent.value_range \[0"),
         ({"agent.distribution": "quantile"}, "agent.distribution .?categorical"),

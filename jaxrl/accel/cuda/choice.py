@@ -19,7 +19,7 @@ from jaxrl.plan.acceleration import (
     covered_by_update,
     on_xla,
 )
-from jaxrl.plan.groups import CompileGroup
+from jaxrl.plan.groups import CompileGroup, unguided
 
 LANGUAGE = "CUDA"
 
@@ -45,10 +45,11 @@ def candidates(
     # A run that has used no kernel can be moved onto them by asking for them.
     if kept is not None and not any(kept.values()) and forced:
         kept = None
+    plain = unguided(group)  # no kernel that a guided run can take depends on its guidance
     for stage in sorted(STAGES, key=covered.__contains__):
         if stage in covered and "update" in trials:
             continue
-        trial, reason = KernelTrial(group, stage, platform, {stage}, gpu), absent(group, stage)
+        trial, reason = KernelTrial(plain, stage, platform, {stage}, gpu), absent(group, stage)
         if not reason and kept is not None and kept[stage] is None:
             reason = "the run has taken this path so far"
         reason = reason or _unsupported(trial)

@@ -21,9 +21,12 @@ from jaxrl.engine.python.packing import PackedTree
 from jaxrl.engine.python.stepping import Decision, RolloutFormat, Timestep
 from jaxrl.engine.setup import TrainingSetup, plain
 from jaxrl.engine.state import KEYS, HParams, State
+from jaxrl.envs.protocol import env_params
+from jaxrl.learn.demonstrations import Demonstrations
 
-# The plain state without replay, the next iteration's inputs, and the noise for all of its actions.
-_Prepared = tuple[State, IterationInputs, Array]
+# The plain state without replay, the next iteration's inputs, the noise for all of its actions, and
+# the numbers of any teacher.
+_Prepared = tuple[State, IterationInputs, Array, Any]
 
 
 class LoopState(NamedTuple):
@@ -38,6 +41,7 @@ class FirstStep(NamedTuple):
 
     quota: Array  # [P * N] the steps, or whole episodes, that each env is to make
     decision: Decision
+    params: dict[str, Array]  # [P] for each of the env's traced parameters
 
 
 def begin(
@@ -64,20 +68,21 @@ def finish(
     before: LoopState,
     constants: PackedTree,
     rollout: Array,
+    data: Demonstrations | None,
 ) -> tuple[State, Minibatch | None]:
     """Run a block of one on a rollout that is given as bytes. See `run_block` for `record`."""
 
     def member(state: State, hparams: HParams, *given: Any) -> tuple[State, Minibatch | None]:
         inputs, collected = jax.tree.map(lambda x: x[None], given)
         inputs = inputs._replace(keys=jax.random.wrap_key_data(inputs.keys, impl=KEYS))
-        state = setup.live(state)
-        planned = loop.plan(setup, state, inputs, collected)
-        state, tally, minibatches = loop.run_block(setup, state, hparams.limits, planned, record)
+        state, own = setup.live(state), setup.given(hparams, data)
+        planned = loop.plan(own, state, inputs, collected)
+        state, tally, minibatches = loop.run_block(own, state, hparams.limits, planned, record)
         return plain(loop.count(setup, state, tally)), minibatches
 
-    (state, inputs, _), (hparams, _) = before.packed.unpack(), constants.unpack()
+    (state, inputs, noise, _), (hparams, _) = before.packed.unpack(), constants.unpack()
     state = state._replace(memory=before.memory)
-    return for_each(member, state, hparams, inputs, format.read(rollout))
+    return for_each(member, state, hparams, inputs, (*format.read(rollout), noise))
 
 
 def iterate(
@@ -86,9 +91,10 @@ def iterate(
     before: LoopState,
     constants: PackedTree,
     rollout: Array,
+    data: Demonstrations | None,
 ) -> tuple[LoopState, FirstStep]:
     """`finish` one iteration and prepare the next."""
-    state, _ = finish(setup, format, 0, before, constants, rollout)
+    state, _ = finish(setup, format, 0, before, constants, rollout, data)
     prepared = _prepare(setup, state, *constants.unpack())
     return LoopState(before.packed.repack(prepared), state.memory), _first_step(setup, prepared)
 
@@ -102,12 +108,13 @@ def _prepare(setup: TrainingSetup, state: State, hparams: HParams, until: Array)
 
     state = state._replace(memory=None)
     inputs, noise = for_each(member, state, hparams, until)
-    return state, inputs, noise
+    return state, inputs, noise, hparams.teacher
 
 
 def _act(setup: TrainingSetup, prepared: _Prepared, obs: Any, time: Any, memory: Any) -> Decision:
-    state, inputs, noise = prepared
-    return collector.act(setup, state.learner.weights, inputs.values, noise, obs, time, memory)
+    (state, inputs, noise, teacher), player = prepared, setup.collector.player
+    weights = (state.learner.weights, teacher) if setup.collector.taught else state.learner.weights
+    return collector.act(player, setup.names, weights, inputs.values, noise, obs, time, memory)
 
 
 def _first_step(setup: TrainingSetup, prepared: _Prepared) -> FirstStep:
@@ -115,6 +122,6 @@ def _first_step(setup: TrainingSetup, prepared: _Prepared) -> FirstStep:
         timestep = Timestep.of(prepared[0].envs)
         return _act(setup, prepared, timestep.obs, 0, timestep.memory(active))
 
-    quota = prepared[1].quota.ravel()
+    quota, params = prepared[1].quota.ravel(), env_params(setup.named(prepared[1].values.T))
     # Unfused, so that it rounds the same way in `begin` and in `iterate`.
-    return FirstStep(quota, cpu.unfused(choose, prepared, quota > 0))
+    return FirstStep(quota, cpu.unfused(choose, prepared, quota > 0), params)

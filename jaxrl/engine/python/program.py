@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.accel import cpu
-from jaxrl.core.types import Minibatch, Weights
+from jaxrl.core.types import Minibatch
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv, Scores
 from jaxrl.engine.population import BY_ENV, BY_MEMBER, Population
 from jaxrl.engine.program import Chunk, ChunkInterrupted, Program, beyond_arguments
@@ -29,12 +29,14 @@ from jaxrl.engine.python.stepping import (
     by_member,
 )
 from jaxrl.engine.setup import TrainingSetup
-from jaxrl.engine.state import HParams, KeyPurpose, State, keys_for
+from jaxrl.engine.state import HParams, KeyPurpose, Start, State, keys_for
 from jaxrl.engine.status import Status, StatusPoint
-from jaxrl.envs.protocol import EnvPool, HostEnv
+from jaxrl.envs.protocol import EnvPool, HostEnv, env_params
 from jaxrl.envs.python.variables import with_variables
 from jaxrl.errors import ConfigError
 from jaxrl.kept.shelf import Shelf
+from jaxrl.learn.controllers import Controller
+from jaxrl.learn.demonstrations import Demonstrations
 
 _MANY_WEIGHTS = 500_000  # from about here, an iteration's working memory is tens of megabytes
 
@@ -43,9 +45,14 @@ class PythonProgram(Program):
     """Trains all members on one device, with their copies of `env` in one pool."""
 
     def __init__(
-        self, build: Callable[[], TrainingSetup], population: Population, shelf: Shelf, env: HostEnv
+        self,
+        build: Callable[[], TrainingSetup],
+        population: Population,
+        shelf: Shelf,
+        demonstrations: Demonstrations | None,
+        env: HostEnv,
     ) -> None:
-        super().__init__(build, population, shelf)
+        super().__init__(build, population, shelf, demonstrations)
         self._env, self._members = env, population.padded
         self._sizes = shelf.value("sizes", self._rollout_sizes)
         self._steps, self._num_envs = self._sizes.shapes.valid.shape
@@ -56,7 +63,13 @@ class PythonProgram(Program):
 
     def _rollout_sizes(self) -> RolloutSizes:
         own = self.setup.collector
-        return RolloutSizes(own.rollout_shapes, bool(own.episodes_per_env), own.info_keys)
+        return RolloutSizes(
+            own.record_shapes,
+            bool(own.episodes_per_env),
+            own.info_keys,
+            self.setup.names,
+            own.actor.carry_size,
+        )
 
     @property
     def max_points(self) -> int:
@@ -68,13 +81,18 @@ class PythonProgram(Program):
         """The envs to train on, which are opened on first use."""
         return self._pools.training()
 
-    def init(self, hparams: HParams, weights: Weights | None = None) -> State:
-        obs = self._reset(hparams, 0, KeyPurpose.FIRST_RESET)
-        state = super().init(hparams, weights)
+    def init(self, hparams: HParams, start: Start | None = None) -> State:
+        state = super().init(hparams, start)
+        obs = self._reset(state, hparams, KeyPurpose.FIRST_RESET)
         return state._replace(envs=state.envs._replace(obs=self.population.place(obs, BY_ENV)))
 
-    def _reset(self, hparams: HParams, iterations: Any, purpose: KeyPurpose) -> Any:
-        seeds = _env_seeds(hparams.seed, iterations, purpose, self._num_envs)
+    def _params(self, values: Any) -> dict[str, np.ndarray]:
+        """Pick the env's parameters, each `[P]`, from the members' settings `[P, S]`."""
+        return env_params(self._sizes.names.named(np.asarray(values).T))
+
+    def _reset(self, state: State, hparams: HParams, purpose: KeyPurpose) -> Any:
+        seeds = _env_seeds(hparams.seed, state.iteration, purpose, self._num_envs)
+        self.pool.configure(_for_each_env(self._params(state.settings), self._num_envs))
         return by_member(self.pool.reset(seeds), self._members)
 
     def run_chunk(self, state: State, hparams: HParams, points: Sequence[StatusPoint]) -> Chunk:
@@ -112,7 +130,7 @@ class PythonProgram(Program):
                 point = point._replace(select=np.False_)
                 self._pools.close()  # the envs are ahead of the state
                 break
-            loop, first_step = iterate(loop, constants, rollout)
+            loop, first_step = iterate(loop, constants, rollout, self._data)
             compile_only = False
             del rollout  # before the next one is made
         chunk = self._close(loop.packed, hparams, point)
@@ -139,7 +157,7 @@ class PythonProgram(Program):
         return self._small(
             ("iterate", donate),
             lambda setup, *args: iteration.iterate(setup, self._format, *args),
-            (loop, constants, self._format.shape),
+            (loop, constants, self._format.shape, self._data),
             out_shardings=self.population.shardings((LoopState(BY_MEMBER, BY_ENV), BY_MEMBER)),
             donate_argnums=(0,) * donate,
         )
@@ -154,7 +172,12 @@ class PythonProgram(Program):
         return self.shelf.program("close", lambda: jitted.trace(*args)).result()(*args)
 
     def _acting(
-        self, name: Any, function: Callable[..., Decision], fixed: Any, example: Timestep
+        self,
+        name: Any,
+        function: Callable[..., Decision],
+        fixed: Any,
+        example: Timestep,
+        shelf: Shelf,
     ) -> Act:
         """Bind `function(setup, fixed, obs, time, memory)`. NumPy runs it if that is faster."""
 
@@ -164,9 +187,9 @@ class PythonProgram(Program):
         def args() -> tuple[Any, ...]:
             return fixed, example.obs, np.int32(0), example.memory(example.first)
 
-        if transcript := self.shelf.value(("numpy", name), lambda: cpu.transcribe(own, *args())):
+        if transcript := shelf.value(("numpy", name), lambda: cpu.transcribe(own, *args())):
             return transcript.bind(fixed)
-        compiled = self.shelf.program(name, lambda: jax.jit(own).trace(*args())).result()
+        compiled = shelf.program(name, lambda: jax.jit(own).trace(*args())).result()
         return lambda obs, time, memory: compiled(fixed, obs, self._time(time), memory)
 
     def _collect(
@@ -174,8 +197,10 @@ class PythonProgram(Program):
     ) -> np.ndarray:
         """Step the envs for one iteration, and return the rollout as bytes."""
         act = None
+        if first_step.params:
+            self.pool.configure(_for_each_env(first_step.params, self._num_envs))
         if self._steps > 1:
-            act = self._acting("act", iteration.act, loop.packed, stepper.timestep)
+            act = self._acting("act", iteration.act, loop.packed, stepper.timestep, self.shelf)
         steps = stepper.collect(first_step.decision, act, quota)
         return self._format.write(steps, stepper.timestep)
 
@@ -187,29 +212,47 @@ class PythonProgram(Program):
         return self._format.shape.size + beyond_arguments(iterate)
 
     def evaluate(
-        self, env: EvaluationEnv, who: Contestants, episodes: int, greedy: bool
+        self,
+        env: EvaluationEnv,
+        who: Contestants,
+        episodes: int,
+        greedy: bool,
+        other: Controller | None = None,
     ) -> Evaluation:
         pool, quota = self._pools.evaluation(env.env, episodes)
-        rows = self._members * len(quota)
-        obs = pool.reset(_env_seeds(who.seeds, who.streams, KeyPurpose.EVALUATION, len(quota)))
-        carry = np.zeros((rows, self._sizes.shapes.carry.shape[-1]), np.float32)
+        count, rows = len(quota), self._members * len(quota)
+        fixed = {name: np.full(self._members, x) for name, x in env_params(env.settings).items()}
+        params = self._params(who.values) | fixed
+        pool.configure(
+            _for_each_env({k: params[k] for k in env.env.traced_params}, count), apart=True
+        )
+        obs = pool.reset(_env_seeds(who.seeds, who.streams, KeyPurpose.EVALUATION, count))
+        carry = np.zeros((rows, other.carry_size if other else self._sizes.own_carry), np.float32)
         start = Timestep(obs, np.ones(rows, bool), carry if carry.size else None)
-        stepper = Stepper(self._env, self._sizes, pool, start)
+        stepper = Stepper(env.env, self._sizes, pool, start, other.action_space if other else None)
 
         def choose(setup: TrainingSetup, who: Contestants, *varying: Any) -> Decision:
             def key(seed: Array, stream: Array) -> Array:
                 return keys_for(seed, stream, KeyPurpose.EVALUATION)[0]
 
             keys = None if greedy else jax.vmap(key)(who.seeds, who.streams)
-            return collector.act(setup, who.weights, who.values, keys, *varying)
+            player = other or setup.regime.actor
+            return collector.act(player, setup.names, who.weights, who.values, keys, *varying)
 
-        act, scores = (
-            self._acting(("evaluate", rows, greedy), choose, who, start),
-            Scores.blank(rows),
+        act = self._acting(
+            ("evaluate", rows, greedy), choose, who, start, Shelf() if other else self.shelf
         )
+        table = Scores.blank((quota[0], rows), env.info_keys)
+        scores, played = Scores.blank((rows,), env.info_keys), np.zeros(rows, int)
         for step in stepper.episodes(None, act, np.tile(quota, self._members)):
-            scores = scores.step(step.outcome.reward, stepper.timestep.first, step.valid, np)
-        return Evaluation.of(by_member(scores, self._members))
+            info = [step.outcome.info[name] for name in env.info_keys]
+            scores = scores.step(step.outcome.reward, info, step.valid, np)
+            for row in np.flatnonzero(step.valid & stepper.timestep.first):
+                for ended, running in zip(table, scores, strict=True):
+                    ended[played[row], row], running[row] = running[row], 0
+                played[row] += 1
+        by_round = (x.reshape(len(x), self._members, count, *x.shape[2:]) for x in table)
+        return Evaluation.of(Scores(*(x.swapaxes(0, 1) for x in by_round)), episodes, env.info_keys)
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
         """The envs are saved first, and put back afterwards."""
@@ -222,7 +265,12 @@ class PythonProgram(Program):
         light, until = state._replace(memory=None), np.asarray(state.iteration) + 1
         packed, constants, first_step = self._begin(light, hparams)(light, hparams, until)
         loop, quota = LoopState(packed, state.memory), np.asarray(first_step.quota)
-        args = loop, constants, self._collect(self._stepper(state), loop, first_step, quota)
+        args = (
+            loop,
+            constants,
+            self._collect(self._stepper(state), loop, first_step, quota),
+            self._data,
+        )
         self.pool.restore(saved)
         finish = jax.jit(functools.partial(iteration.finish, self.setup, self._format, epochs))
         return self.shelf.program(("inspect", epochs), lambda: finish.trace(*args)).result()(*args)[
@@ -243,7 +291,7 @@ class PythonProgram(Program):
             "These Python envs had failed, or could not be saved and read back, so their episodes "
             "start again. Only a picklable env resumes exactly."
         )
-        obs = self._reset(hparams, state.iteration, KeyPurpose.RESETS)
+        obs = self._reset(state, hparams, KeyPurpose.RESETS)
         blank = jax.tree.map(np.zeros_like, jax.device_get(state.envs))
         envs = blank._replace(obs=obs, first=~blank.first)
         return state._replace(envs=self.population.place(envs, BY_ENV))
@@ -252,6 +300,10 @@ class PythonProgram(Program):
         """Close the envs and end their workers."""
         super().close()
         self._pools.close()
+
+
+def _for_each_env(params: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:
+    return {name: np.repeat(np.asarray(values), count) for name, values in params.items()}
 
 
 def _env_seeds(seeds: Any, iterations: Any, purpose: KeyPurpose, count: int) -> list[int]:

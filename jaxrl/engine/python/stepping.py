@@ -13,9 +13,11 @@ from jax import Array
 
 from jaxrl.core.actions import action_mapping
 from jaxrl.core.rows import merge_axes
+from jaxrl.core.spaces import ActionSpace
 from jaxrl.core.types import Rollout
 from jaxrl.engine.python.packing import ByteFormat
 from jaxrl.engine.state import EnvStates
+from jaxrl.engine.status import Names
 from jaxrl.envs.protocol import SHAPING, Env, EnvPool, StepOutcome
 
 
@@ -60,14 +62,24 @@ class RolloutSizes(NamedTuple):
     shapes: Rollout  # [T, N, ...]
     whole_episodes: bool  # a quota counts episodes, and not steps
     info_keys: tuple[str, ...]
+    names: Names
+    own_carry: int  # the size of the actor's carry, without a teacher's
 
 
 class Stepper:
     """Steps a pool of envs, and keeps their current `timestep`."""
 
-    def __init__(self, env: Env, sizes: RolloutSizes, pool: EnvPool, timestep: Timestep) -> None:
+    def __init__(
+        self,
+        env: Env,
+        sizes: RolloutSizes,
+        pool: EnvPool,
+        timestep: Timestep,
+        actions: ActionSpace | None = None,
+    ) -> None:
+        """`actions` is the space of the player's flat actions, if that is not the agent's."""
         self.env, self.sizes, self.pool, self.timestep = env, sizes, pool, timestep
-        self._to_env = action_mapping(env.spec.action, env.action_bounds({}))
+        self._to_env = action_mapping(actions or env.spec.action, env.action_bounds({}))
 
     def step(self, decision: Decision | None, act: Any, time: int, active: np.ndarray) -> HostStep:
         """Step the `active` envs. `act` chooses the actions, unless `decision` holds them."""

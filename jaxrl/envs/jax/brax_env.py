@@ -6,10 +6,13 @@ same start state. This module imports neither library.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
+import functools
+import numbers
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,8 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.core.calling import blame, label
 from jaxrl.envs.info import reported_cut
 from jaxrl.envs.jax.checks import check_values
+from jaxrl.envs.jax.params import field_names, replace
+from jaxrl.envs.jax.randomization import read_by
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Drawn, Pose, Simulator, SimulatorStep, precise
 from jaxrl.envs.jax.spare_starts import SpareStartEnv
@@ -37,10 +42,18 @@ _PRESERVED = "AutoResetWrapper_preserve_info"  # Playground's place in `info` fo
 _TIMED_TASKS = ("mujoco_playground._src.manipulation.aloha.handover",)
 
 
+class _WithDrawn(NamedTuple):
+    """An env's `params`, with the fields of its model that it has drawn."""
+
+    params: Any
+    drawn: Drawn
+
+
 class Brax(Simulator):
-    """A Brax or Playground env. Its `params` are the fields of its model that have been drawn."""
+    """A Brax or Playground env. Its `params` are the attributes that `env.params` names."""
 
     default_limit = 1000  # as in brax.envs.create
+    draws_params = False
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.bare = env, getattr(env, "unwrapped", env)
@@ -50,12 +63,29 @@ class Brax(Simulator):
         self._model = getattr(self.bare, self._model_name, None)
         _refuse_warp(self._model)
         self.step_seconds = float(getattr(self.bare, "dt", 0)) or None
+        if config.params:
+            values = [float(getattr(self._holder(name), name)) for name in config.params]
+            kind: Any = collections.namedtuple("Attributes", [*config.params])  # type: ignore[misc]
+            self.params = kind(*values)
         self._actions = Box(-1.0, 1.0, (env.action_size,))
         # Physics takes seconds to trace, and jit does that once. It also gives the env its own
         # copy of the state's dicts, which these libraries update in place.
-        self._reset = jax.jit(lambda drawn, key: self._call("reset", drawn, key))
-        self._step = jax.jit(lambda drawn, state, action: self._call("step", drawn, state, action))
+        self._reset = jax.jit(lambda params, key: self._call("reset", params, key))
+        self._step = jax.jit(
+            lambda params, state, action: self._call("step", params, state, action)
+        )
         self._adopt_wrappers(config.max_episode_steps)
+
+    def _holder(self, name: str) -> Any:
+        """Return what holds a number of this name: the env, or the config of a Playground task."""
+        for holder in (self.bare, getattr(self.bare, "_config", None)):
+            if not name.startswith("_") and isinstance(getattr(holder, name, None), numbers.Real):
+                return holder
+        raise ConfigError.at(
+            f"env.params.{name}",
+            f"this needs an attribute {name} that holds a number, in the env or in its config. "
+            f"Give the env that, or pass the value to its constructor as env.kwargs.{name}.",
+        )
 
     def _adopt_wrappers(self, limit: int | None) -> None:
         """Take out the wrappers whose work jaxrl does, and give an `EpisodeWrapper` the limit."""
@@ -79,12 +109,12 @@ class Brax(Simulator):
                 self.default_limit = -(-outer.episode_length // outer.action_repeat)
 
     @precise()
-    def reset(self, key: jax.Array, params: Drawn | None) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
         state = self._reset(params, key)
         return state.obs, state
 
     @precise()
-    def step(self, key: jax.Array, state: Any, action: Any, params: Drawn | None) -> SimulatorStep:
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         last_obs, state = state.obs, self._step(params, state, action)
         terminated = jnp.logical_and(state.done, jnp.logical_not(reported_cut(state.info)))
         # Playground ends an episode whose physics has blown up. That must not end the run.
@@ -115,8 +145,8 @@ class Brax(Simulator):
             return Pose(model, *jax.device_get((data.qpos, (data.mocap_pos, data.mocap_quat))))
         return Pose(model, jax.device_get(data.q), None)
 
-    def with_drawn(self, params: None, drawn: Drawn) -> Drawn:
-        return drawn
+    def with_drawn(self, params: Any, drawn: Drawn) -> _WithDrawn:
+        return _WithDrawn(params, drawn)
 
     def randomizer(self, name: Any) -> Callable[[jax.Array], Drawn]:
         if name is True:
@@ -153,8 +183,17 @@ class Brax(Simulator):
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs]
         return names, [leaf for _, leaf in pairs], structure
 
-    def _call(self, method: str, drawn: Drawn | None, *arguments: Any) -> Any:
-        with self._model_with(drawn) if drawn else contextlib.nullcontext():
+    def _call(self, method: str, params: Any, *arguments: Any) -> Any:
+        params, drawn = params if isinstance(params, _WithDrawn) else (params, None)
+        with contextlib.ExitStack() as stack:
+            if drawn:
+                stack.enter_context(self._model_with(drawn))
+            holders = [(self._holder(name), name) for name in field_names(params)]
+            for holder, name in holders:
+                # Playground's config would refuse a traced number in the place of a float.
+                stack.enter_context(getattr(holder, "ignore_type", contextlib.nullcontext)())
+                stack.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, getattr(params, name))
             state = getattr(self.env, method)(*arguments)
         if not all(hasattr(state, name) for name in ("obs", "reward", "done", "metrics", "info")):
             raise ConfigError.at(
@@ -185,6 +224,18 @@ def _refuse_warp(model: Any) -> None:
         )
 
 
+def _check_params(simulator: Brax, params: Any) -> None:
+    """Refuse an attribute that the env reads only when it is built."""
+    values = {name: getattr(params, name) for name in field_names(params)}
+    read = read_by(simulator, functools.partial(replace, params), values) if values else ()
+    for name in values.keys() - read:
+        raise ConfigError.at(
+            f"env.params.{name}",
+            "the env's reset and step never read this attribute, so setting it would change "
+            f"nothing. Pass it to the constructor as env.kwargs.{name}.",
+        )
+
+
 def follows_brax(env: Any) -> bool:
     """Return whether an env has Brax's interface, and not gymnax's or Gymnasium's."""
     return not hasattr(env, "action_space") and hasattr(env, "action_size")
@@ -198,6 +249,7 @@ def adapt(env: Any, config: EnvConfig, trusted: bool = True) -> SimulatedEnv:
         config = config.model_copy(update={"time_limit_is_terminal": True})
         simulator.notes += ("This task observes its clock, so its time limit is terminal.",)
     adapted = SpareStartEnv(simulator, config)
+    _check_params(simulator, adapted.bind.base)
     *_, inner = layers(simulator.env)
     if inner is not simulator.env:
         adapted.check_wrappers(inner.reset)

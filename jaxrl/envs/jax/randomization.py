@@ -93,7 +93,7 @@ def _field(
     simulator: Simulator, params: Any, name: str, kind: str, given: tuple[Any, ...]
 ) -> Callable[[jax.Array], jax.Array]:
     """Return the function that draws one field of `params`, or say why it cannot be drawn."""
-    if simulator.params is None:
+    if simulator.params is None or not simulator.draws_params:
         raise ConfigError.at(
             f"{_KEY}.{name}",
             f"this env has no params to draw. For Brax and Playground, set "
@@ -159,11 +159,15 @@ def _obstacle(simulator: Simulator, params: Any, name: str, values: list[Any]) -
 
 
 def _read_by(simulator: Simulator, params: Any, drawn: Mapping[str, Any]) -> list[str]:
-    """List the entries of `drawn` on which a reset or a step depends. Nothing is run."""
-    action = spaces.action_space(simulator.action_space(params))
+    return read_by(simulator, lambda **own: simulator.with_drawn(params, own), drawn)
+
+
+def read_by(simulator: Simulator, bind: Callable[..., Any], drawn: Mapping[str, Any]) -> list[str]:
+    """List the entries of `drawn` that a reset or a step reads. `bind` makes params of them."""
+    action = spaces.action_space(simulator.action_space(bind()))
 
     def episode(drawn: Drawn) -> Any:
-        bound, key = simulator.with_drawn(params, drawn), jax.random.key(0)
+        bound, key = bind(**drawn), jax.random.key(0)
         start = simulator.reset(key, bound)
         return start, simulator.step(key, start[1], spaces.blank_action(action), bound)
 

@@ -56,6 +56,7 @@ class Simulator(abc.ABC):
     """A JAX env as its library defines it. `params` is always the env's own parameter object."""
 
     params: Any = None
+    draws_params: bool = True  # whether `env.randomize` can name fields of them
     limit_field: str | None = None  # the field of `params` that holds the time limit
     obeys_limit_field: bool = True  # False if the env's own rule may read that field otherwise
     limit: int | None = None  # the time limit of an env without such a field

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.control import for_any_member
+from jaxrl.core.control import for_any_member, select
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import SimulatorStep
 from jaxrl.envs.protocol import Params, StepOutcome
@@ -25,6 +25,7 @@ class Spare(NamedTuple):
     key: jax.Array  # from which it is made
     made: jax.Array  # bool: whether `start` holds it yet
     start: Any  # a result of `SimulatedEnv.reset`
+    params: Params  # with which it is made: those at the start of the present episode
 
 
 class SpareStartEnv(SimulatedEnv):
@@ -33,19 +34,23 @@ class SpareStartEnv(SimulatedEnv):
     def reset(self, key: jax.Array, params: Params) -> tuple[Any, Any]:
         key, spare_key = jax.random.split(key)
         obs, state = start = super().reset(key, params)
-        return obs, (*state, Spare(spare_key, jnp.zeros((), bool), start))
+        return obs, (*state, Spare(spare_key, jnp.zeros((), bool), start, self._own(params)))
 
     def restart(
         self, step: SimulatorStep, before: Any, params: Params, fresh: tuple[Any, Any]
     ) -> tuple[Any, Any, StepOutcome]:
-        key, made, start = before[2]
+        key, made, start, then = before[2]
         start_key, later_key = jax.random.split(key)
         done = self.ends(step, before)
         refill = for_any_member(done & ~made)
         # An env that has its start already gets the same one again.
         start = jax.lax.cond(
-            refill, lambda: SimulatedEnv.reset(self, start_key, params), lambda: start
+            refill, lambda: SimulatedEnv.reset(self, start_key, then), lambda: start
         )
         obs, state, outcome = super().restart(step, before, params, start)
-        spare = Spare(jax.lax.select(done, later_key, key), (made | refill) & ~done, start)
+        then = select(done, self._own(params), then)
+        spare = Spare(jax.lax.select(done, later_key, key), (made | refill) & ~done, start, then)
         return obs, (*state, spare), outcome
+
+    def _own(self, params: Params) -> Params:
+        return {name: jnp.float32(params[name]) for name in self.traced_params}

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxrl.config.sections import EnvConfig
-from jaxrl.config.values import suggestion
+from jaxrl.config.values import suggestion, values_of
 from jaxrl.core.actions import env_action
 from jaxrl.core.calling import FAILURES
 from jaxrl.core.spaces import (
@@ -42,6 +42,7 @@ from jaxrl.envs.python.limits import own_limits, shortest
 from jaxrl.envs.python.pool import Pool
 from jaxrl.envs.python.recipe import Recipe
 from jaxrl.envs.python.remote import RemoteGroups
+from jaxrl.envs.python.settings import check_params, write_params
 from jaxrl.envs.python.single_group import EnvGroup, close
 from jaxrl.envs.python.statistics import own_faults, wrapper_faults
 from jaxrl.errors import ConfigError
@@ -72,13 +73,7 @@ class PythonEnv(HostEnv):
 
     def __init__(self, config: EnvConfig, made: Any = None, **choices: Any) -> None:
         """`made` is a spare, unused env from `env.id`. `choices` are fields of the recipe."""
-        if config.params:
-            name = next(iter(config.params))
-            raise ConfigError.at(
-                f"env.params.{name}",
-                f"a Python env has no params. Pass it to the constructor as env.kwargs.{name}.",
-            )
-        self._config = config
+        self._config, self.traced_params = config, tuple(config.params)
         wrappers = tuple((entry.id, entry.kwargs) for entry in config.wrappers)
         parts = config.id, config.kwargs, wrappers, config.max_episode_steps
         self.recipe = self.recipe_class(*parts, **choices)
@@ -87,6 +82,8 @@ class PythonEnv(HostEnv):
         self._limit = shortest(limit, self._own_limit(env))
         randomness = _global_randomness()
         try:
+            check_params(env, config.params)
+            write_params(env, {name: values_of(x)[0] for name, x in config.params.items()})
             self._describe(env)
             self._try_out(self.alone(env, limit))
             response = self._response(env)

@@ -32,6 +32,9 @@ class Group(abc.ABC):
         return None
 
     @abc.abstractmethod
+    def configure(self, params: dict[str, np.ndarray], apart: bool) -> None: ...
+
+    @abc.abstractmethod
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]: ...
 
     @abc.abstractmethod
@@ -57,6 +60,9 @@ class SplitGroup(Group):
     @abc.abstractmethod
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method of each part with its own arguments, and list the results."""
+
+    def configure(self, params: dict[str, np.ndarray], apart: bool) -> None:
+        self.call("configure", [(rows_of(params, rows), apart) for rows in self.rows])
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         return joined(self.call("reset", [(seeds[rows],) for rows in self.rows]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,9 @@ class Pool(EnvPool):
 
     def waiting(self) -> np.ndarray | None:
         return self._group.waiting
+
+    def configure(self, params: Mapping[str, np.ndarray], apart: bool = False) -> None:
+        self._guard(self._group.configure, dict(params), apart)
 
     def reset(self, seeds: Sequence[int]) -> Any:
         return self._nest(self._guard(self._group.reset, [int(seed) for seed in seeds]))

@@ -109,8 +109,11 @@ class OwnRandomness:
 
     def reset(self, seed: int | None = None, **options: Any) -> Any:
         if seed is not None:
-            self._bits, self._state = np.random.MT19937(seed), random.Random(seed).getstate()
+            self.seed(seed)
         return self._call(self.env.reset, seed=seed, **options)
+
+    def seed(self, seed: int) -> None:
+        self._bits, self._state = np.random.MT19937(seed), random.Random(seed).getstate()
 
     def step(self, action: Any) -> Any:
         return self._call(self.env.step, action)

@@ -19,6 +19,7 @@ from jaxrl.envs.python.contract import Contract
 from jaxrl.envs.python.group import Group, StepArrays
 from jaxrl.envs.python.layers import attribute, layers
 from jaxrl.envs.python.recipe import Recipe
+from jaxrl.envs.python.settings import reseed, write_params
 from jaxrl.errors import ConfigError
 
 _FLAGS = (bool, np.bool_)
@@ -47,6 +48,8 @@ class EnvGroup(Group):
         self._plain = (space.shape, np.dtype(space.dtype)) if one_box else None
         self._mask = terms.mask
         self.last_info: dict[str, Any] = {}
+        self._params: dict[str, np.ndarray] = {}
+        self._apart, self._seeds = False, list[np.random.Generator]()
 
     @classmethod
     def build(cls, recipe: Recipe, terms: Contract, count: int) -> EnvGroup:
@@ -64,11 +67,18 @@ class EnvGroup(Group):
             on_failure.pop_all()
         return cls(envs, limit, terms, recipe)
 
+    def configure(self, params: dict[str, np.ndarray], apart: bool) -> None:
+        self._params, self._apart = params, apart
+        for index, env in enumerate(self._envs):
+            write_params(env, rows_of(params, index))
+
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
+        self._seeds = [np.random.default_rng([seed, 1]) for seed in seeds if self._apart]
         for index, seed in zip(range(len(self._envs)), seeds, strict=True):
             if self._recipe and self._recipe.seeded:
                 close(self._envs[index])
                 self._envs[index] = self._recipe.build(seed=int(seed))[0]
+                write_params(self._envs[index], rows_of(self._params, index))
             self._restart(index, int(seed))
         return self._snapshot()
 
@@ -91,6 +101,8 @@ class EnvGroup(Group):
                 flags[index] = True
         next_obs = self._snapshot()
         for index in ended:
+            if self._seeds:
+                reseed(self._envs[index], self._seeds[index])
             self._restart(index, None)
         obs = self._snapshot() if ended else next_obs
         return StepArrays(obs, next_obs, rewards, terminated, truncated, logged)

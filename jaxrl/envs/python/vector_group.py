@@ -25,6 +25,7 @@ from jaxrl.envs.python import contract, pickling, vector_contract
 from jaxrl.envs.python.contract import Contract
 from jaxrl.envs.python.group import Group, SplitGroup, StepArrays, joined
 from jaxrl.envs.python.layers import attribute, is_wrapped, layers
+from jaxrl.envs.python.settings import write_params
 from jaxrl.envs.python.single_group import close
 from jaxrl.errors import ConfigError
 
@@ -68,10 +69,15 @@ class VectorGroup(Group):
             attribute(env, "single_action_space"), self._size
         )
         self.last_info: dict[str, Any] = {}
+        self._params: dict[str, Any] = {}
 
     @property
     def waiting(self) -> np.ndarray:
         return self._waiting[: self.count]
+
+    def configure(self, params: dict[str, np.ndarray], apart: bool) -> None:
+        self._params = {name: values[0] for name, values in params.items()}  # it is one member's
+        write_params(self._env, self._params)
 
     def reset(self, seeds: Sequence[int]) -> list[np.ndarray]:
         # A vector env takes one seed, and gives its envs that and the next numbers.
@@ -79,6 +85,7 @@ class VectorGroup(Group):
         if self._rebuild:
             close(self._env)
             self._env = self._rebuild(seed)
+            write_params(self._env, self._params)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds are fixed")  # its factory has the seed
             self._obs = self._shown = self._restart(seed=seed)

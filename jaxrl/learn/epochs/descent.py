@@ -168,7 +168,8 @@ class Epochs:
             name: merge_axes(samples[name]).at[rows].get(mode="promise_in_bounds")
             for name in self.standardized
         }
-        statistics = {name: jax.vmap(self.statistics)(x, valid) for name, x in entries.items()}
+        own = valid & ~merge_axes(rollout.advice.taken)[rows] if rollout.advice else valid
+        statistics = {name: jax.vmap(self.statistics)(x, own) for name, x in entries.items()}
         return MinibatchIndices(rows, valid, statistics)
 
     def statistics(self, values: Array, valid: Array) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.config.guidance import LEVEL
 from jaxrl.config.regimes import EpochConfig
 from jaxrl.config.values import Schedule, counted, values_of
 from jaxrl.core.schedules import course, rounded
@@ -132,7 +133,7 @@ class EpochPlanner(Planner):
     def _epochs(self, iterations: int, done: PlannedCounts) -> tuple[int, int] | None:
         """The epochs of the iterations that follow `done`: of all but the last, and of the last."""
         config, setting = self.config, self.keys.epochs
-        if self._epochs_are_searched:
+        if self._epochs_are_searched or getattr(setting, "unit", None) == LEVEL:
             return None
         if not isinstance(setting, Schedule):
             return (iterations - 1) * int(setting), int(setting)

@@ -33,6 +33,9 @@ class EpochRegime(Regime):
     def step(self) -> GradientStep:
         return self.epochs.step
 
+    def with_step(self, step: GradientStep) -> EpochRegime:
+        return dataclasses.replace(self, epochs=dataclasses.replace(self.epochs, step=step))
+
     @property
     def undoes_faults(self) -> bool:
         return self.epochs.undoes_faults
@@ -64,17 +67,19 @@ class EpochRegime(Regime):
     ) -> tuple[Learner, Array | None, StepSums, Minibatch | None]:
         weights, shards = learner.weights, self.step.shards
         if self.agent.observe_first:
-            weights = self.actor.observe(weights, rollout, shards)
+            weights = self.actor.observe(weights, rollout, shards, settings)
         weights, memory, reward = self.scale_rewards(weights, memory, rollout, settings)
         batch, targets = self.targets(due, weights, rollout._replace(reward=reward), settings)
-        samples = self.step.samples(targets, rollout.obs)
+        samples = self.step.samples(targets, rollout.obs, rollout.advice)
         learner, report = self.epochs.run(
             due, learner._replace(weights=weights), rollout, samples, settings, record, share
         )
         for name, value in self.agent.diagnostics(batch, Sample(targets)).items():
             report.metrics[name] = tally(value, ~jnp.isnan(value))
         if not self.agent.observe_first:
-            learner = learner._replace(weights=self.actor.observe(learner.weights, rollout, shards))
+            learner = learner._replace(
+                weights=self.actor.observe(learner.weights, rollout, shards, settings)
+            )
         rows = jnp.stack([report.metrics[name] for name in self.metrics])
         sums = StepSums(report.gradient_steps, report.samples_trained, rows)
         return learner, memory, sums, report.minibatches

@@ -20,9 +20,12 @@ from jaxrl.config.regimes import ReplayConfig
 from jaxrl.core import returns
 from jaxrl.core.control import scan, select
 from jaxrl.core.reductions import masked_sum
+from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weights
 from jaxrl.learn.agent import ReplayAgent
 from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors
+from jaxrl.learn.demonstrations import Demonstrations
+from jaxrl.learn.imitation import REPLAY_SHARE
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.replay import priorities
 from jaxrl.learn.replay.buffer import Replay, Ring, Window
@@ -73,6 +76,25 @@ class Draw(NamedTuple):
     written: Array  # steps that this iteration added to replay
 
 
+class Mix(NamedTuple):
+    """The demonstrations in one gradient step's batch."""
+
+    data: Demonstrations
+    starts: Array  # [B] of a window for each column
+    columns: Array  # [B] bool: the columns that take theirs
+
+    def chosen(self, shown: Any, replayed: Any) -> Any:
+        """Join two trees of `[L, B, ...]`, column by column."""
+        lead = jax.tree.leaves(replayed)[0].shape[:2]
+        return select(jnp.broadcast_to(self.columns, lead), shown, replayed)
+
+    def into(self, replayed: Rollout) -> Rollout:
+        """Return windows from replay with the demonstrations put in. Those advise what they did."""
+        shown = self.data.window(self.starts, len(replayed.valid))
+        advice = replayed.advice and replayed.advice._replace(action=shown.action)
+        return self.chosen(shown._replace(carry=replayed.carry, advice=advice), replayed)
+
+
 class _LoopState(NamedTuple):
     learner: Learner
     priorities: priorities.Priorities | None
@@ -93,6 +115,9 @@ class ReplayRegime(Regime):
     @property
     def metrics(self) -> tuple[str, ...]:
         return self.step.metric_names
+
+    def with_step(self, step: GradientStep) -> ReplayRegime:
+        return dataclasses.replace(self, step=step)
 
     def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
         return self.with_targets(self.step.init(key, weights, settings))
@@ -178,7 +203,7 @@ class ReplayRegime(Regime):
             if ring.lost is not None:
                 slots, lost = replay.lost_slots(ring, len(slots))
                 tree = priorities.update(tree, slots, jnp.zeros(1), lost)
-        weights = self.actor.observe(learner.weights, rollout, self.step.shards)
+        weights = self.actor.observe(learner.weights, rollout, self.step.shards, settings)
         count = jnp.where(active, due.gradient_steps, 0)
         # The loop may end at the last step that is due, so all later target updates follow it.
         leading = jnp.arange(len(due.target_updates)) < count
@@ -205,6 +230,11 @@ class ReplayRegime(Regime):
     def report(self, due: ReplayDue, sums: StepSums) -> Report:
         targets = due.target_updates.sum()
         return Report(sums.steps, sums.samples, targets, self.step.tallies(sums))
+
+    def as_stored(self, memory: ReplayMemory, rollout: Rollout) -> ReplayMemory:
+        row_format = self.replay(rollout).format
+        tables: Any = row_format.pack(row_format.unpack(memory.ring.tables))  # type: ignore[arg-type]
+        return memory._replace(ring=memory.ring._replace(tables=tables))
 
     def moved_on(
         self, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array
@@ -236,20 +266,36 @@ class ReplayRegime(Regime):
             importance = priorities.importance(probability, settings["priority_beta"])
             importance /= jnp.maximum(shards.max(importance.max()), 1e-30)
         window = replay.window(ring, slots, 0, self.length + self.config.n_step - 1)
-        carry, targets = self.targets(draw.key, learner, replay, ring, window, settings)
+        mix = self.mix(draw.key, settings)
+        if mix:
+            window = window._replace(steps=mix.into(window.steps))
+            importance = importance if importance is None else jnp.where(mix.columns, 1, importance)
+        carry, targets = self.targets(draw.key, learner, replay, ring, window, settings, mix)
 
         steps, env, _, age = jax.tree.map(lambda x: x[: self.length], window)
         time = (draw.written - 1 - age) // replay.num_envs
         env += shards.index() * replay.num_envs
+        env = jnp.where(mix.columns, -1, env) if mix else env
         batch = Minibatch(steps.obs, steps.first, carry, steps.valid & draw.wanted, env, time)
-        samples = self.step.samples(targets, steps.obs)
+        samples = self.step.samples(targets, steps.obs, steps.advice)
         learner, sums, terms = self.step(learner, batch, samples, draw.key, settings, importance)
         if tree is not None:
             errors = jnp.abs(terms[PRIORITY_TERM])
             error = jax.vmap(masked_sum, 1)(errors, steps.valid) / steps.valid.sum(0)
             priority = (error + _LEAST_ERROR) ** settings["priority_alpha"]
-            tree = priorities.update(tree, slots, priority, batch.valid[0])
+            replayed = batch.valid[0] & ~mix.columns if mix else batch.valid[0]
+            tree = priorities.update(tree, slots, priority, replayed)
         return _LoopState(learner, tree, loop.sums.plus(sums)), batch
+
+    def mix(self, key: Array, settings: Settings) -> Mix | None:
+        """Draw the demonstrations that take the place of some of a gradient step's windows."""
+        data, shards = self.step.demonstrations, self.step.shards
+        if data is None or REPLAY_SHARE not in settings:
+            return None
+        starts = data.starts(jax.random.fold_in(key, AGENT_KEYS - 2), self.windows)
+        place = jnp.arange(self.windows) * shards.count + shards.index()
+        columns = place < rounded(settings[REPLAY_SHARE] * self.windows * shards.count)
+        return Mix(data, starts, columns)
 
     def burn_in(self, weights: Weights, replay: Replay, ring: Ring, window: Window) -> Array:
         """The carry at a window's start: the stored one, refreshed if the steps before are held."""
@@ -260,7 +306,9 @@ class ReplayRegime(Regime):
         _, carries = self.actor.unroll(weights, before.obs, before.first, before.carry[0])
         return select(before.valid.all(0), carries[-1], stored)
 
-    def batch(self, replay: Replay, ring: Ring, window: Window, settings: Settings) -> Batch:
+    def batch(
+        self, replay: Replay, ring: Ring, window: Window, settings: Settings, mix: Mix | None = None
+    ) -> Batch:
         """What an agent's targets are given. `window` has `n_step - 1` more steps than that."""
         steps, n = window.steps, self.config.n_step
         reward = steps.reward * self.config.reward_scale
@@ -277,6 +325,8 @@ class ReplayRegime(Regime):
         next_obs = (
             steps.next_obs if n == 1 else replay.steps(ring, at_last(window.slot))[0].next_obs
         )
+        if mix and n > 1:
+            next_obs = mix.chosen(jax.tree.map(at_last, steps.next_obs), next_obs)
         own = steps if n == 1 else jax.tree.map(lambda x: x[: self.length], steps)
         before = Predecessors(steps.obs, steps.first, at_last)
         return Batch(
@@ -298,11 +348,17 @@ class ReplayRegime(Regime):
         ring: Ring,
         window: Window,
         settings: Settings,
+        mix: Mix | None = None,
     ) -> tuple[Array, dict[str, Any]]:
         """The online networks' carry at the start of each window, and the agent's targets."""
-        batch = self.batch(replay, ring, window, settings)
+        batch = self.batch(replay, ring, window, settings, mix)
         both = learner.weights, learner.weights._replace(flat=learner.extra.target)
         carries = [self.burn_in(weights, replay, ring, window) for weights in both]
+        if mix:
+            shown = (
+                mix.data.carry(self.actor, weights, mix.starts, self.length) for weights in both
+            )
+            carries = [select(mix.columns, *pair) for pair in zip(shown, carries, strict=True)]
         online, target = (Networks(self.actor, *pair) for pair in zip(both, carries, strict=True))
         key = jax.random.fold_in(key, AGENT_KEYS)
         return carries[0], self.agent.targets(online, target, batch, key, settings)

@@ -18,6 +18,9 @@ from jaxrl.results.report.series import Series
 MOST_CURVES = 20  # in one panel
 RETURNS = ("train_return", "eval_return")
 DIAGNOSTICS = (
+    "level",
+    "imitation_loss",
+    "cloning_loss",
     "approx_kl",
     "entropy",
     "explained_variance",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 from jaxrl.results.report.statistics import METHOD
+from jaxrl.results.report.tables import Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
@@ -26,23 +27,37 @@ def _row(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
+def _table(title: str, rows: Table, method: str) -> str:
     cells = _row("th", rows[0]) + "".join(_row("td", row) for row in rows[1:])
-    return f'<h2>{title}</h2>\n<div class="scroll"><table>{cells}</table></div>'
+    return (
+        f'<h2>{title}</h2>\n<div class="scroll"><table>{cells}</table></div><p>{escape(method)}</p>'
+    )
+
+
+def _picture(description: str, svg: bytes) -> str:
+    data = base64.b64encode(svg).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{data}">'
 
 
 def page(
-    svg: bytes, tables: Mapping[str, Sequence[Sequence[str]]], configs: Mapping[str, str], note: str
+    title: str | None,
+    pictures: Mapping[str, bytes],
+    tables: Mapping[str, Table],
+    methods: Mapping[str, str],
+    configs: Mapping[str, str],
+    note: str,
 ) -> bytes:
     """Return the page as UTF-8.
 
     Args:
-        svg: The figure with the learning curves.
-        tables: The rows of each table, with the header first, by the table's title.
+        title: None takes the runs' names.
+        pictures: Each figure as SVG, by what it shows.
+        tables: Each table by its title.
+        methods: How some of them were made, by the same titles.
         configs: The text of each run's config, by the run's name.
-        note: A sentence to add above the figure, or "".
+        note: A sentence to add above the figures, or "".
     """
-    title, picture = escape(", ".join(configs)), base64.b64encode(svg).decode()
+    title = escape(title or ", ".join(configs))
     details = (
         f"<details><summary>{escape(name)}</summary><pre>{escape(text)}</pre></details>"
         for name, text in configs.items()
@@ -53,8 +68,8 @@ def page(
 <title>{title}</title><style>{_STYLE}</style></head><body>
 <h1>{title}</h1>
 <p>{METHOD} A member that has stopped leaves its curve. {escape(note)}</p>
-<img alt="Learning curves and diagnostics" src="data:image/svg+xml;base64,{picture}">
-{"".join(_table(*each) for each in tables.items())}
+{"".join(_picture(*each) for each in pictures.items())}
+{"".join(_table(name, rows, methods.get(name, "")) for name, rows in tables.items())}
 <h2>Configs</h2>
 {"".join(details)}
 </body></html>

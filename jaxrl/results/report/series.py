@@ -12,7 +12,15 @@ import pandas as pd
 
 from jaxrl.config.secrets import masked_members
 from jaxrl.config.values import by_setting, label
-from jaxrl.results.report.statistics import Estimate, interquartile_mean, return_names, summarize
+from jaxrl.results.report import baselines
+from jaxrl.results.report.statistics import (
+    METHOD,
+    Estimate,
+    interquartile_mean,
+    return_names,
+    summarize,
+)
+from jaxrl.results.report.tables import Figure, Table
 
 AXES = {"env_steps": "env_steps", "iterations": "iteration", "seconds": "seconds"}
 NEEDED = ("env_steps", "episodes", "seconds", "train_return")  # columns of metrics.csv
@@ -68,21 +76,53 @@ class Series:
         steps = [max(m["env_steps"], last["env_steps"].get(m["member"], 0)) for m in self.members]
         return [
             self.name or "all",
-            f"{len(self.members):,}",
+            Figure.extent([len(self.members)]),
             *(
                 summarize(train if name == "train_return" else [m.get(name) for m in self.members])
                 for name in returns
             ),
-            f"{min(steps):,}" + (f" to {max(steps):,}" if max(steps) > min(steps) else ""),
+            Figure.extent(steps),
             ", ".join(f"{name} ({n})" if len(reasons) > 1 else name for name, n in reasons.items()),
         ]
 
 
-def results_table(series: Sequence[Series]) -> list[list[str]]:
-    """Return the table of results, with its header."""
-    returns = return_names(member for each in series for member in each.members)
-    header = ["setting", "seeds", *returns, "env_steps", "stopped_by"]
-    return [header, *(each.table_row(returns) for each in series)]
+def results_tables(series: Sequence[Series]) -> tuple[dict[str, Table], dict[str, str]]:
+    """Return the tables of results and of any baselines, and how each was made, by their titles."""
+    members = [member for each in series for member in each.members]
+    returns = return_names(members)
+    returns += dict.fromkeys(
+        key for member in members for key in member if key.startswith("eval_info_")
+    )
+    several = len({each.env for each in series}) > 1
+    results = [["env"] * several + ["setting", "seeds", *returns, "env_steps", "stopped_by"]]
+    results += [[each.env] * several + each.table_row(returns) for each in series]
+    found: dict[str, Table] = {"Results": results}
+    if beside := baselines.table({str(i): each.members for i, each in enumerate(series)}):
+        own = (series[int(row[0])] for row in beside[1:])
+        rows = [
+            [x.env] * several + [x.name or "all", *row[1:]]
+            for x, row in zip(own, beside[1:], strict=True)
+        ]
+        found["Baselines"] = [["env"] * several + beside[0], *rows]
+    return found, {"Results": METHOD, "Baselines": baselines.METHOD}
+
+
+def pooled(series: Sequence[Series]) -> list[Series]:
+    """Join the series that have the same name and env, as further seeds of the first."""
+    found: dict[tuple[str, str], Series] = {}
+    for each in series:
+        if first := found.get((each.name, each.env)):
+            shift = max(member["member"] for member in first.members) + 1
+            members = [
+                member | {"member": member["member"] + shift} for member in map(dict, each.members)
+            ]
+            rows = pd.concat(
+                [first.rows, each.rows.assign(member=each.rows["member"] + shift)],
+                ignore_index=True,
+            )
+            each = Series(each.name, [*first.members, *members], rows, each.env)
+        found[each.name, each.env] = each
+    return list(found.values())
 
 
 def _on_grid(grid: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> np.ndarray:
@@ -128,13 +168,14 @@ def _with_final_evaluations(
     metrics: pd.DataFrame, members: Sequence[Mapping[str, Any]]
 ) -> pd.DataFrame:
     """Add the closing evaluation, which comes after a member's last row is written, to that row."""
-    final = pd.Series(
-        {(m["member"], m["iterations"]): m["eval_return"] for m in members}, dtype=float
-    )
-    rows = pd.MultiIndex.from_frame(metrics[["member", "iteration"]])
-    closing = pd.Series(final.reindex(rows).to_numpy(), metrics.index)
-    logged = pd.to_numeric(metrics.get("eval_return", closing), errors="coerce")
-    return metrics.assign(eval_return=closing.fillna(logged))
+    rows, columns = pd.MultiIndex.from_frame(metrics[["member", "iteration"]]), {}
+    for name in {key for member in members for key in member if key.startswith("eval_")}:
+        final = pd.Series(
+            {(m["member"], m["iterations"]): m.get(name) for m in members}, dtype=float
+        )
+        closing = pd.Series(final.reindex(rows).to_numpy(), metrics.index)
+        columns[name] = closing.fillna(pd.to_numeric(metrics.get(name, closing), errors="coerce"))
+    return metrics.assign(**columns)
 
 
 def _without_env(settings: Mapping[str, Any]) -> dict[str, Any]:

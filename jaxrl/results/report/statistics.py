@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.results.report.tables import Figure
+
 METHOD = "Figures are the interquartile mean over seeds, with a 95% bootstrap interval."
 _RESAMPLES = 1000
 
@@ -52,15 +54,23 @@ def interquartile_mean(values: np.ndarray) -> Estimate:
     return Estimate(*result)
 
 
+def t_interval(values: Any) -> list[float] | None:
+    """Return the 95% t interval of the mean of some values, or None if they cannot give one."""
+    if len(values) < 2 or not np.isfinite(values).all():
+        return None
+    from scipy.special import stdtrit  # slow to import, and most runs do not need it
+
+    half = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(len(values))
+    return [float(np.mean(values) - half), float(np.mean(values) + half)]
+
+
 def return_names(members: Iterable[Mapping[str, Any]]) -> list[str]:
     """List the returns that a table shows for these entries of a summary."""
     tested = any("test_return" in member for member in members)
     return ["test_return"] * tested + ["eval_return", "train_return"]
 
 
-def summarize(values: list[float | None]) -> str:
+def summarize(values: list[float | None]) -> Figure:
     """Format the interquartile mean of one value per seed as `mean [low, high]`."""
-    mean, low, high = (x[0] for x in interquartile_mean(np.array(values, float)[:, None]))
-    if np.isnan(mean):
-        return "-"
-    return f"{mean:.4g}" + ("" if np.isnan(low) else f" [{low:.4g}, {high:.4g}]")
+    mean, *ends = (float(x[0]) for x in interquartile_mean(np.array(values, float)[:, None]))
+    return Figure.of(mean, ends)

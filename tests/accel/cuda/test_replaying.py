@@ -105,6 +105,7 @@ def compare(config, gpu):
 
 
 @pytest.mark.parametrize("seed", [2, 1])
+@pytest.mark.thorough
 def test_training_agrees_with_xla_on_random_shapes_and_clocks(seed):
     config, gpu = random_case(seed)
     program, state = compare(config, gpu)

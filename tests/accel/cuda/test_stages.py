@@ -97,6 +97,7 @@ def error(trial):
 
 @pytest.mark.usefixtures("fused_multiply_adds")
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.thorough
 def test_the_kernels_agree_with_xla_on_random_shapes_and_compile_for_a_gpu(seed):
     wide = seed in (0, 4, 5)
     config, gpu = random_case(seed, wide)
@@ -133,6 +134,7 @@ def recurrent_case(seed):
 
 @pytest.mark.usefixtures("fused_multiply_adds")
 @pytest.mark.parametrize("seed", [10])
+@pytest.mark.thorough
 def test_the_recurrent_kernels_agree_with_xla_on_random_shapes(seed):
     config, gpu = recurrent_case(seed)
     trials = [trial_of(config, [stage], gpu) for stage in ("rollout", "values", "core")]

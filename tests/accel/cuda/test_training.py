@@ -78,6 +78,7 @@ def fused_stages(run):
 
 @pytest.mark.filterwarnings("error::DeprecationWarning:jax")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough
 def test_training_gives_the_weights_counts_and_log_of_the_xla_path(case):
     fused, plain = (jaxrl.train(config_of(case, mode)) for mode in ("on", "off"))
     assert fused_stages(fused) == CASES[case][1]

@@ -34,7 +34,11 @@ from jaxrl.learn.replay.regime import Clocks, ReplayRegime, TargetState
 _FEWEST_STEPS = 32  # a shorter rollout is played for several rounds
 _NEAR_THE_LIMIT = 6  # steps
 _SHAKE = 2.0**-17  # of an env's state at each step, which is 64 times float32's rounding
-_GIVEN: Any = types.SimpleNamespace(choose=lambda action, *_: action)  # an actor that is told
+
+
+def _told(env: JaxEnv) -> Any:
+    """Return a player that takes its outputs as its action."""
+    return types.SimpleNamespace(choose=lambda action, *_: action, action_space=env.spec.action)
 
 
 class Case(NamedTuple):
@@ -115,7 +119,7 @@ def _start(setup: TrainingSetup, case: Case) -> State:
     runner = RunnerState(first.obs, first.state, first.first, jnp.int32(1))
     draw = RandomDraws(None, key, tuple(env.reset(key, env_params(settings))))
     blank: Any = jnp.zeros(action.shape[2:], action.dtype)
-    after, _ = step_env(env, _GIVEN, False, runner, blank, draw, settings)
+    after, _ = step_env(env, _told(env), False, runner, blank, draw, settings)
     number = jnp.arange(setup.collector.num_envs) + jnp.int32(case.hparams.seed // 2)
     age = jnp.maximum(case.time_limit - 1 - number // 2 % _NEAR_THE_LIMIT, 0) * (number % 2 == 0)
 
@@ -170,7 +174,7 @@ def _follow(
     assert isinstance(env, JaxEnv)
     forward = actor.bind(weights)
     take = functools.partial(
-        step_env, env, _GIVEN, bool(setup.collector.episodes_per_env), settings=settings
+        step_env, env, _told(env), bool(setup.collector.episodes_per_env), settings=settings
     )
 
     def step(before: tuple[RunnerState, Array], given: tuple[RandomDraws, Any]) -> Any:

@@ -15,9 +15,9 @@ from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import resolved_data, validate_with_sweep
 from jaxrl.config.values import shown
 from jaxrl.errors import ConfigError
-from jaxrl.results.saved import Policies
 from jaxrl.storage import code, documents
 from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.saved import Policies
 
 # The keys that a run may go on with other values of.
 MAY_CHANGE = (

@@ -14,11 +14,9 @@ from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
 from jaxrl.core import trees
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.core.types import Weights
-from jaxrl.envs.protocol import env_params
+from jaxrl.core.types import Moments, Weights
 from jaxrl.errors import ConfigError
-from jaxrl.plan.batches import MemberBatch
-from jaxrl.plan.outline import WeightLayout
+from jaxrl.learn.actor import WeightLayout
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
 
@@ -27,36 +25,9 @@ POLICY_PREFIXES = (FINAL, "ledger.", "policy.")
 Arrays = Mapping[str, np.ndarray]
 
 
-def layout_of(batches: Sequence[MemberBatch]) -> list[dict[str, Any]]:
-    """Describe each batch's spaces and network, so that its policies load without the env."""
-    return [
-        {
-            "members": [member.number for member in batch.group.members],
-            "spec": batch.group.env.spec.to_json(),
-            "settings": list(batch.group.setting_names),
-            "parameters": batch.outline.layout.layers,
-        }
-        for batch in batches
-    ]
-
-
 def specs_of(layout: Sequence[Mapping[str, Any]] | None) -> list[EnvSpec]:
     """Return the spec of each batch in a run's layout. A new run has none."""
     return [EnvSpec.from_json(group["spec"]) for group in layout or ()]
-
-
-def policy_arrays(batch: MemberBatch, settings: np.ndarray) -> dict[str, np.ndarray]:
-    """Name the settings `[P, S]`, and the action bounds that they give, for a checkpoint."""
-    env, names = batch.group.env, batch.outline.names
-
-    def bounds_of(values: Any) -> Any:
-        return env.action_bounds(env_params(names.named(values)))
-
-    if env.bounds_vary:
-        bounds = jax.device_get(jax.vmap(bounds_of)(settings))
-    else:
-        bounds = jax.tree.map(lambda x: np.stack([x] * len(settings)), bounds_of(settings[0]))
-    return trees.to_named("policy", {"settings": settings, "bounds": bounds})
 
 
 def pack_envs(saved: Sequence[bytes] | None) -> dict[str, np.ndarray]:
@@ -110,6 +81,26 @@ class SavedPolicy(NamedTuple):
     @property
     def rescaled(self) -> bool:
         return getattr(self.spec.action, "rescaled", False)
+
+    def as_stored(self) -> Weights:
+        """Return the weights in the shapes that they have, whatever network those are of."""
+
+        def moments(prefix: str) -> Moments:
+            return Moments._make(
+                self.arrays[f"{prefix}.{name}"][self.row] for name in Moments._fields
+            )
+
+        inputs, returns = f"{self.prefix}.observations.", f"{self.prefix}.returns"
+        numbers = {
+            k.removeprefix(inputs).partition(".")[0] for k in self.arrays if k.startswith(inputs)
+        }
+        return Weights._make(
+            (
+                self.arrays[f"{self.prefix}.flat"][self.row],
+                {number: moments(inputs + number) for number in numbers},
+                moments(returns) if f"{returns}.mean" in self.arrays else None,
+            )
+        )
 
     def weights(self, layout: WeightLayout) -> Weights:
         """Return the weights, or raise if they do not fit a network of this layout."""

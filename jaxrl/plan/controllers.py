@@ -1,0 +1,192 @@
+"""Loading a teacher or a baseline, and trying it on the env before anything trains."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config.guidance import RANDOM, RunPolicy
+from jaxrl.config.identity import key_of, without
+from jaxrl.config.names import resolve
+from jaxrl.config.schema import Config
+from jaxrl.config.sweeps import Member
+from jaxrl.config.values import shown, values_of
+from jaxrl.core.actions import plain_space
+from jaxrl.core.calling import FAILURES, blame, label
+from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space, conform, misfit, named_leaves, parts_of
+from jaxrl.display import Display
+from jaxrl.envs.protocol import Env, HostEnv, JaxEnv
+from jaxrl.errors import ConfigError
+from jaxrl.learn.actor import WeightLayout
+from jaxrl.learn.controllers import ACTION, Controller, PolicyNumbers, Rule, Trained, Uniform
+from jaxrl.storage.folder import RunFolder
+from jaxrl.storage.stored import open_policies
+
+_TRIALS = 12  # observations on which a function is tried
+
+
+class Loaded(NamedTuple):
+    """A controller, with its numbers `[P, ...]` for any members of the run that it serves."""
+
+    controller: Controller
+    numbers: Callable[[Sequence[Member]], Any] = lambda _: None
+
+
+def load(policy: Any, key: str, env: Env, member: Member, repeatable: bool = False) -> Loaded:
+    """Load what the config's `key` names, for members like `member` on this env.
+
+    A function that must be `repeatable` is refused if it draws at random or keeps a state.
+    """
+    if isinstance(policy, RunPolicy):
+        with _about(key):
+            return _trained(policy, key, env.spec, member)
+    if isinstance(policy, str) and policy == RANDOM:
+        return Loaded(Uniform(env.spec))
+    if not callable(function := resolve(policy, key)) or isinstance(function, type):
+        raise ConfigError.at(
+            key, f"{label(function)} is not a function. Name one from an observation to an action."
+        )
+    return Loaded(
+        _rule(function, key, env.spec, _first_observations(env, member.config), repeatable)
+    )
+
+
+@contextlib.contextmanager
+def _about(key: str) -> Iterator[None]:
+    """Put the key in front of an error, which would otherwise pass for one about this run."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError.at(key, str(error)) from error.__cause__
+
+
+def _trained(choice: RunPolicy, key: str, spec: EnvSpec, member: Member) -> Loaded:
+    from jaxrl.learn.build import make_actor  # it imports Flax
+
+    policies = open_policies(RunFolder.existing(choice.run), Display().warn)
+    first = choice.member_for(member.number)
+    theirs = policies.get(first, choice.best).spec
+    actor = make_actor(policies.members[first].config, theirs)
+    offered = dict(named_leaves(spec.observation))
+    for name, space in named_leaves(actor.acting_space):
+        if not _covers(offered.get(name), space):
+            has = str(jax.tree.map(str, spec.observation)).replace("'", "")
+            raise ConfigError(
+                f"that policy reads {f'the entry {name}, a ' * bool(name)}{space}, and this env's "
+                f"observation is {has}. Let the env give that too; network.actor_inputs keeps an "
+                "entry from the agent."
+            )
+    if plain_space(theirs.action) != plain_space(spec.action):
+        raise ConfigError(
+            f"that policy's actions are {plain_space(theirs.action)}, and this env's are "
+            f"{plain_space(spec.action)}. Use an env with the same."
+        )
+
+    def structure(number: int) -> str:
+        config, saved = policies.members[number].config, policies.get(number, choice.best)
+        return key_of(
+            [
+                without(config.agent, config.settings),
+                config.network,
+                [*saved.settings],
+                repr(saved.spec),
+            ]
+        )
+
+    @functools.cache
+    def own(number: int) -> PolicyNumbers:
+        saved = policies.get(number, choice.best)
+        if structure(number) != structure(first):
+            raise ConfigError(
+                f"members {first} and {number} of {choice.run} differ in their networks, so one "
+                "program cannot play both. Name one member, in place of same."
+            )
+        return PolicyNumbers(saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds)
+
+    def numbers(members: Sequence[Member]) -> PolicyNumbers:
+        with _about(key):
+            rows = [own(choice.member_for(each.number)) for each in members]
+        return jax.tree.map(lambda *xs: np.stack(xs), *rows)
+
+    return Loaded(Trained(spec, actor), numbers)
+
+
+def _covers(offered: Space | None, wanted: Space) -> bool:
+    """Return whether an input is as a policy knows it, but for elements added at its end."""
+    if isinstance(offered, Box) and isinstance(wanted, Box) and wanted.shape and not wanted.pixels:
+        grown = offered.shape[:-1] == wanted.shape[:-1] and offered.size > wanted.size
+        offered = dataclasses.replace(offered, shape=wanted.shape) if grown else offered
+    return offered == wanted
+
+
+def _first_observations(env: Env, config: Config) -> Any:
+    """Return the observations `[_TRIALS, ...]` with which some episodes start."""
+    params = {
+        name: np.float32(values_of(x)[0])
+        for name, x in config.env.params.items()
+        if name in env.traced_params
+    }
+    if isinstance(env, JaxEnv):
+        keys = jax.random.split(jax.random.key(0), _TRIALS)
+        return jax.device_get(jax.jit(jax.vmap(lambda key: env.reset(key, params)[0]))(keys))
+    assert isinstance(env, HostEnv)
+    with contextlib.closing(env.open(1)) as pool:
+        pool.configure({name: np.array([x]) for name, x in params.items()})
+        starts = [pool.reset([seed]) for seed in range(3)] * (_TRIALS // 3)
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *starts)
+
+
+def _rule(
+    function: Callable[[Any], Any], key: str, spec: EnvSpec, obs: Any, repeatable: bool
+) -> Rule:
+    """Return the function as a part of the compiled program or else on the host."""
+    rule, name = Rule(spec, function, traced=True), label(function)
+    try:
+        forward = jax.jit(rule.bind(None))
+        traced = forward(obs, jnp.ones(_TRIALS, bool), jnp.zeros((_TRIALS, 0)))[0][ACTION]
+    except FAILURES:  # plain Python branches on values; a real fault comes up again below
+        traced = None
+    xp, seen = (
+        np if traced is None else jnp,
+        str(jax.tree.map(str, spec.observation)).replace("'", ""),
+    )
+
+    def check(space: Space, given: Any) -> None:
+        if given is None or (isinstance(given, tuple) and not space.shape):
+            raise ConfigError.at(key, f"{name} returned {shown(given)}. Return the action alone.")
+        x = np.asarray(given)
+        x = x.reshape(space.shape) if x.size == np.prod(space.shape) else x
+        wrong = misfit(space, x) if isinstance(space, Discrete) or x.shape != space.shape else None
+        if wrong or not np.isfinite(x).all():
+            problem, wanted = wrong or ("that is not finite", "finite numbers")
+            raise ConfigError.at(
+                key,
+                f"{name} returned an action {problem}, and the env's {space} calls for {wanted}.",
+            )
+
+    def actions() -> np.ndarray:
+        rows = [jax.tree.map(lambda x, i=i: xp.array(x[i]), obs) for i in range(_TRIALS)]
+        with blame(
+            key,
+            f"calling {name} on one observation of {seen}, for an action of "
+            f"{plain_space(spec.action)},",
+        ):
+            for row in rows:
+                conform(parts_of(spec.action), function(row), check)
+            return np.stack([rule.action(row, xp) for row in rows])
+
+    direct = actions()
+    if traced is not None and np.allclose(traced, direct, rtol=1e-3, atol=1e-4):
+        return rule
+    if repeatable and not np.array_equal(direct, actions()):
+        raise ConfigError.at(
+            key, f"{name} gave two actions for one observation. Let it depend on that alone."
+        )
+    return Rule(spec, function, traced=False)
