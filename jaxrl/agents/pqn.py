@@ -20,6 +20,13 @@ class PQN(extend.EpochAgent):
     keys = {
         "epsilon": EPSILON,
         "q_lambda": Key(0.65, "The lambda of the Q(lambda) targets.", low=0, high=1),
+        "mix": Key(
+            "none",
+            "With several players: `sum` trains the sum of a team's values on its mean reward, "
+            "which is VDN (Sunehag et al. 2018).",
+            choices=("none", "sum"),
+            needs=("a team of several players", lambda agent: agent.team_size > 1),
+        ),
     }
     defaults = {
         "agent.learning_rate": {"unit": "fraction", "linear": {0: 2.5e-4, 1: 0}},
@@ -28,6 +35,14 @@ class PQN(extend.EpochAgent):
     }
     actions = "discrete"
     observe_first = True
+
+    @staticmethod
+    def learns_from_teams(config: Any) -> bool:
+        return config.mix == "sum"
+
+    @property
+    def sums_values(self) -> bool:
+        return self.team_size > 1 and self.learns_from_teams(self.config)
 
     @functools.cached_property
     def policy(self) -> extend.EpsilonGreedy:
@@ -53,12 +68,20 @@ class PQN(extend.EpochAgent):
         """Peng's Q(lambda) (Peng and Williams 1996)."""
         _, _, next_value = networks.values(batch)
         target = batch.lambda_returns(next_value, settings["q_lambda"])
-        return {"action": batch.action, "target": target}
+        acts = {"acts": batch.valid} if self.sums_values else {}
+        return {"action": batch.action, "target": target, **acts}
+
+    def team_sum(self, values: Array, acts: Array) -> Array:
+        """Give each player the sum over those of its team who act."""
+        own = jnp.where(acts, values, 0).reshape(*acts.shape[:-1], -1, self.team_size)
+        return jnp.repeat(own.sum(-1), self.team_size, -1)
 
     def loss(self, outputs: Arrays, sample: Any, settings: Arrays) -> tuple[Array, Arrays]:
-        q = self.policy.q_of(outputs, sample.action)
-        loss = jnp.square(q - sample.target)
-        return loss, {"q_loss": loss, "q_value": q, "td_error": jnp.abs(sample.target - q)}
+        q, target = self.policy.q_of(outputs, sample.action), sample.target
+        if self.sums_values:  # returns are linear, so the players' targets sum to the team's
+            q, target = self.team_sum(q, sample.acts), self.team_sum(target, sample.acts)
+        loss = jnp.square(q - target)
+        return loss, {"q_loss": loss, "q_value": q, "td_error": jnp.abs(target - q)}
 
     def updates(self) -> list[extend.Update]:
         radam = functools.partial(optax.radam, eps=self.config.adam_epsilon)

@@ -31,7 +31,7 @@ from jaxrl.plan.groups import CompileGroup, make_groups, with_every_param
 from jaxrl.plan.start import prepare
 from jaxrl.plan.totals import totals
 from jaxrl.plan.warm_start import first_weights
-from jaxrl.results.policy import Policy
+from jaxrl.results.policy import policy_of
 from jaxrl.results.run import Run
 
 
@@ -154,7 +154,13 @@ class MemberProgram:
         return unchecked(self._train, self._given, _seed_of(key), self._open.changes(settings))
 
     def act(
-        self, state: Any, obs: Any, carry: Array | None = None, key: Array | None = None
+        self,
+        state: Any,
+        obs: Any,
+        carry: Array | None = None,
+        key: Array | None = None,
+        *,
+        player: str | int | None = None,
     ) -> tuple[Any, Array]:
         """Choose an action with a state's policy, under the settings of its last iteration.
 
@@ -165,6 +171,7 @@ class MemberProgram:
                 of an episode.
             key: A JAX random key, with which the action is drawn as in training. Without one, the
                 action is the greedy one.
+            player: In an env with several, the one who acts on its own observation.
 
         Returns:
             The action `[B, ...]` as the env takes it, and the next carry `[B, C]`.
@@ -172,7 +179,9 @@ class MemberProgram:
         (batch, setups), own = self._built(_Variant()), _checked(state).training
         settings = setups.fast.named(own.settings)
         bounds = self._group.env.action_bounds(env_params(settings))
-        return Policy(batch.actor, own.learner.weights, settings, bounds)(obs, carry, key)
+        return policy_of(batch.actor, own.learner.weights, settings, bounds, player)(
+            obs, carry, key
+        )
 
     def save(self, state: Any, folder: str | os.PathLike[str]) -> Run:
         """Write a run folder, which can be evaluated, exported and resumed like any other.

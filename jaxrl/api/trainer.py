@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.config.loading import Overrides, Source
 from jaxrl.config.sweeps import members
+from jaxrl.core import games
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Minibatch
 from jaxrl.display import Display
@@ -25,7 +26,7 @@ from jaxrl.plan.groups import make_groups
 from jaxrl.plan.loading import load_to_run
 from jaxrl.plan.start import prepare
 from jaxrl.plan.warm_start import first_weights
-from jaxrl.results.policy import Policy
+from jaxrl.results.policy import Policy, policy_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,36 +130,42 @@ class Trainer:
         stats = MemberStats.of(batch.outline.names, jax.tree.map(xp.asarray, status), xp)
         return state, stats.by_name(xp)
 
-    def inspect(self, state: Any, member: int = 0) -> Trace:
+    def inspect(self, state: Any, member: int = 0, *, player: str | int | None = None) -> Trace:
         """Record what the next iteration would collect and learn from, without taking it.
 
         Args:
             state: What `init` or `step` returned.
             member: The member's number.
+            player: In an env with several teams, a player of the one to look at.
 
         Returns:
-            The minibatches, as the code that trains has recorded them.
+            The minibatches, as the code that trains has recorded them. With `n` players in a team,
+            `env_index` is `n` times the env's number, plus the player's place in the team.
         """
         batch, hparams, own, row = self._find(state, member)
         settings = batch.outline.names.named(np.asarray(batch.program.upcoming(own, hparams))[row])
         epochs = int(rounded(settings.get("epochs", 1)))
-        return Trace(
-            jax.tree.map(lambda x: np.asarray(x[row]), batch.program.inspect(own, hparams, epochs))
-        )
+        batches: Any = batch.program.inspect(own, hparams, epochs)
+        if isinstance(batches, dict) or player is not None:
+            team, _ = games.find_player(spec := batch.group.env.spec, player)
+            batches = (
+                batches[games.teams(spec)[team].name] if isinstance(batches, dict) else batches
+            )
+        return Trace(jax.tree.map(lambda x: np.asarray(x[row]), batches))
 
-    def policy(self, state: Any, member: int = 0) -> Policy:
+    def policy(self, state: Any, member: int = 0, *, player: str | int | None = None) -> Policy:
         """Return a member's current policy.
 
         Args:
             state: What `init` or `step` returned.
             member: The member's number.
+            player: In an env with several, the one whose policy it is.
         """
         batch, hparams, own, row = self._find(state, member)
         settings = batch.outline.names.named(np.asarray(batch.program.upcoming(own, hparams))[row])
         weights = jax.tree.map(lambda x: np.asarray(x[row]), own.learner.weights)
-        return Policy(
-            batch.actor, weights, settings, batch.group.env.action_bounds(env_params(settings))
-        )
+        bounds = batch.group.env.action_bounds(env_params(settings))
+        return policy_of(batch.actor, weights, settings, bounds, player)
 
     def close(self) -> None:
         """Close the Python envs and end their worker processes."""

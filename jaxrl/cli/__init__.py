@@ -12,7 +12,19 @@ from typing import Annotated
 import typer
 
 import jaxrl
-from jaxrl.cli import check, evaluate, explain, export, listing, record, render, report, train, tune
+from jaxrl.cli import (
+    check,
+    evaluate,
+    explain,
+    export,
+    listing,
+    match,
+    record,
+    render,
+    report,
+    train,
+    tune,
+)
 from jaxrl.errors import ConfigError, JaxrlError
 
 app = typer.Typer(
@@ -26,6 +38,7 @@ app.command()(explain.explain)
 app.command()(check.check)
 app.command()(train.resume)
 app.command("eval")(evaluate.evaluate)
+app.command()(match.match)
 app.command(cls=report.SeveralWords)(report.report)
 app.command()(render.render)
 app.command()(export.export)

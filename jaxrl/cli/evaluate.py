@@ -59,7 +59,7 @@ def evaluate(
         kind = {"policy": "best" if best else "final", "greedy": all(r["greedy"] for r in results)}
         print(json_text({**kind, "members": results}), end="")
         return
-    figures = list(dict.fromkeys(key for r in results for key in r if key.startswith("eval_info_")))
+    figures = list(dict.fromkeys(key for r in results for key in r if key.startswith("eval_")))
     rows = [
         [
             r["member"],

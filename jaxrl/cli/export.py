@@ -19,12 +19,17 @@ def export(
         int | None,
         typer.Option(metavar="N", help="Fix the batch size. Default: the file takes any size."),
     ] = None,
+    player: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The player, in an env with several.")
+    ] = None,
 ) -> None:
     """Write one member's greedy policy as a file for ONNX or JAX, which runs without jaxrl."""
     from jaxrl.config.secrets import masked
     from jaxrl.config.values import label
 
-    summary = files.export(folder, out, member=member, best=best, batch=batch).summary
+    summary = files.export(
+        folder, out, member=member, best=best, batch=batch, player=player
+    ).summary
     if len(summary) > 1:
         settings = label(masked(summary[member]["settings"]))
         print(f"Member {member} of {len(summary)} {settings}".strip(), file=sys.stderr)

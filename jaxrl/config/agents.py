@@ -123,6 +123,11 @@ class AgentConfig(Section):
         return str(kind(self) if callable(kind) else kind)
 
     @property
+    def learns_from_teams(self) -> bool:
+        """See `EpochAgent.learns_from_teams`."""
+        return self.regime == "epochs" and bool(self.definition.learns_from_teams(self))
+
+    @property
     def action_rule(self) -> str:
         """How a message starts that says what actions the agent needs: the key, and who needs."""
         squashes = getattr(self, "squash", False) is True

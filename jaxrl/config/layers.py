@@ -13,6 +13,7 @@ from jaxrl.config.files import preset_folder
 from jaxrl.config.guidance import MINARI, RANDOM
 from jaxrl.config.names import is_name, names_file
 from jaxrl.config.objects import Imported
+from jaxrl.config.players import AUTO, SELF
 from jaxrl.config.values import is_null
 from jaxrl.config.yaml_reader import KeyPath
 from jaxrl.errors import ConfigError
@@ -39,6 +40,8 @@ _SECTIONS = (
     "log",
     "checkpoint",
     "runtime",
+    "players",
+    "self_play",
 )
 _NAMES = (
     "env.id",
@@ -54,9 +57,10 @@ _NAMES = (
     "callbacks",
     "teacher",
     "teacher.policy",
+    "evaluate.opponent",
 )
 # The keys that take a run's folder, and those that take it as the short form of their `run`.
-_POLICIES = r"init_from|teacher(\.policy)?|evaluate\.baselines\.[^.]+"
+_POLICIES = r"init_from|teacher(\.policy)?|evaluate\.(opponent|baselines\.[^.]+)"
 _PLACES = re.compile(rf"({_POLICIES})(\.run)?|demonstrations(\.source)?")
 _SHORT_FORMS = {"teacher": "policy", "demonstrations": "source"}
 _BITS_PER_DIGIT = 3.33
@@ -200,6 +204,7 @@ def is_place(key: str, value: Any) -> bool:
     text = value.strip()
     return not (
         text.startswith((MINARI, "<"))
+        or (key == "evaluate.opponent" and text.lower() in (AUTO, SELF))
         or (takes_name(key) and (text.lower() == RANDOM or is_name(text)))
     )
 
@@ -250,7 +255,12 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
     is_schedule = "unit" in top and not any(str(name).endswith("kwargs") for name in path)
     own = _as_env(path)
     is_free = own in _FREE or path in (*OTHER_ENVS, ("evaluate", "baselines"))
-    if is_schedule or (not top and is_free) or own[:-1] in (*DOTTED, ("env", "randomize")):
+    if (
+        is_schedule
+        or path == ("players", "teams")
+        or (not top and is_free)
+        or own[:-1] in (*DOTTED, ("env", "randomize"))
+    ):
         return top
     if own == ("env",):
         base = _without_rival_fields(base, top)

@@ -25,6 +25,7 @@ from jaxrl.config.guidance import (
     TeacherConfig,
 )
 from jaxrl.config.layers import merge
+from jaxrl.config.players import WORLD_STATE, PlayersConfig, Seating, SelfPlayConfig
 from jaxrl.config.regimes import MAX_STEPS_PER_ITERATION
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.sections import (
@@ -50,7 +51,8 @@ from jaxrl.config.values import (
 
 MAX_MEMBERS = 100_000
 EVALUATION_ENVS = ("env", "test_env")  # the keys of `evaluate` that are laid over `env`
-GUIDANCE = ("teacher", "demonstrations", "curriculum")  # like `agent`, they have traced keys
+# The sections that have traced keys, as `agent` does.
+GUIDANCE = ("teacher", "demonstrations", "curriculum", "self_play")
 
 
 def _may_import(info: ValidationInfo) -> bool:
@@ -78,6 +80,10 @@ class Config(Section):
     """Recorded steps, which the agent clones or replays."""
     curriculum: Annotated[CurriculumConfig | None, NONE_IF_NULL] = None
     """Raises each member's `level` as it succeeds. Schedules in the unit `level` follow that."""
+    players: PlayersConfig = PlayersConfig()
+    """For an env with several players: who shares a policy."""
+    self_play: SelfPlayConfig = SelfPlayConfig()
+    """Training against earlier versions of the policy."""
     seed: Annotated[int, count(0, 2**31 - 1)] = 0
     """The first seed."""
     num_seeds: Annotated[int, count(1, MAX_MEMBERS)] = 1
@@ -122,6 +128,11 @@ class Config(Section):
         if self.curriculum:
             found[LEVEL] = Schedule(LEVEL, "linear", ((0, 0), (TOP_LEVEL, TOP_LEVEL)))
         return found
+
+    @property
+    def _seating(self) -> Seating:
+        read = (*(self.network.actor_inputs or ()), *(self.network.critic_inputs or ()))
+        return Seating(self.players.teams, self.players.identify, WORLD_STATE in read)
 
     def _env_for(self, key: str) -> EnvConfig:
         """`env` with `evaluate.env` or `evaluate.test_env`, as `key` says, laid over it."""

@@ -26,6 +26,7 @@ from jaxrl.config.fields import (
     to_wandb,
 )
 from jaxrl.config.guidance import to_policy
+from jaxrl.config.players import AUTO, to_opponent
 from jaxrl.config.randomization import to_randomization
 from jaxrl.config.section import Conflict, Section
 from jaxrl.config.values import (
@@ -57,8 +58,8 @@ class WrapperConfig(Section):
 class EnvConfig(Section):
     id: Name
     """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `atari:NAME`, `playground:NAME`,
-    `brax:NAME`, `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `package.module:Name` or
-    `path/file.py:Name`."""
+    `brax:NAME`, `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `jaxmarl:NAME`, `pgx:NAME`,
+    `package.module:Name` or `path/file.py:Name`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the env's constructor."""
     params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(
@@ -144,7 +145,8 @@ class NetworkConfig(Section):
     actor_inputs: Entries = None
     """The entries of a Dict observation that the policy reads. null: all."""
     critic_inputs: Entries = None
-    """The entries of a Dict observation that a critic reads. null: all."""
+    """The entries of a Dict observation that a critic reads. null: all. With several players,
+    `world_state` is the env's global state, and `observation` a player's own."""
     dtype: Annotated[str, choice("float32", "bfloat16")] = "float32"
     """`float32` or `bfloat16`: the products and activations of hidden layers and convolutions.
     Weights, heads and a core stay float32."""
@@ -209,7 +211,8 @@ class StopConfig(Budget):
     episodes: Annotated[int | None, count(1, MAX_COUNT, optional=True)] = None
     """Finished episodes per member, checked after each iteration."""
     mean_return: Annotated[float | None, reads(NumberLimits(), optional=True)] = None
-    """The mean return of the last 100 training episodes, checked after each iteration."""
+    """The mean return of the last 100 training episodes, checked after each iteration. Against an
+    `evaluate.opponent` it is the return of each evaluation."""
     seconds: Seconds = None
     """Seconds of training, without compilation. Each compile group has its own clock."""
 
@@ -240,6 +243,10 @@ class EvaluateConfig(Section):
     """Policies by name, which play the same episodes as each final policy: a function of one
     observation, named like an env; a run folder or `{run, member, best}`; or `random`. null
     drops one that is inherited."""
+    opponent: Annotated[Any, reads(to_opponent)] = AUTO
+    """In a game of two sides, who plays the other side: `random`, a run folder or
+    `{run, member, best}`, a function of one observation, or `self`. `auto` is `random` if one side
+    gains what the other loses, and else `self`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> EvaluateConfig:

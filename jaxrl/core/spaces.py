@@ -123,6 +123,19 @@ ActionSpace = Box | Discrete | Composite
 
 
 @dataclasses.dataclass(frozen=True)
+class Game:
+    """The players of an env that has several. `core.games` describes its spaces."""
+
+    players: tuple[str, ...]
+    masked: tuple[str, ...] = ()  # those whose observation has an action mask that is obeyed
+    turns: bool = False  # one player acts in each step
+    steady: bool = False  # it is known that all act in every step
+    teams: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each one's name and players, by name
+    identify: bool = True
+    world_state: bool = False  # a network reads it
+
+
+@dataclasses.dataclass(frozen=True)
 class EnvSpec:
     """An env's spaces, and how a run reads them. A run keeps the spec that it began with."""
 
@@ -135,10 +148,11 @@ class EnvSpec:
     # A `Composite` has one for each part.
     action_dtype: str | tuple[str, ...] | None = None
     frame_stack: int = 1  # the length of the first axis of each `stacked` entry
-    # Only `migrate` sets these four, for runs that began under other rules.
+    game: Game | None = None
+    whole_observations: bool = False  # replay holds each step's observations, and no frames
+    # Only `migrate` sets these three, for runs that began under other rules.
     lenient: bool = False  # what a new run is refused is only warned of
     spaces_fixed: bool = False  # these spaces hold, whatever dtypes and scaling the env would get
-    whole_observations: bool = False  # replay holds each step's observations, and no frames
     shared_counts: bool = False  # all elements of an input share its count of samples
 
     @property
@@ -160,12 +174,13 @@ class EnvSpec:
         return conform(parts_of(self.action), action, lambda s, x: convert(x, s, next(dtypes)))
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {name: _to_json(getattr(self, name)) for name in _SPACES}
+        spaces = {name: _to_json(getattr(self, name)) for name in _SPACES}
+        return vars(self) | spaces | {"game": self.game and vars(self.game)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
-        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
-        return cls(**fields | {name: _from_json(data[name]) for name in _SPACES})
+        fields = _with_tuples(data) | {name: _from_json(data[name]) for name in _SPACES}
+        return cls(**fields | {"game": data.get("game") and Game(**fields["game"])})
 
 
 def conform(space: SpaceTree, value: Any, convert: Callable[[Any, Any], Any]) -> Any:
@@ -278,6 +293,12 @@ def _to_json(space: SpaceTree) -> dict[str, Any]:
     return {"kind": type(space).__name__.lower(), **fields}
 
 
+def _with_tuples(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {name: _with_tuples(x) for name, x in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list) else data
+
+
 def _from_json(data: Mapping[str, Any]) -> SpaceTree:
     if data["kind"] == "dict":
         return {name: _from_json(part) for name, part in data["parts"].items()}
@@ -285,5 +306,5 @@ def _from_json(data: Mapping[str, Any]) -> SpaceTree:
         return tuple(_from_json(part) for part in data["parts"])
     if data["kind"] == "composite":
         return Composite(_from_json(data["parts"]), data["rescaled"], data["squashed"])
-    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+    fields = _with_tuples(data)
     return Box(**fields) if fields.pop("kind") == "box" else Discrete(**fields)

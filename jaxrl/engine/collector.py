@@ -1,7 +1,8 @@
 """The collector, which alone knows about envs. The loop sees only its streams of experience.
 
 A collector gives rollouts `[T, N, ...]` of `N` streams with a mask of the valid steps. It counts
-the env steps and the episodes itself, and measures what is logged about play.
+the env steps and the episodes itself, and measures what is logged about play. For a game it gives a
+rollout for each team, with a stream for each player of each env.
 """
 
 from __future__ import annotations
@@ -16,15 +17,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.config.players import PAST_SHARE
+from jaxrl.core import games
 from jaxrl.core.reductions import Shards, tally
 from jaxrl.core.returns import episode_sums
 from jaxrl.core.spaces import Discrete, choice_sizes, named_leaves, parts_of
 from jaxrl.core.types import Advice, Observation, Rollout, Settings, Weights, rollout_shapes
 from jaxrl.engine.state import EnvStates, Fault
+from jaxrl.engine.streams import Streams
 from jaxrl.engine.teaching import Taught
 from jaxrl.envs.protocol import TRAINING_REWARD, TRAINING_TERMINATED, Env
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.controllers import Player
+from jaxrl.learn.teams.lineup import Lineup
+from jaxrl.learn.teams.versus import Past, Versus, plays_itself
 
 _MOST_SHARES = 64  # choices, up to which the share of each is logged
 
@@ -53,13 +59,14 @@ class Played(NamedTuple):
     returns: Array  # [N] each env's total over the episodes that ended
     lengths: Array  # [N] the same for their lengths
     observation_size: Array  # [N] the largest input of the network after the rollout
+    players: Array | None = None  # [N, players, 2] the total and the number of each one's returns
 
 
 class Experience(NamedTuple):
     """What one iteration's play gives."""
 
     envs: EnvStates  # after it
-    rollout: Rollout  # to learn from
+    rollout: Any  # to learn from: a `Rollout`, or a tuple with each team's
     played: Played
     fault: Array  # a `Fault`, if an observation or a reward was not finite
 
@@ -69,7 +76,7 @@ class Collector(abc.ABC):
     """Plays one member's envs on one shard. A subclass says how the envs are stepped."""
 
     env: Env
-    actor: Actor
+    actor: Actor | Lineup
     num_envs: int  # on one shard
     steps: int  # the rollout's length; with whole episodes, the most it can be
     episodes_per_env: int | None
@@ -78,6 +85,9 @@ class Collector(abc.ABC):
     _: dataclasses.KW_ONLY
     taught: Taught | None = None  # the actor with its teacher
     teacher_numbers: Any = None  # within a trace; see `TrainingSetup.given`
+    streams: Streams | None = None  # of a game
+    versus: Versus | None = None  # the actor, any teacher, and its earlier versions
+    past: Past | None = None  # within a trace; see `TrainingSetup.facing`
 
     @abc.abstractmethod
     def reset(self, key: Array, settings: Settings) -> tuple[Observation, Any]:
@@ -100,7 +110,12 @@ class Collector(abc.ABC):
     @property
     def player(self) -> Player:
         """What acts in the envs."""
-        return self.taught or self.actor
+        return self.versus or self.taught or self.actor
+
+    def numbers(self, weights: Weights, teacher: Any, past: Past | None, settings: Settings) -> Any:
+        """Return the weights of the `player`."""
+        own = (weights, teacher) if self.taught else weights
+        return (own, past, settings[PAST_SHARE]) if self.versus else own
 
     def steps_taken(self, quota: Array, draws: Draws) -> Array:
         """Return the env steps that an iteration of fixed length will take on this shard."""
@@ -111,8 +126,20 @@ class Collector(abc.ABC):
         return lambda x: x, lambda x: x
 
     @functools.cached_property
-    def rollout_shapes(self) -> Rollout:
+    def rollout_shapes(self) -> Any:
         """The shapes of what `play` gives to learn from."""
+        if (streams := self.streams) is None:
+            return self._env_shapes
+
+        def split(joint: Rollout) -> Any:
+            everyone = jnp.ones_like(joint.obs[games.STATUS], bool)
+            return streams.split(streams.start(joint), joint, everyone, jnp.float32(1))[1]
+
+        return jax.eval_shape(split, self._env_shapes)
+
+    @property
+    def _env_shapes(self) -> Rollout:
+        """The shapes of a rollout with a column for each env, and the actor's own carry."""
         shapes = rollout_shapes(self.env.spec, self.steps, self.num_envs, self.actor.carry_size)
         return (
             shapes._replace(advice=Advice(shapes.action, shapes.valid)) if self.taught else shapes
@@ -132,7 +159,9 @@ class Collector(abc.ABC):
         """Return the envs at the start of their first episodes."""
         count, zeros = self.num_envs, jnp.zeros(self.num_envs)
         carry = jnp.zeros((count, self.player.carry_size))
-        return EnvStates(*self.reset(key, settings), jnp.ones(count, bool), carry, zeros, zeros)
+        players = self.streams and self.streams.start(self._env_shapes)
+        obs, state = self.reset(key, settings)
+        return EnvStates(obs, state, jnp.ones(count, bool), carry, zeros, zeros, players)
 
     def quota(self, left: Array) -> tuple[Array, Array]:
         """Return the `quota` and the `share` of an iteration with `left` env steps of budget."""
@@ -148,8 +177,10 @@ class Collector(abc.ABC):
         self, weights: Weights, envs: EnvStates, quota: Array, draws: Draws, settings: Settings
     ) -> Experience:
         """Play one iteration with these weights, until each env has met its `quota` `[N]`."""
-        numbers = (weights, self.teacher_numbers) if self.taught else weights
+        numbers = self.numbers(weights, self.teacher_numbers, self.past, settings)
         envs, rollout, info = self.step_envs(numbers, envs, quota, draws, settings)
+        if self.streams:
+            rollout, learning = self._own_side(rollout, settings)
         (envs, played), fault = self.follow(weights, envs, rollout, info), self.fault(rollout)
         if self.taught:
             turns = self.noise_of(draws)[..., -1]
@@ -162,7 +193,26 @@ class Collector(abc.ABC):
             reward = jnp.where(rollout.valid, info[TRAINING_REWARD], 0)
             truncated = rollout.truncated & ~ends
             rollout = rollout._replace(reward=reward, terminated=ends, truncated=truncated)
-        return Experience(envs, rollout, played, fault)
+        if not self.streams:
+            return Experience(envs, rollout, played, fault)
+        states, teams, returns = self.streams.split(
+            envs.players, rollout, learning, settings["gamma"]
+        )
+        return Experience(
+            envs._replace(players=states), teams, played._replace(players=returns), fault
+        )
+
+    def _own_side(self, rollout: Rollout, settings: Settings) -> tuple[Rollout, Array]:
+        """Leave out any earlier version. Also return which players `[T, N, n]` are the actor's."""
+        rewards = rollout.next_obs[games.REWARDS]
+        if self.versus is None:
+            return rollout, jnp.ones(rewards.shape, bool)
+        seating = self.versus.seating(rollout.first, rollout.carry, settings[PAST_SHARE])
+        own, carry = (
+            plays_itself(self.env.spec, seating),
+            rollout.carry[..., : self.versus.own.carry_size],
+        )
+        return rollout._replace(carry=carry, reward=rewards.mean(-1, where=own)), own
 
     def fault(self, rollout: Rollout) -> Array:
         """Return the `Fault` of a rollout with a number that is not finite, or else 0."""
@@ -173,7 +223,11 @@ class Collector(abc.ABC):
             return functools.reduce(jnp.logical_or, flags, jnp.array(False)) & rollout.valid
 
         # One reduction serves both, and in it an observation outranks a reward.
-        rank = jnp.where(broken((rollout.obs, rollout.next_obs)), 2, broken(rollout.reward))
+        seen, paid = [rollout.obs, rollout.next_obs], [rollout.reward]
+        if self.streams:  # the joint observation holds the rewards too
+            paid += [seen[1][games.REWARDS], seen[1].get(games.BONUS)]
+            seen = [{**obs, games.REWARDS: None, games.BONUS: None} for obs in seen]
+        rank = jnp.where(broken(seen), 2, broken(paid))
         worst = self.shards.max(rank.max())
         return jnp.int32(jnp.where(worst == 2, Fault.OBSERVATION, worst * Fault.REWARD))
 
@@ -210,7 +264,9 @@ class Collector(abc.ABC):
         """The names of `rows`. All but the last count steps or episodes."""
         info = [f"info_{key}{suffix}" for key in self.info_keys for suffix in ("", "_final")]
         own = ("train_return", "episode_length", "reward_size")
-        return (*own, *info, *self._action_shares, "observation_size")
+        game = self.env.spec.game
+        players = [f"train_return/{name}" for name in (game.players if game else ())]
+        return (*own, *info, *self._action_shares, *players, "observation_size")
 
     def rows(self, played: Played) -> Array:
         """Return each of an iteration's `metrics` as `[total, count]`, over all shards."""
@@ -222,13 +278,14 @@ class Collector(abc.ABC):
         # Each gets a sum of its own, which XLA fuses. Stacked first, they would go to memory.
         own = [_per_episode(totals, ended) for totals in (played.returns, played.lengths)]
         own += [tally(*column) for column in columns]
+        own += [] if played.players is None else list(played.players.sum(0))
         return self.shards.sum(jnp.stack([*own, tally(played.observation_size)]))
 
     @property
     def _action_shares(self) -> dict[str, tuple[int, int]]:
         """For each logged share of actions, its element of the action and its choice from 0."""
         space = self.env.spec.action
-        if sum(choice_sizes(space)) > _MOST_SHARES:
+        if self.streams or sum(choice_sizes(space)) > _MOST_SHARES:
             return {}
         elements = [
             (f"{name}_" * bool(name) + f"{i}_" * bool(part.shape), size, start)

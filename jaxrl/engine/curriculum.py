@@ -18,14 +18,6 @@ def level_of(state: State) -> Array | int:
     return 0 if state.standing is None else state.standing.level
 
 
-def next_check(setup: TrainingSetup, iteration: Array, until: Array) -> Array:
-    """Return the iteration at which a block must end at the latest, since settings may change."""
-    if setup.curriculum is None:
-        return until
-    every = setup.curriculum.every_iterations
-    return iteration + jnp.minimum(until - iteration, every - iteration % every)
-
-
 def note(setup: TrainingSetup, standing: Standing | None, rows: Array) -> Standing | None:
     """Add an iteration's metrics `[metrics, 2]` to what the next check will judge."""
     if setup.curriculum is None or standing is None:

@@ -11,13 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl.core import games
 from jaxrl.core.control import for_any_member
 from jaxrl.core.types import AnyArray, Settings
 from jaxrl.engine.jax_collector import RandomDraws, RunnerState, act_and_step, reset_envs
 from jaxrl.envs.protocol import Env, JaxEnv
-from jaxrl.learn.controllers import Player
+from jaxrl.learn.controllers import Controller, Player, Uniform
+from jaxrl.learn.teams.versus import Versus, plays_itself
 
 MOST_ENVS = 128
+
+
+class Opponent(NamedTuple):
+    """Who plays the other side of a game in an evaluation."""
+
+    controller: Controller
+    numbers: Any  # [P, ...] in NumPy
 
 
 class EvaluationEnv(NamedTuple):
@@ -27,11 +36,55 @@ class EvaluationEnv(NamedTuple):
     settings: dict[str, Any]  # the env parameters that do not follow a member's own
     capped: bool  # its episodes are cut, since it has no time limit
     info_keys: tuple[str, ...] = ()  # its `log_info`
+    opponent: Opponent | None = None
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for envs on which the same compiled evaluation runs."""
-        return self.env.key, self.capped, self.info_keys, *self.settings.items()
+        other = self.opponent and ("random" if self._is_random else self.opponent.controller)
+        return self.env.key, self.capped, self.info_keys, other, *self.settings.items()
+
+    @property
+    def _is_random(self) -> bool:
+        return self.opponent is not None and isinstance(self.opponent.controller, Uniform)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether nothing of the user's is traced for it."""
+        return self.env.is_built_in and (self.opponent is None or self._is_random)
+
+    @property
+    def players(self) -> tuple[str, ...]:
+        return self.env.spec.game.players if self.env.spec.game else ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What `Scores.info` sums: the keys of `info`, and each player's and opponent's rewards."""
+        return (*self.info_keys, *self.players, *["opponent"] * bool(self.opponent))
+
+    def facing(self, player: Player, greedy: bool) -> tuple[Player, bool]:
+        """Return `player` with any opponent, and whether that needs no noise."""
+        if self.opponent is None:
+            return player, greedy
+        bounds = self.env.action_bounds({})
+        return Versus(self.env.spec, player, self.opponent.controller, bounds, greedy), False
+
+    def weights(self, who: Contestants) -> Any:
+        """Return the weights for the result of `facing`. The opponent is in every episode."""
+        if self.opponent is None:
+            return who.weights
+        return who.weights, who.opponent, jnp.ones(who.seeds.shape)
+
+    def scored(self, outcome: Any, info: Any, carry: Any, xp: Any) -> tuple[Any, list[Any]]:
+        """Return a step's reward `[N]` and its `columns`. `carry` is the one after the step."""
+        logged = [info[name] for name in self.info_keys]
+        if not self.players:
+            return outcome.reward, logged
+        rewards = outcome.next_obs[games.REWARDS]
+        own = plays_itself(self.env.spec, carry) if self.opponent else xp.ones(rewards.shape, bool)
+        logged += list(xp.where(own, rewards, xp.nan).T)
+        logged += [xp.mean(rewards, -1, where=~own)] if self.opponent else []
+        return xp.mean(rewards, -1, where=own), logged
 
 
 class Scores(NamedTuple):
@@ -64,6 +117,7 @@ class Contestants(NamedTuple):
     seeds: AnyArray
     streams: AnyArray  # uint32; with the seed, this number picks the episodes
     values: AnyArray  # [P, S] the settings
+    opponent: Any = None  # the numbers of any `Opponent`, which `Program.evaluate` puts in
 
 
 class Evaluation(NamedTuple):
@@ -72,15 +126,22 @@ class Evaluation(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
     info: Mapping[str, np.ndarray]  # [P, episodes, 3] by key, as in `Scores`
+    players: Mapping[str, np.ndarray] = {}  # each one's returns; NaN where the opponent had it
+    opponent: np.ndarray | None = None  # its returns
 
     @classmethod
-    def of(cls, scores: Scores, episodes: int, keys: Sequence[str]) -> Evaluation:
+    def of(cls, scores: Scores, episodes: int, on: EvaluationEnv) -> Evaluation:
         """Read scores `[P, rounds, N]`, in which the last round may have envs that did not play."""
         total, length, info = (
             x.reshape(len(x), x.shape[1] * x.shape[2], *x.shape[3:])[:, :episodes].astype(float)
             for x in scores
         )
-        return cls(total, length.astype(int), {key: info[:, :, i] for i, key in enumerate(keys)})
+        logged = {key: info[:, :, i] for i, key in enumerate(on.info_keys)}
+        paid = np.where(info[..., 1] > 0, info[..., 0], np.nan)[..., len(logged) :]
+        players = {name: paid[..., i] for i, name in enumerate(on.players)}
+        return cls(
+            total, length.astype(int), logged, players, paid[..., -1] if on.opponent else None
+        )
 
     @property
     def mean(self) -> np.ndarray:
@@ -88,13 +149,13 @@ class Evaluation(NamedTuple):
         return self.returns.mean(1)
 
     def figures(self) -> dict[str, np.ndarray]:
-        """Return each member's `eval_info_KEY` over the steps, and `_final` over the episodes."""
+        """Return each member's `eval_info_KEY` over the steps, and the others over the episodes."""
         found = {}
         for key, sums in self.info.items():
             total, count, last = np.moveaxis(sums, -1, 0)
             found[f"eval_info_{key}"] = _ratio(total.sum(1), count.sum(1))
-            found[f"eval_info_{key}_final"] = _ratio(np.nansum(last, 1), (~np.isnan(last)).sum(1))
-        return found
+            found[f"eval_info_{key}_final"] = _mean(last)
+        return found | {f"eval_return/{name}": _mean(x) for name, x in self.players.items()}
 
     def by_episode(self) -> dict[str, np.ndarray]:
         """Return the columns of a table with a row for each episode, each `[P, episodes]`."""
@@ -102,12 +163,18 @@ class Evaluation(NamedTuple):
         for key, sums in self.info.items():
             found[f"info_{key}"] = _ratio(sums[..., 0], sums[..., 1])
             found[f"info_{key}_final"] = sums[..., 2]
-        return found
+        found |= {} if self.opponent is None else {"opponent_return": self.opponent}
+        return found | {f"return/{name}": x for name, x in self.players.items()}
 
 
-def figure_names(keys: Sequence[str]) -> list[str]:
-    """List the names of `Evaluation.figures` for these keys of an env's info."""
-    return [f"eval_info_{key}{suffix}" for key in keys for suffix in ("", "_final")]
+def figure_names(on: EvaluationEnv) -> list[str]:
+    """List the names of `Evaluation.figures`."""
+    info = [f"eval_info_{key}{suffix}" for key in on.info_keys for suffix in ("", "_final")]
+    return [*info, *(f"eval_return/{name}" for name in on.players)]
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return _ratio(np.nansum(values, 1), (~np.isnan(values)).sum(1))
 
 
 def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
@@ -136,6 +203,7 @@ def evaluate(
     """
     env, quota, settings = on.env, quotas(episodes, MOST_ENVS), settings | on.settings
     assert isinstance(env, JaxEnv)
+    player, greedy = on.facing(player, greedy)
     count, forward = len(quota), player.bind(weights)
 
     def play(number: Array) -> Scores:
@@ -152,10 +220,10 @@ def evaluate(
             runners, carry, (seen, info) = act_and_step(
                 env, player, True, forward, runners, carry, draws, settings
             )
-            scores = scores.step(seen.reward, [info[name] for name in on.info_keys], seen.valid)
+            scores = scores.step(*on.scored(seen, info, carry, jnp), seen.valid)
             return time + 1, runners, carry, scores
 
-        carry, scores = jnp.zeros((count, player.carry_size)), Scores.blank((count,), on.info_keys)
+        carry, scores = jnp.zeros((count, player.carry_size)), Scores.blank((count,), on.columns)
         first = jnp.int32(0), runners, carry, scores
         return lax.while_loop(lambda loop: for_any_member((loop[1].quota > 0).any()), step, first)[
             3

@@ -78,5 +78,5 @@ def selection(setup: TrainingSetup, state: State, seeds: Array, running: Array) 
     source = jnp.where(weak, strong, member)
     moved = (position[source] + setup.pbt.perturb * direction).clip(0, 1)
     evolution = Evolution(select(weak, moved, position), 0 * fitness, jnp.where(weak, source, -1))
-    learner, standing = jax.tree.map(lambda x: x[source], (state.learner, state.standing))
-    return state._replace(learner=learner, evolution=evolution, standing=standing)
+    copied = {name: getattr(state, name) for name in ("learner", "standing", "past")}
+    return state._replace(evolution=evolution, **jax.tree.map(lambda x: x[source], copied))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -107,7 +107,7 @@ class JaxProgram(Program):
     ) -> None:
         state = self.shapes(hparams)
         who = Contestants(state.learner.weights, hparams.seed, hparams.seed, state.settings)
-        self._evaluation(env, who, episodes, greedy)
+        self._evaluation(env, self.with_opponent(env, who), episodes, greedy)
 
     def evaluate(
         self,
@@ -117,8 +117,9 @@ class JaxProgram(Program):
         greedy: bool,
         other: Controller | None = None,
     ) -> Evaluation:
+        who = self.with_opponent(env, who)
         scores = self._evaluation(env, who, episodes, greedy, other).result()(who)
-        return Evaluation.of(fetch(scores, self.population.padded), episodes, env.info_keys)
+        return Evaluation.of(fetch(scores, self.population.padded), episodes, env)
 
     def _evaluation(
         self,
@@ -131,10 +132,12 @@ class JaxProgram(Program):
         def member(own: Contestants) -> Scores:
             key = keys_for(own.seeds, own.streams, KeyPurpose.EVALUATION)[0]
             player, settings = other or self.setup.regime.actor, self.setup.named(own.values)
-            return evaluation.evaluate(env, player, episodes, greedy, own.weights, key, settings)
+            return evaluation.evaluate(
+                env, player, episodes, greedy, env.weights(own), key, settings
+            )
 
         jitted = jax.jit(self.population.map(member, BY_MEMBER, BY_MEMBER))
-        name, lasting = ("evaluate", env.key, episodes, greedy, other), env.env.is_built_in
+        name, lasting = ("evaluate", env.key, episodes, greedy, other), env.is_built_in
         return self.shelf.program(name, lambda: jitted.trace(who), lasting and other is None)
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
@@ -144,8 +147,7 @@ class JaxProgram(Program):
             active = loop.upcoming(setup, state, hparams, state.iteration + 1)
             planned = loop.plan(setup, state, loop.begin(setup, state, hparams, active))
             batches = loop.run_block(setup, state, hparams.limits, planned, epochs)[2]
-            assert batches is not None
-            return batches._replace(carry=batches.carry[:, :, None])
+            return _with_carries(batches, lambda carry: carry[:, :, None])
 
         def everyone(state: State, hparams: HParams, data: Any) -> Minibatch:
             by_column = Spec(BY_MEMBER[0], None, None, None, STATE_SPECS.envs[1])
@@ -155,5 +157,13 @@ class JaxProgram(Program):
 
         args = state, hparams, self._data
         compiled = self.shelf.program(("inspect", epochs), lambda: jax.jit(everyone).trace(*args))
-        batches = compiled.result()(*args)
-        return batches._replace(carry=batches.carry[:, :, :, 0])
+        return _with_carries(compiled.result()(*args), lambda carry: carry[:, :, :, 0])
+
+
+def _with_carries(batches: Any, change: Callable[[Array], Array]) -> Any:
+    """Change the carry of some minibatches, or of each team's."""
+    return jax.tree.map(
+        lambda own: own._replace(carry=change(own.carry)),
+        batches,
+        is_leaf=lambda x: isinstance(x, Minibatch),
+    )

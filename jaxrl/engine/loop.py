@@ -29,7 +29,7 @@ from jaxrl.core.control import for_any_member, for_each, scan, select
 from jaxrl.core.counters import Counts
 from jaxrl.core.rows import RowFormat
 from jaxrl.core.types import Learner, Minibatch, Weights
-from jaxrl.engine import curriculum, evolution, stopping
+from jaxrl.engine import curriculum, evolution, self_play, stopping
 from jaxrl.engine.collector import Draws, IterationInputs, Played
 from jaxrl.engine.setup import TrainingSetup
 from jaxrl.engine.state import (
@@ -123,10 +123,11 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> Sta
     values = evolution.override(setup, evolving, schedules.read(hparams.table, jnp.int32(0), zero))
     settings = setup.named(values)
     reset_key = keys_for(seed, 0, KeyPurpose.FIRST_RESET, shard=collector.shards.index())[0]
+    learner = setup.regime.init(keys_for(seed, 0, KeyPurpose.WEIGHTS)[0], weights, settings)
     return State(
         iteration=jnp.int32(0),
         counts=Counts(*[zero] * len(Counts._fields)),
-        learner=setup.regime.init(keys_for(seed, 0, KeyPurpose.WEIGHTS)[0], weights, settings),
+        learner=learner,
         memory=setup.regime.init_memory(collector.rollout_shapes),
         envs=collector.start(reset_key, settings),
         recent=jnp.zeros((RECENT_EPISODES, 2)),
@@ -135,6 +136,7 @@ def init(setup: TrainingSetup, hparams: HParams, weights: Weights | None) -> Sta
         fault=jnp.int32(0),
         evolution=evolving,
         standing=curriculum.init(setup),
+        past=self_play.init(setup, learner.weights),
     )
 
 
@@ -159,8 +161,10 @@ def advance(setup: TrainingSetup, state: State, hparams: HParams, until: Array) 
 
 def upcoming(setup: TrainingSetup, state: State, hparams: HParams, until: Array) -> Array:
     """Return which of the next iterations `[K]` will run, unless play or a fault ends them."""
-
-    until = curriculum.next_check(setup, state.iteration, until)
+    for every in setup.periods:
+        until = state.iteration + jnp.minimum(
+            until - state.iteration, every - state.iteration % every
+        )
 
     def runs(then: State) -> Array:
         code = stopping.stop_code(then, hparams.limits, setup.watch_return)
@@ -227,7 +231,7 @@ def run_block(
         The state with its new learner, memory and envs; the tally that `count` has yet to add to
         it; and for a block of one, the minibatches of the first `record` epochs.
     """
-    watch = stopping.Watch.of(state, limits, setup.watch_return)
+    setup, watch = setup.facing(state.past), stopping.Watch.of(state, limits, setup.watch_return)
     start = BlockState(state.learner, state.memory, state.envs, jnp.int32(0), state.fault, watch)
     if setup.stages.block and not record:
         end, records = setup.stages.block(setup, limits, start, planned)
@@ -237,7 +241,9 @@ def run_block(
     steps = jnp.where(tally.ran, planned.steps, 0).sum()
     shapes = setup.collector.rollout_shapes
     learner, memory = setup.regime.moved_on(end.learner, end.memory, shapes, steps)
-    state = state._replace(learner=learner, memory=memory, envs=end.envs)
+    reached = state.iteration + end.iterations
+    past = self_play.stored(setup, state.past, learner.weights, reached, end.iterations > 0)
+    state = state._replace(learner=learner, memory=memory, envs=end.envs, past=past)
     return state, tally, jax.tree.map(lambda x: x[0], records.minibatches)
 
 
@@ -299,12 +305,12 @@ def iterate(
         planned.due, active, learner, block.memory, rollout, settings, inputs.share, record
     )
 
-    finite = jnp.isfinite(sums.terms).all()
+    finite = jax.tree.reduce(jnp.logical_and, jax.tree.map(_is_finite, sums.terms))
     if regime.undoes_faults:  # nothing then reads or selects over the weights, which are large
         flat = learner.weights.flat
         kept = kept._replace(weights=kept.weights._replace(flat=flat), optimizer=learner.optimizer)
     else:
-        finite &= jnp.isfinite(learner.weights.flat).all()
+        finite &= _is_finite(learner.weights.flat)
     fault = jnp.where(active, stopping.fault_of(env_fault, finite), block.fault)
     good = active & (fault == Fault.NONE)
     # An inactive member's envs and memory have not moved, and a diverged one's no longer matter.
@@ -313,6 +319,10 @@ def iterate(
         select(good, learner, kept), memory, envs, block.iterations + good, fault, watch
     )
     return after, Record(played, sums, minibatches)
+
+
+def _is_finite(values: Array) -> Array:
+    return jnp.isfinite(values).all()
 
 
 def measure(setup: TrainingSetup, planned: BlockPlan, end: BlockState, records: Record) -> Tally:

@@ -78,7 +78,9 @@ def _run(
         inputs = loop.begin(setup, state, hparams, loop.upcoming(setup, state, hparams, until))
         planned = loop.plan(setup, state, inputs)
         state, tally, _ = loop.run_block(setup, state, hparams.limits, planned)
-        large: dict[str, Any] = {k: getattr(state, k) for k in ("learner", "memory", "envs")}
+        large: dict[str, Any] = {
+            k: getattr(state, k) for k in ("learner", "memory", "envs", "past")
+        }
         tally = jax.tree.map(lambda x: x[:iterations], tally)
         absent: dict[str, Any] = dict.fromkeys(large)
         counted, metrics = lax.scan(log, state._replace(**absent), tally)

@@ -117,6 +117,10 @@ class Program(abc.ABC):
     def temporary_bytes(self, hparams: HParams) -> int:
         """Return what training needs on one device beside the state. This compiles it."""
 
+    def with_opponent(self, env: EvaluationEnv, who: Contestants) -> Contestants:
+        """Add the numbers of any opponent."""
+        return who._replace(opponent=env.opponent and self.population.place(env.opponent.numbers))
+
     def compile(self, hparams: HParams, start: Start | None, fresh: bool) -> None:
         """Start to compile training, and `init` if the state is to be `fresh`."""
         if fresh:
@@ -187,15 +191,13 @@ class Program(abc.ABC):
         code = jax.vmap(stop_code)(state, hparams.limits)
         if setup.pbt is not None:
             running = (code == 0) & (point.until > 0)
-            light = state._replace(envs=None)  # type: ignore[arg-type]
+            light = state._replace(envs=None, memory=None)  # type: ignore[arg-type]
             chosen = lax.cond(
                 point.select,
                 lambda: evolution.selection(setup, light, hparams.seed, running),
                 lambda: light,
             )
-            state = state._replace(
-                learner=chosen.learner, evolution=chosen.evolution, standing=chosen.standing
-            )
+            state = chosen._replace(envs=state.envs, memory=state.memory)
         status = Status.of(state, code)
         # A member that has stopped keeps its window until its row is written.
         flush = point.flush & ((code == 0) | (point.until == 0))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.config.guidance import CurriculumConfig
+from jaxrl.config.players import SelfPlayConfig
 from jaxrl.config.sections import PBTConfig
 from jaxrl.core import trees
 from jaxrl.core.types import AnyArray, Learner, Settings
@@ -21,6 +22,7 @@ from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.imitation import Pretraining
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.stages import Stages
+from jaxrl.learn.teams.versus import Past
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,13 +42,27 @@ class TrainingSetup:
     gradient_work: float = math.inf
     curriculum: CurriculumConfig | None = None
     pretraining: Pretraining | None = None
+    self_play: SelfPlayConfig | None = None  # if it plays against earlier versions
+
+    @property
+    def periods(self) -> list[int]:
+        """The intervals, in iterations, at which a block must end because its inputs may change."""
+        return [each.every_iterations for each in (self.curriculum, self.self_play) if each]
+
+    def facing(self, past: Past | None) -> TrainingSetup:
+        """Return the setup with a member's earlier versions, which are traced."""
+        if past is None:
+            return self
+        return dataclasses.replace(self, collector=dataclasses.replace(self.collector, past=past))
 
     def given(self, hparams: HParams, data: Demonstrations | None) -> TrainingSetup:
         """Return the setup with one member's teacher and with the demonstrations, both traced."""
         if hparams.teacher is None and data is None:
             return self
         collector = dataclasses.replace(self.collector, teacher_numbers=hparams.teacher)
-        regime = self.regime.with_step(dataclasses.replace(self.regime.step, demonstrations=data))
+        regime = self.regime
+        if data is not None:
+            regime = regime.with_step(dataclasses.replace(regime.step, demonstrations=data))
         return dataclasses.replace(self, collector=collector, regime=regime)
 
     @functools.cached_property

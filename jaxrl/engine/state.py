@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl.core.counters import Counts
 from jaxrl.core.schedules import ScheduleTable
 from jaxrl.core.types import Learner, Observation, Weights
+from jaxrl.learn.teams.versus import Past
 
 RECENT_EPISODES = 100
 _SPREAD = 0x9E3779B9  # odd and large, so that seeds with close high words share no iteration
@@ -45,6 +46,7 @@ class EnvStates(NamedTuple):
     carry: Array
     episode_return: Array  # raw, so far
     episode_length: Array
+    players: Any = None  # in a game, a `streams.PlayerStates`
 
 
 class Evolution(NamedTuple):
@@ -83,6 +85,7 @@ class State(NamedTuple):
     fault: Array  # a Fault
     evolution: Evolution | None
     standing: Standing | None = None
+    past: Past | None = None
 
 
 class Fault(enum.IntEnum):

@@ -18,6 +18,7 @@ from jaxrl.envs.protocol import Env, env_params
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.controllers import ACTION, Controller
 from jaxrl.learn.imitation import ACTS
+from jaxrl.learn.teams.lineup import Lineup
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Taught:
     """
 
     env: Env
-    actor: Actor
+    actor: Actor | Lineup
     teacher: Controller
     acts: bool  # whether the teacher ever does
 

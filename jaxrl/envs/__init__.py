@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from jaxrl.config.players import Seating
 from jaxrl.envs.light_import import light_gymnax
 
 if TYPE_CHECKING:
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from jaxrl.envs.protocol import HostEnv, JaxEnv
 
 
-def make_env(config: EnvConfig, trained: Sequence[EnvSpec] = ()) -> JaxEnv | HostEnv:
+def make_env(
+    config: EnvConfig, trained: Sequence[EnvSpec] = (), seating: Seating | None = None
+) -> JaxEnv | HostEnv:
     """Build the env that `config` describes, or raise a ConfigError that says what is wrong.
 
     `trained` are the stored specs of the run that it is to serve, if that has begun already.
@@ -24,7 +27,7 @@ def make_env(config: EnvConfig, trained: Sequence[EnvSpec] = ()) -> JaxEnv | Hos
     with light_gymnax():
         from jaxrl.envs import registry
 
-        return registry.make_env(config, trained)
+        return registry.make_env(config, trained, seating or Seating())
 
 
 def list_envs() -> list[str]:

@@ -67,6 +67,7 @@ class Env(abc.ABC):
     # Only for a vector env, whose envs all move together: they come in multiples of this number.
     vector_size: int | None = None
     skips_steps: bool = False  # whether its envs are `EnvPool.waiting` after each episode
+    has_rivals: bool = False  # it is a game of two sides, and one gains what the other loses
 
     @abc.abstractmethod
     def time_limit(self, params: Mapping[str, float]) -> int | None:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl.config.names import names_file, resolve
+from jaxrl.config.players import Seating
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.stored import usable_env
 from jaxrl.core.calling import label
 from jaxrl.core.spaces import EnvSpec, leaves, parts_of
 from jaxrl.envs import suites
 from jaxrl.envs.construct import instantiate, is_instance, takes
+from jaxrl.envs.games.python_game import PythonGame
+from jaxrl.envs.games.seating import api_of
 from jaxrl.envs.jax import brax_env
 from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.envs.python.autoreset import is_vector
@@ -29,13 +33,21 @@ from jaxrl.envs.repeat import repeated
 from jaxrl.envs.stacking import with_frame_stack
 from jaxrl.errors import ConfigError
 
+_NOT_FOR_GAMES = {
+    "frame_stack": "Give the players memory with network.core, or stack in one of env.wrappers.",
+    "action_repeat": "Repeat actions in the env, or in one of env.wrappers.",
+}
 
-def make_env(config: EnvConfig, trained: Sequence[EnvSpec]) -> JaxEnv | HostEnv:
+
+def make_env(config: EnvConfig, trained: Sequence[EnvSpec], seating: Seating) -> JaxEnv | HostEnv:
     """Build the env that `config` describes, with the adapter that its id calls for."""
     config, times = usable_env(config), config.action_repeat
     if config.max_episode_steps:  # from here on it counts the env's own steps
         config = config.model_copy(update={"max_episode_steps": config.max_episode_steps * times})
-    env = _adapted(config, sized=not any(spec.spaces_fixed for spec in trained))
+    env = _adapted(config, seating, sized=not any(spec.spaces_fixed for spec in trained))
+    for key, fix in _NOT_FOR_GAMES.items() if env.spec.game else ():
+        if getattr(config, key) > 1:
+            raise ConfigError.at(f"env.{key}", f"this is for envs with one player. {fix}")
     _continue_as(env, trained)
     if config.randomize and isinstance(env, HostEnv):
         raise ConfigError.at(
@@ -65,7 +77,7 @@ def _continue_as(env: JaxEnv | HostEnv, trained: Sequence[EnvSpec]) -> None:
         env.adopt(next(own, alike[0]))
 
 
-def _adapted(config: EnvConfig, sized: bool) -> JaxEnv | HostEnv:
+def _adapted(config: EnvConfig, seating: Seating, sized: bool) -> JaxEnv | HostEnv:
     """If `sized`, a factory that takes `num_envs` is asked for as many envs as are needed."""
     name = config.id
     if isinstance(name, str) and not names_file(name) and not name.startswith("<"):
@@ -73,15 +85,22 @@ def _adapted(config: EnvConfig, sized: bool) -> JaxEnv | HostEnv:
         if name.startswith(GYMNASIUM) and rest != "make_vec":
             return PythonEnv(config)
         if colon and prefix in suites.NAMES:
-            return _without_workers(config, suites.make(prefix, rest, config))
+            made = suites.make(prefix, rest, config)
+            is_game = not isinstance(made, JaxEnv | HostEnv)
+            made = _jax_game(prefix, made, config, seating) if is_game else made
+            return _without_workers(config, made)
         if not colon:
             from jaxrl.envs.jax.gymnax_env import from_id
 
             return _without_workers(config, from_id(config))
-    return _from_target(config, resolve(name, "env.id"), sized)
+    return _from_target(config, resolve(name, "env.id"), seating, sized)
 
 
-def _from_target(config: EnvConfig, target: Any, sized: bool) -> JaxEnv | HostEnv:
+def _jax_game(api: str, made: Any, config: EnvConfig, seating: Seating) -> JaxEnv:
+    return importlib.import_module(f"jaxrl.envs.games.{api}").adapt(made, config, seating)
+
+
+def _from_target(config: EnvConfig, target: Any, seating: Seating, sized: bool) -> JaxEnv | HostEnv:
     """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
     seeded = takes(target, config.kwargs, "seed") == "required"
     kwargs = {**config.kwargs, "seed": 0} if seeded else config.kwargs
@@ -93,6 +112,10 @@ def _from_target(config: EnvConfig, target: Any, sized: bool) -> JaxEnv | HostEn
             return VectorPythonEnv(config, made, sized=True, seeded=seeded)
         close(made)
     made = instantiate(target, kwargs)
+    if (api := api_of(made)) == "pettingzoo":
+        return PythonGame(config, None if is_instance(target) else made, seating, seeded)
+    if api:
+        return _without_workers(config, _jax_game(api, made, config, seating))
     if is_vector(made) and count == "any":
         size = made.num_envs + 1
         close(made)
@@ -107,7 +130,7 @@ def _from_target(config: EnvConfig, target: Any, sized: bool) -> JaxEnv | HostEn
         raise ConfigError.at(
             "env.id",
             f"{label(target)} gives a {type(env).__name__}, which has no reset and step. "
-            "Name a gymnax, Gymnasium, Brax or Playground env, or a function that returns one.",
+            "Name an env of a library that jaxrl adapts, or a function that returns one.",
         )
     is_brax = brax_env.follows_brax(made)
     if env is made and not (is_brax or callable(getattr(env, "action_space", None))):

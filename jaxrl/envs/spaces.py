@@ -249,6 +249,7 @@ def _shape(space: Any) -> tuple[int, ...]:
 
 
 def _choices(space: Any) -> Discrete:
-    sizes = np.asarray(space.nvec if kind_of(space) == "MultiDiscrete" else space.n, int)
+    many = "nvec" if hasattr(space, "nvec") else "num_categories"  # the second is JaxMARL's
+    sizes = np.asarray(getattr(space, many if kind_of(space) == "MultiDiscrete" else "n"), int)
     starts = np.broadcast_to(getattr(space, "start", 0), sizes.shape)
     return Discrete(tuple(sizes.ravel().tolist()), tuple(starts.ravel().tolist()), sizes.shape)

@@ -16,7 +16,7 @@ from jaxrl.config.section import Section
 from jaxrl.config.values import Range, Schedule
 
 # The suites of JAX envs by their prefix in `env.id`, each with the package that it imports.
-PACKAGES = {name: name for name in ("brax", "craftax", "jumanji", "navix")}
+PACKAGES = {name: name for name in ("brax", "craftax", "jaxmarl", "jumanji", "navix", "pgx")}
 PACKAGES |= {"playground": "mujoco_playground"}
 _SUITES = "|".join(PACKAGES)
 _LIBRARY_NAME = re.compile(rf"({_SUITES}|optax[\w.]*|gymnax\.wrappers[\w.]*|jaxrl\.[\w.]+):[\w.-]+")

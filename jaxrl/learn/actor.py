@@ -24,6 +24,7 @@ from jaxrl.core.types import Forward, Moments, Outputs, Rollout, Settings, Weigh
 from jaxrl.learn.agent import Agent
 
 if TYPE_CHECKING:
+    from jaxrl.learn.teams.lineup import Lineup
     from jaxrl.networks.network import Model
 
 
@@ -173,7 +174,7 @@ class Actor:
         """The Flax parameters that a flat vector holds."""
         return unflatten_params(self.shapes, flat)
 
-    @functools.cached_property
+    @property
     def acting_space(self) -> SpaceTree:
         """The part of the observation space that choosing an action needs."""
         space, names = self.spec.observation, self.network.config.actor_inputs
@@ -181,11 +182,17 @@ class Actor:
             return space
         return {name: part for name, part in space.items() if name in (*names, ACTION_MASK)}
 
+    @property
+    def whole_space(self) -> SpaceTree:
+        """The observation space that a value needs."""
+        return self.spec.observation
+
     def completed(self, obs: Any) -> Any:
         """An observation of `acting_space`, with zeros for the entries that only critics read."""
         if self.network.config.actor_inputs is None:
             return obs
-        part, given = jax.tree.leaves(self.acting_space)[0], jax.tree.leaves(obs)[0]
+        name = next(iter(obs))
+        part, given = (jax.tree.leaves(x[name])[0] for x in (self.spec.observation, obs))
         lead = given.shape[: given.ndim - len(part.shape)]
         zeros = jax.tree.map(lambda s: jnp.zeros((*lead, *s.shape), s.dtype), self.spec.observation)
         return zeros | obs
@@ -305,7 +312,7 @@ class WeightLayout(NamedTuple):
     layers: dict[str, list[int]]
 
     @classmethod
-    def of(cls, actor: Actor) -> WeightLayout:
+    def of(cls, actor: Actor | Lineup) -> WeightLayout:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), actor.weight_shapes)
         return cls(shapes, parameter_shapes(actor.shapes))
 

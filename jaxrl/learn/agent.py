@@ -122,6 +122,7 @@ class Agent:
         action_space: A `Box`, whose `size` is `A`, or a `Discrete`, whose `sizes` gives the
             number of choices of each of the `A` elements. For a Dict or Tuple it has both `sizes`,
             of all its discrete elements, and `size`, the number of its continuous ones.
+        team_size: The number of players who share the policy, which is 1 in most envs.
     """
 
     keys: ClassVar[Mapping[str, Any]] = {}
@@ -129,6 +130,7 @@ class Agent:
     actions: ClassVar[Any] = "any"
     composite_actions: ClassVar[bool] = False
     warn_above: ClassVar[Mapping[str, tuple[float, str]]] = {}
+    team_size: int = 1
 
     def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
         self.config = config
@@ -249,6 +251,18 @@ class EpochAgent(Agent):
     early_stop: ClassVar[tuple[str, str] | None] = None
     steer_rate: ClassVar[tuple[str, str] | None] = None
     observe_first: ClassVar[bool] = False
+
+    @staticmethod
+    def learns_from_teams(config: Any) -> bool:
+        """Whether the losses need all of a team's players at each step, as a summed value does.
+
+        They then stand side by side along the last leading axis, `team_size` at a time. One who
+        does not act is not valid, and those who do share the team's mean reward equally.
+
+        Args:
+            config: The `agent` section.
+        """
+        return False
 
     def targets(
         self, networks: Networks, batch: Batch, key: Array, settings: Settings

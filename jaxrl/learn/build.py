@@ -11,12 +11,14 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
+from jaxrl.config.players import WORLD_STATE
 from jaxrl.config.regimes import RANDOM_ACTIONS
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import NetworkConfig
 from jaxrl.config.values import suggestion
+from jaxrl.core import games
 from jaxrl.core.calling import blame
-from jaxrl.core.spaces import Composite, EnvSpec, box_size
+from jaxrl.core.spaces import ACTION_MASK, Composite, EnvSpec, box_size
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor, counts_apart
 from jaxrl.learn.agent import Agent, Network, StaticKeys
@@ -27,14 +29,51 @@ from jaxrl.learn.planner import Backend
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.registry import planner_for
 from jaxrl.learn.rehearsal import make_gradient_step
+from jaxrl.learn.teams.lineup import Lineup
+from jaxrl.learn.teams.regime import TeamRegimes
 from jaxrl.networks.cores import TimeLoops
 from jaxrl.networks.lookup import with_custom_modules
 from jaxrl.networks.network import Model
 
 
-def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> Actor:
-    """The agent with its networks. This needs no env, only its spaces."""
+def make_players(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) -> Actor | Lineup:
+    """Build the actor, or for a game those of all its teams. This needs no env, only its spaces."""
+    if spec.game is None:
+        return make_actor(config, spec, loops)
+    teams, actors = games.teams(spec), []
+    for team in teams:
+        try:
+            actors.append(make_actor(for_team(config, team), team.spec, team_size=team.size))
+        except ConfigError as error:
+            if len(teams) == 1:
+                raise
+            raise ConfigError(f"{error} That is for the team {team.name}.") from error.__cause__
+    return Lineup(spec, tuple(teams), tuple(actors))
+
+
+def for_team(config: Config, team: games.Team) -> Config:
+    """Return the config with a team's inputs: the global state only where it is named, and the
+    player's number everywhere.
+    """
+    seen = team.spec.observation if isinstance(team.spec.observation, dict) else {}
+    own = [name for name in seen if name not in (WORLD_STATE, ACTION_MASK, games.IDENTITY)]
+    inputs: dict[str, Any] = {}
+    for key in ("actor_inputs", "critic_inputs"):
+        names = getattr(config.network, key)
+        if names == (games.OBSERVATION,) and not seen:
+            names = None
+        elif key == "actor_inputs" and names is None and team.game.world_state:
+            names = own
+        inputs[key] = names and tuple(sorted({*names, *[games.IDENTITY] * team.is_identified}))
+    return config.model_copy(update={"network": config.network.model_copy(update=inputs)})
+
+
+def make_actor(
+    config: Config, spec: EnvSpec, loops: TimeLoops | None = None, team_size: int = 1
+) -> Actor:
+    """Build the agent with its networks, for one player or for each of a team."""
     agent = _agent(config, spec)
+    agent.team_size = team_size
     models = {
         name: _model(agent, config.network, network, loops or TimeLoops(), spec.frame_stack)
         for name, network in checked_networks(agent).items()
@@ -50,12 +89,17 @@ def make_actor(config: Config, spec: EnvSpec, loops: TimeLoops | None = None) ->
     return actor
 
 
-def make_regime(config: Config, actor: Actor, backend: Backend) -> Regime:
+def make_regime(
+    config: Config, actor: Actor | Lineup, backend: Backend, team: games.Team | None = None
+) -> Regime:
     """Build the regime that trains the actor."""
+    if isinstance(actor, Lineup):
+        pairs = zip(actor.actors, actor.teams, strict=True)
+        return TeamRegimes(actor, tuple(make_regime(config, a, backend, t) for a, t in pairs))
     step, diagnostics = make_gradient_step(config, actor)
     step = dataclasses.replace(step, kernel=backend.stages.gradient)
     step = with_imitation(config, with_frozen_actor(config, step))
-    return planner_for(config).build(step, backend, diagnostics)
+    return planner_for(config, team).build(step, backend, diagnostics)
 
 
 def _agent(config: Config, spec: EnvSpec) -> Agent:

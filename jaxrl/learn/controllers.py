@@ -1,4 +1,4 @@
-"""Policies that are not being trained: teachers and baselines."""
+"""Policies that are not being trained: teachers, baselines and opponents."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.core import games
 from jaxrl.core.actions import env_action, flattened_action, plain_space
 from jaxrl.core.distributions import Categorical
 from jaxrl.core.spaces import (
-    ACTION_MASK,
     ActionSpace,
     EnvSpec,
     box_size,
@@ -27,6 +27,7 @@ from jaxrl.core.spaces import (
 )
 from jaxrl.core.types import Forward, Outputs, Settings, Weights
 from jaxrl.learn.actor import Actor
+from jaxrl.learn.teams.lineup import Lineup, joint_action
 
 ACTION = "controller's action"  # among the outputs of a step
 
@@ -100,7 +101,7 @@ class Uniform(Controller):
         assert noise is not None
         if not (sizes := choice_sizes(self.spec.action)):
             return noise
-        mask = obs[ACTION_MASK] if self.spec.masked else None
+        mask = games.mask_of(self.spec, obs, jnp)
         choices = Categorical(sizes).choose({"policy": noise[..., : sum(sizes)]}, mask, None)
         both = jnp.concatenate([choices, noise[..., sum(sizes) :]], -1)
         return both.astype(flat_action(self.spec.action).dtype)
@@ -125,26 +126,47 @@ class Rule(Controller):
         )
         return flattened_action(space, action, xp)
 
-    def bind(self, weights: None) -> Forward:
+    def actions(self, obs: Any, wanted: Array) -> Array:
+        """Return the action `[..., A]` for each observation that is `wanted`, and else zeros."""
         flat = flat_action(self.spec.action)
 
-        def on_host(obs: Any, first: Any) -> np.ndarray:
+        def on_host(obs: Any, wanted: Any) -> np.ndarray:
             obs = jax.tree.map(np.asarray, obs)
-            lead = np.shape(first)
-            actions = [
-                self.action(jax.tree.map(lambda x, i=i: x[i], obs), np) for i in np.ndindex(lead)
-            ]
-            return np.reshape(actions, (*lead, flat.size))
+            actions = np.zeros((*np.shape(wanted), flat.size), flat.dtype)
+            for index in map(tuple, np.argwhere(wanted)):
+                actions[index] = self.action(jax.tree.map(lambda x, i=index: x[i], obs), np)
+            return actions
 
+        if not self.traced:
+            shape = jax.ShapeDtypeStruct((*wanted.shape, flat.size), flat.dtype)
+            return jax.pure_callback(on_host, shape, obs, wanted, vmap_method="broadcast_all")
+        act: Any = functools.partial(self.action, xp=jnp)
+        for _ in wanted.shape:
+            act = jax.vmap(act)
+        return jnp.where(wanted[..., None], act(obs), 0)
+
+    def bind(self, weights: None) -> Forward:
+        return lambda obs, first, carry: ({ACTION: self.actions(obs, jnp.ones_like(first))}, carry)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rules(Controller):
+    """In a game, the user's function from one player's observation to its action."""
+
+    rules: tuple[Rule, ...]  # for each player
+
+    @property
+    def calls_python(self) -> bool:
+        return any(rule.calls_python for rule in self.rules)
+
+    def bind(self, weights: None) -> Forward:
         def forward(obs: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
-            if not self.traced:
-                shape = jax.ShapeDtypeStruct((*first.shape, flat.size), flat.dtype)
-                action = jax.pure_callback(on_host, shape, obs, first, vmap_method="broadcast_all")
-                return {ACTION: action}, carry
-            act: Any = functools.partial(self.action, xp=jnp)
-            for _ in first.shape:
-                act = jax.vmap(act)
-            return {ACTION: act(obs)}, carry
+            seats, acting = games.seats(self.spec), games.is_acting(obs)
+            actions = [
+                rule.actions(obs[games.PLAYERS][seat.name], acting[..., seat.number])
+                for seat, rule in zip(seats, self.rules, strict=True)
+            ]
+            return {ACTION: joint_action(seats, actions)}, carry
 
         return forward
 
@@ -161,24 +183,53 @@ class PolicyNumbers(NamedTuple):
 class Trained(Controller):
     """The greedy policy of another run. It is given only the inputs that it knows."""
 
-    actor: Actor
+    actor: Actor | Lineup
 
     @property
     def carry_size(self) -> int:
         return self.actor.carry_size
 
+    def _known(self, obs: Any) -> Any:
+        if isinstance(self.actor, Lineup):  # a global state that only its critics read may be gone
+            blank = self.actor.spec.zeros(*obs[games.STATUS].shape[:-1])
+            return {name: obs.get(name, x) for name, x in blank.items()}
+        return conform(
+            self.actor.acting_space, obs, lambda own, x: x[..., : own.shape[-1]] if own.shape else x
+        )
+
+    def _action(self, outputs: Any, obs: Any, noise: Any, settings: Any, bounds: Any) -> Array:
+        chosen = self.actor.choose(outputs, obs, noise, settings)
+        return flattened_action(
+            self.spec.action, env_action(self.actor.spec.action, chosen, bounds), jnp
+        )
+
     def bind(self, weights: PolicyNumbers) -> Forward:
-        actor, network = self.actor, self.actor.bind(weights.weights)
+        network = self.actor.bind(weights.weights)
 
         def forward(obs: Any, first: Array, carry: Array) -> tuple[Outputs, Array]:
-            obs = conform(
-                actor.acting_space,
-                obs,
-                lambda space, x: x[..., : space.shape[-1]] if space.shape else x,
-            )
-            outputs, after = network(actor.completed(obs), first, carry)
-            chosen = actor.choose(outputs, obs, None, weights.settings)
-            action = env_action(actor.spec.action, chosen, weights.bounds)
-            return {ACTION: flattened_action(self.spec.action, action, jnp)}, after
+            obs = self._known(obs)
+            outputs, after = network(self.actor.completed(obs), first, carry)
+            return self._outputs(outputs, obs, first.shape, weights), after
 
         return forward
+
+    def _outputs(self, outputs: Any, obs: Any, lead: tuple[int, ...], own: PolicyNumbers) -> Any:
+        return {ACTION: self._action(outputs, obs, None, own.settings, own.bounds)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sampled(Trained):
+    """The policy of another run, which draws its actions as it did in training."""
+
+    def _outputs(self, outputs: Any, obs: Any, lead: tuple[int, ...], own: PolicyNumbers) -> Any:
+        return outputs, jax.tree.map(lambda x: jnp.broadcast_to(x, lead + x.shape), own[1:])
+
+    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self.actor.noise(key, shape)
+
+    def choose(self, outputs: Any, obs: Any, noise: Array | None, settings: Settings) -> Array:
+        assert noise is not None
+        act: Any = self._action
+        for _ in noise.shape[:-1]:
+            act = jax.vmap(act)
+        return act(outputs[0], self._known(obs), noise, *outputs[1])

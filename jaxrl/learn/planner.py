@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jaxrl.config.schema import Config
+from jaxrl.core.games import Team
 from jaxrl.core.types import Learner, Rollout, Settings
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.stages import Stages
@@ -40,15 +41,15 @@ class Backend(NamedTuple):
 
 
 class Planner(abc.ABC):
-    """One regime's counts, memory, warnings and construction, for one config."""
+    """One regime's counts, memory, warnings and construction, for one config and any team."""
 
     has_target_networks: ClassVar[bool]
     # A CPU core is fastest on one member at a time, which stays in its cache, unless taking turns
     # would copy much out and back.
     members_take_turns: ClassVar[bool]
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, team: Team | None = None) -> None:
+        self.config, self.team = config, team
 
     @abc.abstractmethod
     def build(self, step: GradientStep, backend: Backend, diagnostics: Sequence[str]) -> Regime:
@@ -124,10 +125,6 @@ class Planner(abc.ABC):
     def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
         """What has gone wrong in a population's `memory`. `fetch` copies parts of it to NumPy."""
         yield from ()
-
-    def needs_lockstep(self) -> str | None:
-        """The key, if there is one, that needs every env to take each step of a rollout."""
-        return None
 
     def fixed_epochs(self) -> int | None:
         """The epochs of an iteration, if they are the same in all of them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -36,9 +37,14 @@ class Regime(abc.ABC):
         def step(self) -> GradientStep:
             """The agent's gradient step. A subclass has it as a field."""
 
-    @abc.abstractmethod
     def with_step(self, step: GradientStep) -> Regime:
         """Return the same regime with another gradient step."""
+        return dataclasses.replace(self, step=step)  # type: ignore[type-var]
+
+    @property
+    def parts(self) -> tuple[Regime, ...]:
+        """The regimes that have a gradient step: this one, or those of a game's teams."""
+        return (self,)
 
     @property
     def actor(self) -> Actor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jaxrl.config.schema import Config
+from jaxrl.core.games import Team
 from jaxrl.learn.epochs.planner import EpochPlanner
 from jaxrl.learn.planner import Planner
 from jaxrl.learn.replay.planner import ReplayPlanner
@@ -10,5 +11,5 @@ from jaxrl.learn.replay.planner import ReplayPlanner
 PLANNERS: dict[str, type[Planner]] = {"epochs": EpochPlanner, "replay": ReplayPlanner}
 
 
-def planner_for(config: Config) -> Planner:
-    return PLANNERS[config.agent.regime](config)
+def planner_for(config: Config, team: Team | None = None) -> Planner:
+    return PLANNERS[config.agent.regime](config, team)

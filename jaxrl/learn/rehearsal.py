@@ -62,7 +62,8 @@ def make_gradient_step(config: Config, actor: Actor) -> tuple[GradientStep, Sequ
     def rehearse(weights: Weights, rollout: Rollout, values: Settings) -> None:
         found.append(_rehearsed(config, step, weights, rollout, _ExampleSettings(config, values)))
 
-    rollout = rollout_shapes(actor.spec, planner.example_steps, EXAMPLE_BATCH, actor.carry_size)
+    streams = EXAMPLE_BATCH * (actor.agent.team_size if config.agent.learns_from_teams else 1)
+    rollout = rollout_shapes(actor.spec, planner.example_steps, streams, actor.carry_size)
     scalars = dict.fromkeys(config.settings, jax.ShapeDtypeStruct((), jnp.float32))
     try:
         jax.eval_shape(rehearse, actor.weight_shapes, rollout, scalars)

@@ -172,6 +172,8 @@ def absent(group: CompileGroup, stage: str) -> str | None:
     """Say why a run has nothing for this stage's kernels to take, if that is so."""
     if stage == "core" and group.config.network.core == "none":
         return "the network has no core"
+    if group.env.spec.game:
+        return "this kernel does not take an env with players"
     plays = stage == "rollout" or (stage == "update" and "rollout" in covered_by_update(group))
     if plays and not isinstance(group.env, JaxEnv):
         return "Python envs step on the host"

@@ -16,8 +16,9 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import suggestion, values_of
+from jaxrl.core import games
 from jaxrl.core.spaces import EnvSpec
-from jaxrl.engine.evaluation import EvaluationEnv
+from jaxrl.engine.evaluation import EvaluationEnv, Opponent
 from jaxrl.engine.jax_program import JaxProgram
 from jaxrl.engine.population import Population
 from jaxrl.engine.program import Program
@@ -29,7 +30,8 @@ from jaxrl.errors import ConfigError
 from jaxrl.kept.shelf import Shelf
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.registry import planner_for
-from jaxrl.plan import acceleration, controllers
+from jaxrl.learn.teams.lineup import Lineup
+from jaxrl.plan import acceleration, controllers, players
 from jaxrl.plan.acceleration import KernelChoice, Recorded
 from jaxrl.plan.capacity import Capacity
 from jaxrl.plan.controllers import Loaded
@@ -65,9 +67,9 @@ class MemberBatch:
     baselines: dict[str, Loaded]
 
     @property
-    def actor(self) -> Actor:
+    def actor(self) -> Actor | Lineup:
         """The agent with its networks, which are built if nothing has needed them yet."""
-        return self.program.setup.regime.actor
+        return self.program.setup.collector.actor
 
     @property
     def calls_python(self) -> bool:
@@ -103,6 +105,7 @@ class Builder:
         paths: The paths that a resumed run has taken, by the first member of each batch.
         runs_chunks: Whether its programs will be trained in chunks, so that it pays to compile
             those while the kernels are being checked.
+        opponents_greedy: Whether a run that is an opponent is greedy. None follows its own config.
         waiting: Gives a context for each slow step, in which the user is told of it.
     """
 
@@ -113,6 +116,8 @@ class Builder:
             contextlib.nullcontext
         )
         self.runs_chunks = False
+        self.opponents_greedy: bool | None = None
+        self._opponents: dict[Structure, Loaded] = {}
         self._setups: dict[Structure, TrainingSetup] = {}
         self._guidance: dict[Structure, Guidance] = {}
         self._baselines: dict[Structure, dict[str, Loaded]] = {}
@@ -157,6 +162,12 @@ class Builder:
             estimate = self._weighed(group, self._estimate(group, _population(group, capacity)))
         else:  # `Trainer`, which runs another program than a chunk
             _check_selection(group)
+            for key in players.judged_by_opponent(group.config, group.env):
+                raise ConfigError.at(
+                    key,
+                    "this goes by evaluations against an opponent, and only jaxrl.train makes "
+                    "those. Use that, or remove this key.",
+                )
             estimate = self._estimate(group, population)
         if estimate.share > 1:
             raise estimate.refusal(group.config)
@@ -302,7 +313,21 @@ class Builder:
             env.time_limit(longest) is None,
             tuple(dict.fromkeys(config._env_for(key).log_info)),
         )
-        return EvaluationEnv(env.capped(EVALUATION_LIMIT) if capped else env, fixed, capped, keys)
+        env = env.capped(EVALUATION_LIMIT) if capped else env
+        other = self._opponent(group)
+        opponent = other and Opponent(other.controller, other.numbers(group.members))
+        return EvaluationEnv(env, fixed, capped, keys, opponent)
+
+    def _opponent(self, group: CompileGroup) -> Loaded | None:
+        policy = players.opponent_of(group.config, group.env)
+        if policy is None or not group.config.evaluate.episodes:
+            return None
+        if group.structure not in self._opponents:
+            env, first = self.envs.for_evaluation(group.config), group.members[0]
+            self._opponents[group.structure] = controllers.load(
+                policy, players.OPPONENT, env, first, greedy=self.opponents_greedy
+            )
+        return self._opponents[group.structure]
 
     def batch_size(self, group: CompileGroup, count: int) -> int:
         """How many of `count` such members to train at once."""
@@ -395,7 +420,9 @@ def _population(group: CompileGroup, members: int) -> Population:
 def _check_counts(group: CompileGroup) -> None:
     """Refuse an iteration whose counts would not fit int32."""
     for config in configs_of(group.members):
-        samples = planner_for(config).most_samples(group.structure.steps * config.collect.num_envs)
+        steps, spec = group.structure.steps * config.collect.num_envs, group.env.spec
+        teams: Any = games.teams(spec) if spec.game else [None]
+        samples = sum(planner_for(config, team).most_samples(steps) for team in teams)
         if samples >= 2**31:
             raise ConfigError.at(
                 "collect.num_envs",

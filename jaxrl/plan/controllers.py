@@ -1,4 +1,4 @@
-"""Loading a teacher or a baseline, and trying it on the env before anything trains."""
+"""Loading a teacher, a baseline or an opponent, and trying it on the env before anything trains."""
 
 from __future__ import annotations
 
@@ -15,17 +15,29 @@ import numpy as np
 from jaxrl.config.guidance import RANDOM, RunPolicy
 from jaxrl.config.identity import key_of, without
 from jaxrl.config.names import resolve
+from jaxrl.config.players import WORLD_STATE
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member
-from jaxrl.config.values import shown, values_of
+from jaxrl.config.values import in_words, shown, values_of
+from jaxrl.core import games
 from jaxrl.core.actions import plain_space
 from jaxrl.core.calling import FAILURES, blame, label
 from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space, conform, misfit, named_leaves, parts_of
 from jaxrl.display import Display
 from jaxrl.envs.protocol import Env, HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import WeightLayout
-from jaxrl.learn.controllers import ACTION, Controller, PolicyNumbers, Rule, Trained, Uniform
+from jaxrl.learn.actor import Actor, WeightLayout
+from jaxrl.learn.controllers import (
+    ACTION,
+    Controller,
+    PolicyNumbers,
+    Rule,
+    Rules,
+    Sampled,
+    Trained,
+    Uniform,
+)
+from jaxrl.learn.teams.lineup import Lineup
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.stored import open_policies
 
@@ -39,23 +51,41 @@ class Loaded(NamedTuple):
     numbers: Callable[[Sequence[Member]], Any] = lambda _: None
 
 
-def load(policy: Any, key: str, env: Env, member: Member, repeatable: bool = False) -> Loaded:
+def load(
+    policy: Any,
+    key: str,
+    env: Env,
+    member: Member,
+    repeatable: bool = False,
+    greedy: bool | None = True,
+) -> Loaded:
     """Load what the config's `key` names, for members like `member` on this env.
 
-    A function that must be `repeatable` is refused if it draws at random or keeps a state.
+    A function that must be `repeatable` is refused if it draws at random or keeps a state. A run
+    is `greedy` or draws its actions; None follows its own `evaluate.greedy`.
     """
     if isinstance(policy, RunPolicy):
         with _about(key):
-            return _trained(policy, key, env.spec, member)
+            return _trained(policy, key, env.spec, member, greedy)
     if isinstance(policy, str) and policy == RANDOM:
         return Loaded(Uniform(env.spec))
     if not callable(function := resolve(policy, key)) or isinstance(function, type):
         raise ConfigError.at(
             key, f"{label(function)} is not a function. Name one from an observation to an action."
         )
-    return Loaded(
-        _rule(function, key, env.spec, _first_observations(env, member.config), repeatable)
-    )
+    obs = _first_observations(env, member.config)
+    if env.spec.game is None:
+        return Loaded(_rule(function, key, env.spec, obs, repeatable))
+    seats, rules = games.seats(env.spec), dict[str, Rule]()
+    for seat in seats:
+        # One who has yet to act may have no observation, and another with its spaces stands in.
+        alike = [other for other in seats if other.spec == seat.spec]
+        first = max(alike, key=lambda other: games.is_acting(obs)[:, other.number].sum())
+        own = obs[games.PLAYERS][first.name]
+        rules[seat.name] = rules.get(alike[0].name) or _rule(
+            function, key, seat.spec, own, repeatable
+        )
+    return Loaded(Rules(env.spec, tuple(rules.values())))
 
 
 @contextlib.contextmanager
@@ -67,15 +97,20 @@ def _about(key: str) -> Iterator[None]:
         raise ConfigError.at(key, str(error)) from error.__cause__
 
 
-def _trained(choice: RunPolicy, key: str, spec: EnvSpec, member: Member) -> Loaded:
-    from jaxrl.learn.build import make_actor  # it imports Flax
+def _trained(
+    choice: RunPolicy, key: str, spec: EnvSpec, member: Member, greedy: bool | None
+) -> Loaded:
+    from jaxrl.learn.build import make_players  # it imports Flax
 
     policies = open_policies(RunFolder.existing(choice.run), Display().warn)
     first = choice.member_for(member.number)
     theirs = policies.get(first, choice.best).spec
-    actor = make_actor(policies.members[first].config, theirs)
+    actor = make_players(policies.members[first].config, theirs)
+    greedy = policies.members[first].config.evaluate.greedy if greedy is None else greedy
     offered = dict(named_leaves(spec.observation))
-    for name, space in named_leaves(actor.acting_space):
+    if spec.game or theirs.game:
+        _check_same_game(actor, spec)
+    for name, space in () if spec.game else named_leaves(actor.acting_space):
         if not _covers(offered.get(name), space):
             has = str(jax.tree.map(str, spec.observation)).replace("'", "")
             raise ConfigError(
@@ -115,7 +150,30 @@ def _trained(choice: RunPolicy, key: str, spec: EnvSpec, member: Member) -> Load
             rows = [own(choice.member_for(each.number)) for each in members]
         return jax.tree.map(lambda *xs: np.stack(xs), *rows)
 
-    return Loaded(Trained(spec, actor), numbers)
+    return Loaded((Trained if greedy else Sampled)(spec, actor), numbers)
+
+
+def _check_same_game(theirs: Actor | Lineup, spec: EnvSpec) -> None:
+    """Refuse a policy whose players are not those of this env, or see other things."""
+
+    def players(spec: EnvSpec) -> str:
+        if spec.game is None:
+            return "only one player"
+        plain = dataclasses.replace(spec, action=plain_space(spec.action))
+        return in_words([f"{x.name} ({games.described(x.spec)})" for x in games.seats(plain)])
+
+    if players(theirs.spec) != players(spec):
+        raise ConfigError(
+            f"that policy's env has {players(theirs.spec)}, and this one {players(spec)}. Use a "
+            "run on the same game."
+        )
+    assert isinstance(theirs, Lineup)
+    read = any(WORLD_STATE in (actor.network.config.actor_inputs or ()) for actor in theirs.actors)
+    if read and theirs.spec.observation.get(WORLD_STATE) != spec.observation.get(WORLD_STATE):
+        raise ConfigError(
+            f"that policy reads {WORLD_STATE}, and this run does not ask the env for it. Name it "
+            "in network.critic_inputs."
+        )
 
 
 def _covers(offered: Space | None, wanted: Space) -> bool:

@@ -14,9 +14,12 @@ from jaxrl.config.guidance import LEVEL
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
+from jaxrl.core import games
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs.protocol import Env
 from jaxrl.learn.planner import PlannedCounts
 from jaxrl.learn.registry import planner_for
-from jaxrl.plan import cluster
+from jaxrl.plan import cluster, players
 from jaxrl.plan.batches import MemberBatch, idle_keys_of
 from jaxrl.plan.groups import configs_of, settings_of, time_limit
 from jaxrl.plan.interface import images, interface_warnings
@@ -25,7 +28,7 @@ from jaxrl.plan.warm_start import WarmStart
 from jaxrl.plan.warnings import warnings_for
 
 Entry = Mapping[str, Any]  # one member's part of `summary.json`
-Counting = Callable[[Config, bool], PlannedCounts]
+Counting = Callable[[Config, Env | None], PlannedCounts]
 
 
 def make_plan(
@@ -49,7 +52,7 @@ def make_plan(
         text
         for batch in batches
         for c in configs_of(batch.group.members)
-        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c, counts(c, False)))
+        for text in (*interface_warnings(c, batch.group.env), *warnings_for(c, counts(c, None)))
     ]
     warnings = [text for batch in batches for text in batch.kernels.warnings] + warnings
     warnings += [text for batch in batches for text in batch.outline.warnings]
@@ -76,10 +79,10 @@ def _counts(batches: Sequence[MemberBatch], saved: Mapping[int, Entry]) -> Count
         if entry.get("stopped_by") != "diverged":
             entries[id(member.config)].append(entry)
 
-    def counts(config: Config, skips_steps: bool) -> PlannedCounts:
+    def counts(config: Config, env: Env | None) -> PlannedCounts:
         entry = min(entries[id(config)] or [{}], key=lambda each: each.get("iterations", 0))
         done = PlannedCounts(**{name: entry[name] for name in entry.keys() & PlannedCounts._fields})
-        return totals(config, skips_steps, done if done.iterations else None)
+        return totals(config, env, done if done.iterations else None)
 
     return counts
 
@@ -100,7 +103,8 @@ def _describe(batch: MemberBatch, counts: Counting) -> dict[str, Any]:
         "images": images(config, group.env),
         "time_limit": time_limit(config, group.env),
         "notes": [*group.env.notes, *outline.notes],
-        "iteration": _iteration(config),
+        "players": players.describe(config, group.env),
+        "iteration": _iteration(config, spec),
         "settings": [
             _point(each, swept[id(each)], batch, counts) for each in configs_of(group.members)
         ],
@@ -142,10 +146,18 @@ def _point(
             and f"agent.{k}" not in searched
             and k not in (LEVEL, ACTOR_FROZEN)
         },
-        "totals": counts(config, batch.group.env.skips_steps)._asdict(),
+        "totals": counts(config, batch.group.env)._asdict(),
     }
 
 
-def _iteration(config: Config) -> dict[str, Any]:
+def _iteration(config: Config, spec: EnvSpec) -> dict[str, Any]:
     sizes = {"env_steps": config.steps_per_iteration, "sequence_length": config.window_length}
-    return {**to_data(config.collect), **sizes, **planner_for(config).iteration()}
+    teams = games.teams(spec) if spec.game else []
+    each = {team.name: planner_for(config, team).iteration() for team in teams}
+    first = next(iter(each.values()), None) or planner_for(config).iteration()
+    return {
+        **to_data(config.collect),
+        **sizes,
+        **first,
+        **({"teams": each} if len(each) > 1 else {}),
+    }

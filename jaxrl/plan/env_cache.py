@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl.config.identity import key_of, without
+from jaxrl.config.players import Seating
 from jaxrl.config.schema import Config
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import Schedule, values_of
@@ -48,7 +49,9 @@ class EnvCache:
     def get(self, whole: Config) -> Env:
         """Return a config's env, with Box actions rescaled if the agent acts from -1 to 1."""
         kind = whole.agent.actions
-        return self._get(whole.env, kind in ONTO_BOUNDS or self._rescaled, kind == "squashed")
+        return self._get(
+            whole.env, whole._seating, kind in ONTO_BOUNDS or self._rescaled, kind == "squashed"
+        )
 
     def for_evaluation(self, whole: Config, key: str = "env") -> Env:
         """Return the env of `evaluate.env` or `evaluate.test_env`, with training's actions."""
@@ -57,7 +60,7 @@ class EnvCache:
             return trained
         mapping = [getattr(trained.spec.action, name, False) for name in ("rescaled", "squashed")]
         try:
-            env = self._get(whole._env_for(key), *mapping)
+            env = self._get(whole._env_for(key), whole._seating, *mapping)
             check_spaces(env.spec, trained.spec)
         except ConfigError as error:
             section, dot, inner = (error.key or "").partition(".")
@@ -73,24 +76,34 @@ class EnvCache:
             )
         return env
 
-    def _get(self, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
-        family = key_of([rescaled, squashed, *config.params, *without(config, ["params"])])
+    def _get(
+        self, config: EnvConfig, seating: Seating, rescaled: bool | None, squashed: bool
+    ) -> Env:
+        how = seating, rescaled, squashed
+        family = key_of([*seating, *how[1:], *config.params, *without(config, ["params"])])
         alike = self._built.setdefault(family, [])
         for index, (first, env) in enumerate(alike):
             same = _built_in_params(first, env) == _built_in_params(config, env)
             if same and (rescaled is not None or _maps_alike(config, env)):
                 if _fractions(config) - _fractions(first):
                     # This refuses a fraction where the env declares a whole number.
-                    self._make(family, config, rescaled, squashed)
+                    self._make(family, config, *how)
                     alike[index] = (config, env)
                 return env
-        alike.append((config, self._make(family, config, rescaled, squashed)))
+        alike.append((config, self._make(family, config, *how)))
         return alike[-1][1]
 
-    def _make(self, family: str, config: EnvConfig, rescaled: bool | None, squashed: bool) -> Env:
+    def _make(
+        self,
+        family: str,
+        config: EnvConfig,
+        seating: Seating,
+        rescaled: bool | None,
+        squashed: bool,
+    ) -> Env:
         @functools.cache
         def build() -> Any:
-            env = make_env(config, self._trained)
+            env = make_env(config, self._trained, seating)
             action: Any = env.spec.action
             if rescaled is not None and box_size(action):
                 action = dataclasses.replace(action, rescaled=rescaled, squashed=squashed)

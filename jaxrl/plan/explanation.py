@@ -13,6 +13,7 @@ from jaxrl.config.sections import TuneConfig
 from jaxrl.config.values import counted, in_words, label
 from jaxrl.learn.planner import Plan
 from jaxrl.learn.registry import PLANNERS
+from jaxrl.plan import players
 from jaxrl.plan.memory import size_text
 
 _MOST_LISTED = 12
@@ -73,7 +74,10 @@ def _essentials(group: Plan, most: int) -> Iterator[str]:
             f"{counted(each * step['num_envs'], 'episode')}, of up to {group['time_limit']:,} "
             "steps each."
         )
-    yield from PLANNERS[group["regime"]].explain(step, points)
+    yield from players.explain(group["players"]) if group["players"] else ()
+    for name, own in step.get("teams", {None: {}}).items():
+        sentences = PLANNERS[group["regime"]].explain({**step, **own}, points)
+        yield from (sentences if name is None else [f"Team {name}: {' '.join(sentences)}"])
     if group["untrained"]:
         yield f"No update trains {in_words(group['untrained'])}; those weights stay as they start."
     yield from _guidance(group)
@@ -141,7 +145,11 @@ def _details(group: Plan) -> Iterator[str]:
         if group["time_limit"]
         else "no known time limit"
     )
-    yield f"Observation {group['observation']}, action {group['action']}, {limit}."
+    if group["players"]:
+        teams = group["players"]["teams"].items()
+        yield from (f"Team {name}: {team['spaces']}, {limit}." for name, team in teams)
+    else:
+        yield f"Observation {group['observation']}, action {group['action']}, {limit}."
     yield from map(_image, group["images"])
     if group["action_rescaled"]:
         yield "The policy's -1 to 1 is mapped onto the bounds of the actions."

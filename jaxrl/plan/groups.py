@@ -14,7 +14,7 @@ from jaxrl.config.identity import key_of, without
 from jaxrl.config.schema import EVALUATION_ENVS, GUIDANCE, Config
 from jaxrl.config.sweeps import Member
 from jaxrl.config.values import MAX_COUNT, values_of
-from jaxrl.core import counters, schedules
+from jaxrl.core import counters, games, schedules
 from jaxrl.core.actions import is_bounded
 from jaxrl.core.spaces import Composite, box_size
 from jaxrl.engine.state import HParams, StopConditions
@@ -24,6 +24,7 @@ from jaxrl.kept.trust import is_built_in
 from jaxrl.learn.actor import counts_apart
 from jaxrl.learn.registry import planner_for
 from jaxrl.plan.env_cache import ONTO_BOUNDS, EnvCache, first_bounds
+from jaxrl.plan.players import check_players, opponent_of
 
 MAX_PYTHON_ENVS = 1_000_000  # per member
 _NOT_STRUCTURE = ("env", "agent", "seed", "num_seeds", "stop", "schedule_budget", "sweep", "tune")
@@ -95,7 +96,7 @@ class CompileGroup:
             np.int32(stop.iterations or 2**31 - 1),
             counters.from_int(stop.env_steps or MAX_COUNT),
             counters.from_int(stop.episodes or MAX_COUNT),
-            np.float32(math.inf if stop.mean_return is None else stop.mean_return),
+            np.float32(stop.mean_return if _watches_return(config, self.env) else math.inf),
         )
 
 
@@ -140,6 +141,7 @@ def make_groups(members: Sequence[Member], envs: EnvCache) -> list[CompileGroup]
                 f"{MAX_PYTHON_ENVS:,}. Lower it; for a longer run, raise stop.env_steps.",
             )
         _check_vector(config, env)
+        check_players(config, env)
         if env.seed_fault and several_seeds:
             raise env.seed_fault
         evaluated = [id(envs.for_evaluation(config, key)) for key in EVALUATION_ENVS]
@@ -169,18 +171,12 @@ def _check_vector(config: Config, env: Env) -> None:
             "the envs of a vector env move together, so none can wait "
             "for another's episode to end. Set collect.steps_per_env instead.",
         )
-    if env.skips_steps and (key := planner_for(config).needs_lockstep()):
-        raise ConfigError.at(
-            key,
-            "replay reads sequences only from envs that all take every step, and this "
-            "vector env spends a step on each reset. Make it with autoreset_mode SAME_STEP or "
-            "DISABLED, or remove this key.",
-        )
 
 
 def _check_bounds(config: Config, env: Env) -> None:
     action = env.spec.action
-    if isinstance(action, Composite) and not config.agent.definition.composite_actions:
+    own = [seat.spec.action for seat in games.seats(env.spec)] if env.spec.game else [action]
+    if any(isinstance(x, Composite) for x in own) and not config.agent.definition.composite_actions:
         return  # building the agent gives that cause, which bounds would not mend
     if config.agent.actions in ONTO_BOUNDS and box_size(action):
         low, high = first_bounds(config.env, env)
@@ -204,11 +200,16 @@ def _structure(static: str, configs: list[Config], env: Env) -> Structure:
     knots = max(schedules.knots_needed(value) for each in settings for value in each.values())
     cosine = any(schedules.is_cosine(value) for each in settings for value in each.values())
     epochs = {planner_for(config).fixed_epochs() for config in configs}
-    watch_return = any(config.stop.mean_return is not None for config in configs)
+    watch_return = any(_watches_return(config, env) for config in configs)
     steps = max(rollout_length(config, env) for config in configs)
     fixed_epochs = epochs.pop() if len(epochs) == 1 else None
     limit = min(filter(None, (time_limit(config, env) for config in configs)), default=None)
     return Structure(static, knots, cosine, steps, fixed_epochs, watch_return, limit)
+
+
+def _watches_return(config: Config, env: Env) -> bool:
+    """Return whether the device checks `stop.mean_return`, and not the driver at evaluations."""
+    return config.stop.mean_return is not None and opponent_of(config, env) is None
 
 
 def time_limit(config: Config, env: Env) -> int | None:

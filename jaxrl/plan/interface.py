@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.config.players import WORLD_STATE
 from jaxrl.config.schema import Config
+from jaxrl.core import games
 from jaxrl.core.actions import action_frame
 from jaxrl.core.spaces import Box, Space, box_size
 from jaxrl.envs.protocol import Env
@@ -51,6 +53,7 @@ def entries(config: Config, env: Env) -> list[ObservationEntry]:
             peak,
         )
         for (path, space), layout, peak in zip(leaves, found, peaks, strict=True)
+        if env.spec.game is None or path[0].key in (games.PLAYERS, WORLD_STATE)
     ]
 
 

@@ -50,13 +50,10 @@ def _bytes(tree: Any) -> int:
 
 def footprint(setup: TrainingSetup, config: Config) -> Footprint:
     """Work a footprint out from shapes. `working` is rough; the compiled program knows better."""
-    actor, collector, (learner, envs) = setup.regime.actor, setup.collector, setup.shapes
-    weights, activations, rollout = (
-        _bytes(actor.shapes),
-        _activations(actor),
-        collector.rollout_shapes,
-    )
-    all_envs = _bytes((envs.obs, envs.state, envs.carry))
+    actor, collector, (learner, envs) = setup.collector.actor, setup.collector, setup.shapes
+    weights, rollout = _bytes(actor.shapes), collector.rollout_shapes
+    activations = sum(_activations(x.actor) * x.actor.agent.team_size for x in setup.regime.parts)
+    all_envs = _bytes((envs.obs, envs.state, envs.carry, envs.players))
     passes = planner_for(config).forward_passes(collector.steps, collector.num_envs)
     working = 3 * _bytes(rollout) + passes * activations + 4 * weights + 2 * all_envs
     memory = jax.eval_shape(lambda: setup.regime.init_memory(rollout))
@@ -67,7 +64,7 @@ def footprint(setup: TrainingSetup, config: Config) -> Footprint:
     # The learner is a few arrays of the weights' size.
     copies = [_bytes(actor.weight_shapes)] * round(_bytes(learner) / _bytes(actor.weight_shapes))
     return Footprint(
-        learner=_bytes(learner),
+        learner=_bytes(learner) + weights * (setup.self_play.keep if setup.self_play else 0),
         replay=_bytes(memory),
         envs=all_envs,
         working=working,

@@ -35,14 +35,15 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, setup: TrainingSetup, config: Config) -> Outline:
-        actor, updates = setup.regime.actor, setup.regime.step.updates
+        parts = setup.regime.parts  # the teams of a game have the same updates
+        actor, updates = parts[0].actor, parts[0].step.updates
         return cls(
             setup.names,
-            WeightLayout.of(actor),
+            WeightLayout.of(setup.collector.actor),
             [_update(update) for update in updates],
             [name for name in actor.models if not any(name in x.loss.trained for x in updates)],
-            list(needs_of(config, actor)),
-            list(planner_for(config).memory_notes(setup.regime)),
+            [need for part in parts for need in needs_of(config, part.actor)],
+            list(planner_for(config).memory_notes(parts[0])),
             list(_network_warnings(actor)),
             footprint(setup, config),
         )

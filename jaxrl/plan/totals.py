@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from jaxrl.config.schema import Config
+from jaxrl.core import games
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.envs.protocol import Env
 from jaxrl.learn.planner import PlannedCounts
 from jaxrl.learn.registry import planner_for
 
 
 def totals(
-    config: Config, skips_steps: bool = False, done: PlannedCounts | None = None
+    config: Config, env: Env | None = None, done: PlannedCounts | None = None
 ) -> PlannedCounts:
     """Count a member's work up to its budget.
 
     Args:
         config: The member's config.
-        skips_steps: The env's attribute of that name, which makes the counts inexact.
+        env: Its env, whose players count, and whose skipped steps make the counts inexact.
         done: The counts of the checkpoint that it resumes from. An earlier budget may have cut an
             iteration short, so the rest is counted from there.
     """
@@ -40,6 +44,25 @@ def totals(
         return done._replace(episodes=None, exact=exact)
     steps = taken + (iterations - made) * per_iteration
     steps = min(steps, stop.env_steps or steps)
-    if skips_steps:
+    if env and env.skips_steps:
         return PlannedCounts(stop.iterations, stop.env_steps or steps, exact=False)
-    return planner.training_counts(PlannedCounts(iterations, steps, exact=exact), done)
+    counts = PlannedCounts(iterations, steps, exact=exact)
+    if env is None or env.spec.game is None:
+        return planner.training_counts(counts, done)
+    return _of_teams(config, env.spec, counts, done)
+
+
+def _of_teams(
+    config: Config, spec: EnvSpec, counts: PlannedCounts, done: PlannedCounts | None
+) -> PlannedCounts:
+    """Sum the teams' training. A player who dies or leaves makes it less than is counted here."""
+    first, *others = (planner_for(config, team) for team in games.teams(spec))
+    rest = done and PlannedCounts(done.iterations, done.env_steps)
+    each = [first.training_counts(counts, done), *(x.training_counts(counts, rest) for x in others)]
+    sums: dict[str, Any] = {}
+    for name in ("gradient_steps", "samples_trained", "target_updates"):
+        values = [getattr(own, name) for own in each]
+        sums[name] = None if None in values else sum(values)
+    game = games.game_of(spec)
+    certain = game.steady or game.turns or config.agent.regime == "replay"
+    return counts._replace(**sums, exact=counts.exact and certain)

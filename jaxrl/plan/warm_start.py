@@ -6,6 +6,7 @@ the weights another meaning, they are converted if that can be done, and refused
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,14 +18,16 @@ from jaxrl.config.origins import set_by_user
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import members, to_data
 from jaxrl.config.values import in_words, shown, suggestion
+from jaxrl.core import games
 from jaxrl.core.actions import action_frame
 from jaxrl.core.spaces import ActionSpace, Box, EnvSpec, box_size, named_leaves, parts_of
 from jaxrl.core.types import Weights
 from jaxrl.engine.state import Start
 from jaxrl.errors import ConfigError
 from jaxrl.learn import transfer
-from jaxrl.learn.actor import Actor
+from jaxrl.learn.actor import Actor, parameter_shapes
 from jaxrl.learn.parts import ACTOR, CRITIC, actor_parameters
+from jaxrl.learn.teams.lineup import join_weights
 from jaxrl.plan.batches import MemberBatch
 from jaxrl.plan.env_cache import ONTO_BOUNDS, first_bounds
 from jaxrl.plan.groups import configs_of
@@ -67,13 +70,21 @@ def warm_start(batch: MemberBatch, warn: Callable[[str], None]) -> WarmStart | N
         policies = open_policies(RunFolder.existing(origin.run), warn)
         sources, converters = members(policies.config, imports=False), dict[Any, _Converter]()
 
+        targets = _targets(batch)
+
+        def converted(number: int, target: _Target) -> Start:
+            source, policy = _source(
+                sources[number].config, policies.get(number, origin.best), target
+            )
+            key = id(sources[number].config), policies.batch_of(number), id(target)
+            if key not in converters:
+                converters[key] = _Converter(target, source, policy)
+            return converters[key].start(policy)
+
         @functools.cache
         def load(number: int) -> Start:
-            policy = policies.get(number, origin.best)
-            key = id(sources[number].config), policies.batch_of(number)
-            if key not in converters:
-                converters[key] = _Converter(batch, sources[number].config, policy)
-            return converters[key].start(policy)
+            weights, loaded = zip(*(converted(number, target) for target in targets), strict=True)
+            return Start(join_weights(weights, np), np.concatenate(loaded))  # type: ignore[arg-type]
 
         starts = [load(origin.member_for(member.number)) for member in batch.group.members]
     except ConfigError as error:
@@ -84,20 +95,67 @@ def warm_start(batch: MemberBatch, warn: Callable[[str], None]) -> WarmStart | N
         text for converter in converters.values() for text in converter.warnings
     )
     stacked = jax.tree.map(lambda *xs: np.stack(xs), *starts)
-    return WarmStart(stacked, next(iter(converters.values())).listed(), list(warnings))
+    layers = collections.defaultdict[str, list[str]](list)
+    for target, converter in zip(targets, converters.values(), strict=False):
+        prefix = f"{target.team.name}/" if target.team and len(targets) > 1 else ""
+        for kind, names in converter.listed().items():
+            layers[kind] += [prefix + name for name in names]
+    return WarmStart(stacked, dict(layers), list(warnings))
+
+
+class _Target(NamedTuple):
+    """An actor that is to take weights: a batch's only one, or that of a team."""
+
+    actor: Actor
+    config: Config
+    bounds: list[Any]  # of its Box actions, for each point of the sweep
+    idle: set[str]  # the keys that it does not read
+    team: games.Team | None = None
+
+
+def _targets(batch: MemberBatch) -> list[_Target]:
+    from jaxrl.learn.build import for_team  # it imports Flax
+
+    group, actor = batch.group, batch.actor
+    bounds = [first_bounds(config.env, group.env) for config in configs_of(group.members)]
+    idle = {key for key, _, met in batch.outline.needs if not met}
+    if isinstance(actor, Actor):
+        return [_Target(actor, group.config, bounds, idle)]
+    return [
+        _Target(own, for_team(group.config, team), [*map(team.seats[0].bounds, bounds)], idle, team)
+        for own, team in zip(actor.actors, actor.teams, strict=True)
+    ]
+
+
+def _source(config: Config, policy: SavedPolicy, target: _Target) -> tuple[Config, SavedPolicy]:
+    """Pick the earlier run's team that had one of the target's players, or else its only one."""
+    from jaxrl.learn.build import for_team
+
+    if policy.spec.game is None:
+        return config, policy
+    teams, ours = games.teams(policy.spec), target.team.seats if target.team else ()
+    names = {seat.name for seat in ours}
+    found = [i for i, team in enumerate(teams) if names & {seat.name for seat in team.seats}]
+    if not found and len(teams) > 1:
+        raise ConfigError(
+            f"that run has the teams {in_words([team.name for team in teams])}, and none of them "
+            f"had {in_words(sorted(names), 'or') or 'this player'}. Use a run with those players."
+        )
+    number = found[0] if found else 0
+    return for_team(config, teams[number]), policy.of_team(number)
 
 
 class _Converter:
     """Converts the weights of the earlier run's members that have the config `source`."""
 
-    def __init__(self, batch: MemberBatch, source: Config, example: SavedPolicy) -> None:
-        self.batch, self.source, self.actor = batch, source, batch.actor
-        self.layers, self.warnings = batch.outline.layout.layers, list[str]()
-        config, own = batch.group.config, actor_parameters(self.actor)
+    def __init__(self, target: _Target, source: Config, example: SavedPolicy) -> None:
+        self.target, self.source, self.actor = target, source, target.actor
+        self.layers, self.warnings = parameter_shapes(self.actor.shapes), list[str]()
+        config, own = target.config, actor_parameters(self.actor)
         keys = list(_network_keys(source, config))
         if not _same_agent(source, config):  # whose defaults differ, so all are named at once
             keys.append(("network.hidden", source.network.hidden, config.network.hidden))
-        _check_same(keys, batch)
+        _check_same(keys, target.idle)
         found = transfer.match(
             transfer.Source(example.layout["parameters"], example.spec, source.network), self.actor
         )
@@ -111,7 +169,7 @@ class _Converter:
         heads = {path.split("/")[-2] for path in self.indices if "/" in path}
         had_q = any(path.endswith("/q/kernel") for path in example.layout["parameters"])
         self.values = bool(self.indices.keys() - own) or (had_q and "q" in heads)
-        _check_same(_agent_keys(source, config, self.values), batch)
+        _check_same(_agent_keys(source, config, self.values), target.idle)
         self.acts = bool(heads & {"policy", "q"}) or own <= self.indices.keys()
         if self.acts:
             _check_actions(example.spec, self.actor.spec)
@@ -122,8 +180,8 @@ class _Converter:
 
     def _chosen(self, found: transfer.Transfer, own: set[str]) -> transfer.Indices:
         """Return the indices of the parts that are asked for, or of all that fit."""
-        assert self.batch.group.config.init_from is not None
-        parts, actor = self.batch.group.config.init_from.parts, self.actor
+        assert self.target.config.init_from is not None
+        parts, actor = self.target.config.init_from.parts, self.actor
         known = {
             name: {k for k in self.layers if k.startswith(f"{name}/")} for name in actor.models
         }
@@ -180,8 +238,8 @@ class _Converter:
         saved, actor = policy.as_stored(), self.actor
         params = actor.params(np.where(self.index >= 0, saved.flat[self.index], 0))
         if self.acts and box_size(actor.spec.action):
-            self.warnings += _keep_actions(params, policy, self.source, self.batch)
-        _set_deviation(params, self.source, self.batch)
+            self.warnings += _keep_actions(params, policy, self.source, self.target)
+        _set_deviation(params, self.source, self.target)
         flat: Any = np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)], dtype=np.float32)
         return Start(
             self._statistics(saved, policy.spec)._replace(flat=flat), self.index != transfer.NEW
@@ -211,8 +269,7 @@ def _layers_of(paths: Any) -> list[str]:
     return list(dict.fromkeys(path.rpartition("/")[0] or path for path in paths))
 
 
-def _check_same(keys: Iterable[tuple[str, Any, Any]], batch: MemberBatch) -> None:
-    idle = {key for key, _, met in batch.outline.needs if not met}
+def _check_same(keys: Iterable[tuple[str, Any, Any]], idle: set[str]) -> None:
     others = [
         f"{key} {shown(to_data(theirs))}"
         for key, theirs, ours in keys
@@ -279,19 +336,16 @@ def _frame(space: ActionSpace, bounds: Any) -> np.ndarray:
     return np.stack([np.zeros(box_size(space)), np.ones(box_size(space))])
 
 
-def _keep_actions(
-    params: Any, policy: SavedPolicy, source: Config, batch: MemberBatch
-) -> list[str]:
+def _keep_actions(params: Any, policy: SavedPolicy, source: Config, target: _Target) -> list[str]:
     """Change `params` so that the env gets the same Box actions, also under other bounds.
 
     Returns:
         A warning, if only one of the two agents passes its actions through tanh.
     """
-    actor, group = batch.actor, batch.group
-    then, now, same = policy.spec.action, actor.spec.action, _same_agent(source, group.config)
-    bounds = [first_bounds(config.env, group.env) for config in configs_of(group.members)]
+    actor, config, bounds, *_ = target
+    then, now, same = policy.spec.action, actor.spec.action, _same_agent(source, config)
     old, frames = _frame(then, policy.bounds), [_frame(now, each) for each in bounds]
-    bent = group.config.agent.actions in ONTO_BOUNDS
+    bent = config.agent.actions in ONTO_BOUNDS
     was_bent = (
         bent if same else bool(source.agent.definition) and source.agent.actions in ONTO_BOUNDS
     )
@@ -327,9 +381,9 @@ def _keep_actions(
     return [_TANH] * (bent != was_bent)
 
 
-def _set_deviation(params: Any, source: Config, batch: MemberBatch) -> None:
+def _set_deviation(params: Any, source: Config, target: _Target) -> None:
     """Put the user's `agent.initial_log_std` in place of the deviation that was learnt."""
-    actor, config, name = batch.actor, batch.group.config, "initial_log_std"
+    actor, config, name = target.actor, target.config, "initial_log_std"
     if not hasattr(config.agent, name):
         return
     value, head = getattr(config.agent, name), _head(params, actor, "std")

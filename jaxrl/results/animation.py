@@ -15,6 +15,7 @@ from PIL import Image
 from jaxrl.config.loading import Overrides
 from jaxrl.envs.drawing import Recording, record_episode
 from jaxrl.results import scoring
+from jaxrl.results.policy import Policy
 from jaxrl.results.run import Run
 
 _SHORTEST_GIF_FRAME = 0.02  # seconds; browsers slow down a GIF with shorter frames
@@ -51,7 +52,7 @@ def animate(
         seed: The episode's seed.
         steps: The most steps to draw.
     """
-    policy, carry = run.policy(member, best=best), None
+    policy, carry = Policy(*run._loaded(member, best)), None
     config, env, params = scoring.played_on(run._policies, member, best, overrides)
     greedy = config.evaluate.greedy if greedy is None else greedy
     keys = (jax.random.fold_in(jax.random.key(seed + 2**30), i) for i in itertools.count())

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.core import games
 from jaxrl.core.actions import cast_action, env_action
 from jaxrl.core.spaces import UNBOUNDED, Box, Discrete, Space, SpaceTree, conform, misfit
 from jaxrl.core.types import Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
+from jaxrl.learn.teams.lineup import Lineup
 
 
 class Policy:
@@ -23,10 +25,11 @@ class Policy:
 
     `Run.policy`, `Trainer.policy` and `Progress.policy` return one. It does its own scaling and
     normalisation, takes one observation or a batch, and works under `jit` and `vmap`. In the
-    shapes below, `B` stands for any number of batch axes, including none.
+    shapes below, `B` stands for any number of batch axes, including none. In a game it is one
+    player's, and takes that player's own observation.
     """
 
-    def __init__(self, actor: Actor, weights: Weights, settings: Any, bounds: Any) -> None:
+    def __init__(self, actor: Any, weights: Weights, settings: Any, bounds: Any) -> None:
         self._actor = actor
         self._weights, self._settings, self._bounds = jax.tree.map(
             jnp.asarray, (weights, settings, bounds)
@@ -95,7 +98,7 @@ class Policy:
         Returns:
             The values `[B]`, in the units of the env's own rewards.
         """
-        inputs = self._inputs(self._actor.spec.observation, obs, carry)
+        inputs = self._inputs(self._actor.whole_space, obs, carry)
         return self._functions.value(self._weights, *inputs)
 
     def _inputs(self, space: Any, obs: Any, carry: Array | None) -> tuple[Any, Array]:
@@ -129,6 +132,18 @@ class Policy:
         return _compiled(self._actor)
 
 
+def policy_of(
+    actor: Actor | Lineup, weights: Weights, settings: Any, bounds: Any, player: str | int | None
+) -> Policy:
+    """Return a member's policy, which in a game is that of one `player`."""
+    if isinstance(actor, Actor) and player is None:
+        return Policy(actor, weights, settings, bounds)
+    team, place = games.find_player(actor.spec, player)
+    assert isinstance(actor, Lineup)
+    own_bounds = actor.teams[team].seats[place].bounds(bounds)
+    return Policy(actor.players[team][place], actor.split(weights)[team], settings, own_bounds)
+
+
 class _Compiled(NamedTuple):
     act: Any
     value: Any
@@ -148,6 +163,7 @@ def _compiled(actor: Actor) -> _Compiled:
         return actor.spec.cast(action, _as_jax), after
 
     def value(weights: Weights, obs: Any, carry: Array) -> Array:
+        obs = actor.completed(obs)
         return actor.value(forward(weights, obs, carry)[0], obs) * actor.reward_unit(weights)
 
     return _Compiled(jax.jit(act), jax.jit(value))

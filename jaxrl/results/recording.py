@@ -20,6 +20,7 @@ from jaxrl.envs.protocol import (
     Params,
     StepOutcome,
 )
+from jaxrl.errors import ConfigError
 from jaxrl.plan.batches import EVALUATION_LIMIT
 from jaxrl.results.policy import Policy
 from jaxrl.results.run import Run
@@ -52,6 +53,11 @@ def record(
         greedy: Take the best action in place of drawing one. None follows `evaluate.greedy`.
         seed: Chooses the episodes.
     """
+    if run._policies.get(member, best).spec.game:
+        raise ConfigError(
+            "A dataset holds the steps of one player, and this run's env has several. To learn "
+            "from this run, name it as the teacher."
+        )
     policy = run.policy(member, best=best)
     config, env, params = played_on(run._policies, member, best, overrides, for_evaluation=False)
     env = env if env.time_limit(params) else env.capped(EVALUATION_LIMIT)

@@ -12,7 +12,7 @@ from jaxrl.config.names import resolve
 from jaxrl.config.schema import Config
 from jaxrl.display import Display
 from jaxrl.learn.actor import WeightLayout
-from jaxrl.results.policy import Policy
+from jaxrl.results.policy import Policy, policy_of
 from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.saved import Policies
@@ -57,22 +57,29 @@ class Run:
         """The table of `metrics.csv`, with a row for each member at each log point."""
         return read_metrics(self._metrics)
 
-    def policy(self, member: int = 0, *, best: bool = False) -> Policy:
+    def policy(
+        self, member: int = 0, *, best: bool = False, player: str | int | None = None
+    ) -> Policy:
         """Return a member's trained policy. This needs no env.
 
         Args:
             member: The member's number, as in `summary`.
             best: Take the policy with the best evaluation in place of the final one.
+            player: In an env with several, the one whose policy it is.
 
         Raises:
-            ConfigError: There is no such member, it has no checkpoint yet, or `best` is set and
-                it was never evaluated.
+            ConfigError: There is no such member or player, it has no checkpoint yet, or `best` is
+                set and it was never evaluated.
         """
-        from jaxrl.learn.build import make_actor  # it imports Flax, which training may not need
+        return policy_of(*self._loaded(member, best), player)
+
+    def _loaded(self, member: int, best: bool) -> tuple[Any, Any, Any, Any]:
+        """Return the arguments of a `Policy`. In a game, that acts for all players."""
+        from jaxrl.learn.build import make_players  # it imports Flax, which training may not need
 
         saved = self._policies.get(member, best)
-        actor = make_actor(self._configs[member], saved.spec)
-        return Policy(actor, saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds)
+        actor = make_players(self._configs[member], saved.spec)
+        return actor, saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds
 
     @functools.cached_property
     def _configs(self) -> list[Config]:

@@ -32,9 +32,12 @@ from jaxrl.storage.saved import Policies, SavedPolicy
 _NEUTRAL = {
     "runtime": {"kernels": "off", "env_shards": 1, "devices": None, "distributed": None},
     "pbt": None,
+    "tune": None,
     "teacher": None,
     "demonstrations": None,
+    "self_play.past_share": 0,
 }
+_OWN_KEYS = ("greedy", "baselines", "opponent")  # of `evaluate`, which hold for any later one
 
 
 def changed_members(
@@ -44,11 +47,11 @@ def changed_members(
     change = override_layer(overrides)
     for key in flatten(change.data):
         if not f"{key}.".startswith(
-            ("env.", "evaluate.env.", "evaluate.greedy.", "evaluate.baselines.")
+            ("env.", *(f"evaluate.{name}." for name in ("env", *_OWN_KEYS)))
         ):
             raise ConfigError(
-                f"{change.places[()]}: {key}: only env keys and baselines can change here, like "
-                "env.params.gravity=5."
+                f"{change.places[()]}: {key}: only env keys, baselines and the opponent can change "
+                "here, like env.params.gravity=5."
             )
     configs: dict[int, Config] = {}
     for member in (policies.members[number] for number in numbers):
@@ -66,9 +69,10 @@ def _changed(config: Config, change: ConfigLayer, for_evaluation: bool) -> Confi
     layer = layer._replace(places={**layer.places, **change.places})
     changes = {"evaluate": change.data.get("evaluate"), "evaluate.episodes": 1, **_NEUTRAL}
     evaluate = point_at(layer, changes).config.evaluate
-    own = {"greedy": evaluate.greedy, "baselines": evaluate.baselines}
+    own = {name: getattr(evaluate, name) for name in _OWN_KEYS}
+    changed = {"evaluate": own, "stop": {**layer.data["stop"], "mean_return": None, "seconds": 1}}
     layer = layer._replace(
-        data=merge(layer.data | {"evaluate": own}, {"env": evaluate.env if for_evaluation else {}})
+        data=merge(layer.data | changed, {"env": evaluate.env if for_evaluation else {}})
     )
     return point_at(layer, {"env": change.data.get("env"), **_NEUTRAL}).config
 
@@ -123,6 +127,7 @@ def score(
     best: bool,
     member: int | None,
     seed: int,
+    opponent_alike: bool = False,
 ) -> list[Score]:
     """Evaluate saved policies on new episodes.
 
@@ -135,6 +140,7 @@ def score(
         best: Whether to use the best evaluated policy, instead of the final one.
         member: The one member to evaluate, or None for all.
         seed: Chooses the episodes.
+        opponent_alike: Whether `greedy` holds for a run that is the opponent too.
 
     Returns:
         For each member, its mean return with the standard deviation and a 95% t interval, the
@@ -147,6 +153,7 @@ def score(
     runtime.start(policies.config.runtime, join=False)  # before the user's agent is imported
     members, results = changed_members(policies, numbers, overrides), []
     with prepare(members[0].config) as builder:
+        builder.opponents_greedy = greedy if opponent_alike else None
         for group in _groups(builder, members, saved):
             check_spaces(group.env.spec, saved[group.members[0].number].spec)
             is_greedy = group.config.evaluate.greedy if greedy is None else greedy

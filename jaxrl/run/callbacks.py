@@ -32,13 +32,14 @@ class Progress:
     seconds: float
     metrics: dict[str, np.ndarray]
 
-    def policy(self, member: int = 0) -> Policy:
+    def policy(self, member: int = 0, *, player: str | int | None = None) -> Policy:
         """Return a member's policy as it is at this log point.
 
         Call this while the callback runs. The policy is a copy, so it can be kept.
 
         Args:
             member: The member's number. One that has stopped gives its final policy.
+            player: In an env with several, the one whose policy it is.
 
         Raises:
             ConfigError: The member has not started to train, or the callback has returned.
@@ -48,7 +49,7 @@ class Progress:
                 f"Training has gone on since iteration {self.iteration:,}. Call progress.policy() "
                 "inside the callback, and keep the policy."
             )
-        return vars(self)["_policy"](member)
+        return vars(self)["_policy"](member, player)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_policy"}
@@ -58,7 +59,7 @@ Callback = Callable[[Progress], Any]
 
 
 @contextlib.contextmanager
-def offering(progress: Progress, policy: Callable[[int], Policy]) -> Iterator[None]:
+def offering(progress: Progress, policy: Callable[..., Policy]) -> Iterator[None]:
     """Let `progress.policy` work for a while. Weights are copied only if a callback asks."""
     vars(progress)["_policy"] = policy
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl.display import Display
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.learn.actor import WeightLayout
-from jaxrl.results.policy import Policy
+from jaxrl.results.policy import Policy, policy_of
 from jaxrl.run.callbacks import Callback, Progress, offering
 from jaxrl.run.recorder import Recorder
 from jaxrl.run.signals import Interruption
@@ -56,7 +56,9 @@ class RunContext:
         if interruption.callback_failed:
             raise JaxrlError("A callback failed in another process of this run. See its output.")
 
-    def _policy(self, training: int, fetch: Callable[[], Arrays], member: int) -> Policy:
+    def _policy(
+        self, training: int, fetch: Callable[[], Arrays], member: int, player: str | int | None
+    ) -> Policy:
         index = self.policies.batch_of(member)
         if index > training and not self.recorder.records[index]["logged"]:
             raise ConfigError(
@@ -67,4 +69,5 @@ class RunContext:
         if index == training:
             source = dataclasses.replace(source, read=lambda _: fetch())
         saved, actor = source.get(member), self.recorder.batches[index].actor
-        return Policy(actor, saved.weights(WeightLayout.of(actor)), saved.settings, saved.bounds)
+        weights = saved.weights(WeightLayout.of(actor))
+        return policy_of(actor, weights, saved.settings, saved.bounds, player)

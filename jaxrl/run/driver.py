@@ -34,6 +34,7 @@ from jaxrl.learn.replay import tables
 from jaxrl.plan.batches import EVALUATION_LIMIT, MemberBatch
 from jaxrl.plan.controllers import Loaded
 from jaxrl.plan.groups import configs_of
+from jaxrl.plan.players import judged_by_opponent
 from jaxrl.results import comparison
 from jaxrl.run import alerts, chunks, resuming, rows, saving
 from jaxrl.run.context import RunContext
@@ -53,6 +54,7 @@ def stop_rules(batch: MemberBatch) -> list[Any]:
         [to_data(config.stop), config.evaluate.episodes]
         + ([masked(to_data(config.evaluate.test_env))] if config.evaluate.test_env else [])
         + ([to_data(config.evaluate.baselines)] if config.evaluate.baselines else [])
+        + ([to_data(config.evaluate.opponent)] if batch.group.env.spec.game else [])
         for config in configs_of(batch.group.members)
     ]
 
@@ -85,6 +87,12 @@ class Driver:
             for key in ("iterations", "env_steps", "episodes", "seconds")
         }
         self.limits = {key: np.array(values, float) for key, values in limits.items()}
+        self._judged = judged_by_opponent(self.config, batch.group.env)
+        goals = [
+            m.config.stop.mean_return if self.batch.evaluation_env.opponent else None
+            for m in members
+        ]
+        self._goals = np.array(goals, float)  # NaN where evaluations stop nothing
         self.sizer = chunks.ChunkSizer()
         self._largest: dict[str, float] = {}  # see `alerts.scale_alerts`
         # Evaluations from before a resume, which may have had other settings.
@@ -123,7 +131,13 @@ class Driver:
     @property
     def running(self) -> np.ndarray:
         """Which members have not stopped yet, `[P]`."""
-        return (self.stats.stop_code == 0) & (self.history.seconds < self.limits["seconds"])
+        history = self.history
+        solved = (history.evaluated == self.stats.iteration) & (history.eval_return >= self._goals)
+        return (self.stats.stop_code == 0) & self._has_time & ~solved
+
+    @property
+    def _has_time(self) -> np.ndarray:
+        return self.history.seconds < self.limits["seconds"]
 
     def train(self) -> None:
         """Run chunks and save checkpoints until every member stops or the run is interrupted."""
@@ -163,12 +177,16 @@ class Driver:
             self._point(running, until, due, chunks.is_multiple(until, selection))
             for until, due in marks
         ]
+        # Against an opponent, a selection must wait for the evaluation that ranks the members.
+        ranked = "pbt" in self._judged and points[-1].select
+        waiting = [points[-1]._replace(flush=np.zeros_like(points[-1].flush), select=np.False_)]
+        first = points[:-1] + waiting if ranked else points
         # A chunk overwrites the state that it is given. If the env calls Python, which can fail
         # midway, the chunk gets a copy so that the original can still be saved.
         fragile = self.batch.calls_python
         state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
         try:
-            status = self._take(self.program.run_chunk(state, self.hparams, points), len(points))
+            status = self._take(self.program.run_chunk(state, self.hparams, first), len(points))
         except ChunkInterrupted as cut:
             self._count_time(before, running, self._take(cut.chunk, 1))
             raise cut.error from cut.error.__cause__
@@ -176,11 +194,22 @@ class Driver:
         for text in alerts.divergence_alerts(self.batch, before, self.stats, self.state):
             self.context.display.warn(text)
         try:
+            if ranked:
+                status = self._select(points[-1], status)
             if chunks.is_multiple(until, evaluation):
                 self._evaluate(running & (self.stats.iteration == until))
         finally:
             self._log(points, status, seconds)
         return until
+
+    def _select(self, point: StatusPoint, status: Status) -> Status:
+        """Select among the members by their evaluations, and complete the chunk's `status`."""
+        assert self.state.evolution is not None
+        mean = self._play(self.batch.evaluation_env, self.stats.iteration).mean
+        fitness = self.program.population.place(np.stack([mean, mean * 0 + 1], 1, dtype=np.float32))
+        state = self.state._replace(evolution=self.state.evolution._replace(fitness=fitness))
+        last = self._take(self.program.run_chunk(state, self.hparams, [point]), 1)
+        return jax.tree.map(lambda a, b: np.concatenate([a[:, :-1], b], 1), status, last)
 
     def _marks(self, running: np.ndarray, pauses: list[int | None]) -> list[tuple[int, np.ndarray]]:
         """Choose the next chunk's log points and its end, as `chunks.marks` lists them.
@@ -399,9 +428,10 @@ class Driver:
 
         `unfinished` becomes the `stopped_by` of the members that could train on.
         """
+        each = zip(self.stats.stop_code, self.running, self._has_time, strict=True)
         reasons = [
-            REASONS[code] or (unfinished if going else "seconds")
-            for code, going in zip(self.stats.stop_code, self.running, strict=True)
+            REASONS[code] or (unfinished if going else "mean_return" if has_time else "seconds")
+            for code, going, has_time in each
         ]
         return {
             **{key: self.record[key] for key in CLOCKS},

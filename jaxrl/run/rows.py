@@ -42,8 +42,8 @@ def _count_names(config: Config) -> tuple[str, ...]:
 
 def _evaluated(batch: MemberBatch) -> list[str]:
     """List the figures that an evaluation gives."""
-    keys = batch.evaluation_env.info_keys if batch.group.config.evaluate.episodes else ()
-    return ["eval_return", *figure_names(keys)]
+    more = figure_names(batch.evaluation_env) if batch.group.config.evaluate.episodes else []
+    return ["eval_return", *more]
 
 
 def batch_columns(batch: MemberBatch) -> list[str]:

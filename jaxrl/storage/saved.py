@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.config.sweeps import Member, members
-from jaxrl.core import trees
+from jaxrl.core import games, trees
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Moments, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import WeightLayout
+from jaxrl.learn.teams.lineup import split_weights
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.folder import RunFolder
 
@@ -101,6 +103,27 @@ class SavedPolicy(NamedTuple):
                 moments(returns) if f"{returns}.mean" in self.arrays else None,
             )
         )
+
+    def of_team(self, number: int) -> SavedPolicy:
+        """Return one team's policy, as if it had been trained for a lone player."""
+        teams, layers = games.teams(self.spec), self.layout["parameters"]
+        own = [layers]
+        if len(teams) > 1:
+            prefixes = [f"{team.name}/" for team in teams]
+            own = [
+                {k.removeprefix(p): x for k, x in layers.items() if k.startswith(p)}
+                for p in prefixes
+            ]
+        sizes = [sum(map(math.prod, each.values())) for each in own]
+        numbers = {
+            self.prefix: split_weights(self.as_stored(), sizes)[number],
+            "policy.settings": self.arrays["policy.settings"][self.row],
+            "policy.bounds": teams[number].seats[0].bounds(self.bounds),
+        }
+        named = (trees.to_named(name, tree) for name, tree in numbers.items())
+        arrays = {name: x[None] for each in named for name, x in each.items()}
+        layout = self.layout | {"spec": teams[number].spec.to_json(), "parameters": own[number]}
+        return SavedPolicy(arrays, 0, layout, self.prefix)
 
     def weights(self, layout: WeightLayout) -> Weights:
         """Return the weights, or raise if they do not fit a network of this layout."""

@@ -113,7 +113,8 @@ def _prepare(setup: TrainingSetup, state: State, hparams: HParams, until: Array)
 
 def _act(setup: TrainingSetup, prepared: _Prepared, obs: Any, time: Any, memory: Any) -> Decision:
     (state, inputs, noise, teacher), player = prepared, setup.collector.player
-    weights = (state.learner.weights, teacher) if setup.collector.taught else state.learner.weights
+    settings = setup.named(inputs.values.T)
+    weights = setup.collector.numbers(state.learner.weights, teacher, state.past, settings)
     return collector.act(player, setup.names, weights, inputs.values, noise, obs, time, memory)
 
 

@@ -37,6 +37,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.kept.shelf import Shelf
 from jaxrl.learn.controllers import Controller
 from jaxrl.learn.demonstrations import Demonstrations
+from jaxrl.learn.teams.versus import SEATING
 
 _MANY_WEIGHTS = 500_000  # from about here, an iteration's working memory is tens of megabytes
 
@@ -58,6 +59,7 @@ class PythonProgram(Program):
         self._steps, self._num_envs = self._sizes.shapes.valid.shape
         self._pools = Pools(env, self._members, self._num_envs)
         self._format = RolloutFormat(env, self._sizes, self._members)
+        self._own_shelf = Shelf()  # for what has the user's code in it, and so is not kept
         everywhere = population.shardings(jax.P())
         self._time = functools.lru_cache(4096)(lambda t: jax.device_put(np.int32(t), everywhere))
 
@@ -227,7 +229,9 @@ class PythonProgram(Program):
             _for_each_env({k: params[k] for k in env.env.traced_params}, count), apart=True
         )
         obs = pool.reset(_env_seeds(who.seeds, who.streams, KeyPurpose.EVALUATION, count))
-        carry = np.zeros((rows, other.carry_size if other else self._sizes.own_carry), np.float32)
+        size = other.carry_size if other else self._sizes.own_carry
+        size += env.opponent.controller.carry_size + SEATING if env.opponent else 0
+        carry, who = np.zeros((rows, size), np.float32), self.with_opponent(env, who)
         start = Timestep(obs, np.ones(rows, bool), carry if carry.size else None)
         stepper = Stepper(env.env, self._sizes, pool, start, other.action_space if other else None)
 
@@ -235,24 +239,24 @@ class PythonProgram(Program):
             def key(seed: Array, stream: Array) -> Array:
                 return keys_for(seed, stream, KeyPurpose.EVALUATION)[0]
 
-            keys = None if greedy else jax.vmap(key)(who.seeds, who.streams)
-            player = other or setup.regime.actor
-            return collector.act(player, setup.names, who.weights, who.values, keys, *varying)
+            player, noiseless = env.facing(other or setup.regime.actor, greedy)
+            keys = None if noiseless else jax.vmap(key)(who.seeds, who.streams)
+            return collector.act(player, setup.names, env.weights(who), who.values, keys, *varying)
 
-        act = self._acting(
-            ("evaluate", rows, greedy), choose, who, start, Shelf() if other else self.shelf
-        )
-        table = Scores.blank((quota[0], rows), env.info_keys)
-        scores, played = Scores.blank((rows,), env.info_keys), np.zeros(rows, int)
+        shelf = self.shelf if env.is_built_in and not other else self._own_shelf
+        name = "evaluate", rows, greedy, other, env.key if env.opponent else None
+        act = self._acting(name, choose, who, start, shelf)
+        table = Scores.blank((quota[0], rows), env.columns)
+        scores, played = Scores.blank((rows,), env.columns), np.zeros(rows, int)
         for step in stepper.episodes(None, act, np.tile(quota, self._members)):
-            info = [step.outcome.info[name] for name in env.info_keys]
-            scores = scores.step(step.outcome.reward, info, step.valid, np)
+            scored = env.scored(step.outcome, step.outcome.info, stepper.timestep.carry, np)
+            scores = scores.step(*scored, step.valid, np)
             for row in np.flatnonzero(step.valid & stepper.timestep.first):
                 for ended, running in zip(table, scores, strict=True):
                     ended[played[row], row], running[row] = running[row], 0
                 played[row] += 1
         by_round = (x.reshape(len(x), self._members, count, *x.shape[2:]) for x in table)
-        return Evaluation.of(Scores(*(x.swapaxes(0, 1) for x in by_round)), episodes, env.info_keys)
+        return Evaluation.of(Scores(*(x.swapaxes(0, 1) for x in by_round)), episodes, env)
 
     def inspect(self, state: State, hparams: HParams, epochs: int) -> Minibatch:
         """The envs are saved first, and put back afterwards."""

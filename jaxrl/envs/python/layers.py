@@ -20,7 +20,7 @@ def layers(env: Any, deep: bool = False) -> Iterator[Any]:
         yield env
         own = getattr(env, "__dict__", {})
         holds_one = own.get("num_envs") == 1 and isinstance(own.get("envs"), list)
-        env = own["envs"][0] if deep and holds_one else own.get("env")
+        env = own["envs"][0] if deep and holds_one else own.get("env", own.get("aec_env"))
 
 
 def is_wrapped(env: Any) -> bool:

@@ -14,15 +14,17 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import suggestion
 from jaxrl.core.calling import blame
 from jaxrl.envs.construct import wrap
-from jaxrl.envs.protocol import HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 
-NAMES = ("atari", "brax", "craftax", "jumanji", "navix", "playground")
+NAMES = ("atari", "brax", "craftax", "jaxmarl", "jumanji", "navix", "pgx", "playground")
 MODULES = {"atari": "ale_py", "playground": "mujoco_playground"}  # where the two names differ
 
 
-def make(suite: str, name: str, config: EnvConfig) -> JaxEnv | HostEnv:
-    """Import a suite and build its env `name`, or say how to install the suite."""
+def make(suite: str, name: str, config: EnvConfig) -> Any:
+    """Import a suite and build its env `name`, or say how to install the suite.
+
+    A suite of games gives its library's own env, which is then adapted like a user's.
+    """
     if importlib.util.find_spec(MODULES.get(suite, suite)) is None:
         raise ConfigError.at(
             "env.id",
@@ -35,13 +37,15 @@ def make(suite: str, name: str, config: EnvConfig) -> JaxEnv | HostEnv:
         return adapter.make(name, config)
 
 
-def check_name(suite: str, name: str, known: Iterable[str]) -> None:
+def check_name(
+    suite: str, name: str, known: Iterable[str], key: str = "env.id", what: str = "env"
+) -> None:
     """Raise a `ConfigError` that lists the suite's envs, unless `name` is one of them."""
     known = sorted(known)
     if name not in known:
         raise ConfigError.at(
-            "env.id",
-            f"{suite} has no env {name}.{suggestion(name, known)} It has {', '.join(known)}.",
+            key,
+            f"{suite} has no {what} {name}.{suggestion(name, known)} It has {', '.join(known)}.",
         )
 
 

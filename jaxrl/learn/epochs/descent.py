@@ -68,7 +68,7 @@ class Epochs:
     step: GradientStep
     split: Split
     fixed: int | None  # the count, if it is the same for every member and iteration
-    ragged: bool  # whole episodes: most minibatches may be empty, so the loop ends early
+    ragged: bool  # whole episodes or players: most minibatches may be empty, so the loop ends early
     standardized: tuple[str, ...]  # like the next, as `EpochAgent` describes it
     early_stop: tuple[str, str] | None
 
@@ -123,9 +123,10 @@ class Epochs:
 
         That is more than `share` if the rollout fills fewer minibatches, and so makes fewer steps.
         """
-        starts, shards = valid[:: self.split.length], self.step.shards
+        valid, shards = self.split.by_window(valid), self.step.shards
+        starts = valid[:: self.split.length]
         filled = self.split.filled(-(-shards.sum(starts.sum()) // shards.count))
-        kept = share * self.split.shape(starts.size)[0] / jnp.maximum(filled, 1)
+        kept = share * self.split.shape(self.split.most(*valid.shape))[0] / jnp.maximum(filled, 1)
         return jnp.where(share < 1, jnp.minimum(kept, 1), 1.0)
 
     def settled(self, kept: Array, before: Learner, after: Learner) -> Learner:

@@ -32,12 +32,31 @@ class Split:
         size: The windows in each minibatch. The last minibatch may have fewer.
         count: The number of minibatches, over which the windows are spread evenly.
         shuffle: Whether the windows come in random order.
+        together: The players of a team that is learnt from as a whole. Their streams stand in a
+            row, and stay so in a minibatch. A window then counts once for all of them.
+        in_turn: The players of a team that take turns, and so leave most of their streams empty.
     """
 
     length: int
     size: int | None
     count: int | None
     shuffle: bool
+    together: int = 1
+    in_turn: int = 1
+
+    def by_window(self, valid: Array) -> Array:
+        """Return `valid` `[T, N]` with one column for each team that stays `together`."""
+        if self.together == 1:
+            return valid
+        anyone = valid.reshape(len(valid), -1, self.together).any(-1)
+        return lax.cummax(jnp.int32(anyone), reverse=True) > 0
+
+    def most(self, steps: int, columns: int) -> int:
+        """Return how many windows can be valid in a rollout of this shape."""
+        windows, players = columns * -(-steps // self.length), self.in_turn
+        # Each player may add a decision from the last rollout, and end on a part of a window.
+        shared = -(-(steps + players) // self.length) + players * (self.length > 1)
+        return min(windows, columns // players * shared)
 
     def shape(self, windows: int) -> tuple[int, int]:
         """Return the largest `(M, B)` that a rollout of that many windows can need."""
@@ -62,12 +81,21 @@ class Split:
 
         Args:
             key: The random key that shuffles the windows.
-            valid: Which steps were taken, `[T, N]`. In each env, the valid steps come first.
+            valid: Which steps were taken, `[T, N]`. In each env, the valid steps come first,
+                unless it is one of a team that stays `together`.
         """
+        time, env, real = self._windows(key, self.by_window(valid))
+        if self.together == 1:
+            return Indices(time, env, real)
+        time, env, real = (jnp.repeat(x, self.together, -1) for x in (time, env, real))
+        env = env * self.together + jnp.arange(env.shape[-1]) % self.together
+        return Indices(time, env, real & valid[time, env])
+
+    def _windows(self, key: Array, valid: Array) -> Indices:
         starts_valid = valid[:: self.length].T  # windows are numbered env by env
         per_env = starts_valid.shape[1]
         order = _valid_first(key if self.shuffle else None, starts_valid.ravel())
-        count, width = self.shape(order.size)
+        count, width = self.shape(self.most(*valid.shape))
         start, size = self.spans(starts_valid.sum(), jnp.arange(count)[:, None])
         real = jnp.arange(width) < size
         window = order.at[jnp.where(real, start + jnp.arange(width), 0)].get(

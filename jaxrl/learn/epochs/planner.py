@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.guidance import LEVEL
+from jaxrl.config.players import PAST_SHARE
 from jaxrl.config.regimes import EpochConfig
 from jaxrl.config.values import Schedule, counted, values_of
 from jaxrl.core.schedules import course, rounded
@@ -42,13 +43,25 @@ class EpochPlanner(Planner):
     def split(self) -> Split:
         """How one shard cuts its rollout into minibatches."""
         keys, length, shards = self.keys, self.config.window_length, self.config.runtime.env_shards
-        size = keys.minibatch_size and max(1, keys.minibatch_size // length) // shards
-        return Split(length, size, keys.num_minibatches, keys.shuffle)
+        together = self._players if keys.learns_from_teams else 1
+        size = keys.minibatch_size and max(1, keys.minibatch_size // length // together // shards)
+        in_turn = self._players if self.team and self.team.game.turns else 1
+        return Split(length, size, keys.num_minibatches, keys.shuffle, together, in_turn)
+
+    @property
+    def _players(self) -> int:
+        return self.team.size if self.team else 1
+
+    @property
+    def _is_regular(self) -> bool:
+        """Whether every player's every step gives a sample, unless that player dies or leaves."""
+        return not (self.team and self.team.game.turns) and PAST_SHARE not in self.config.settings
 
     def build(
         self, step: GradientStep, backend: Backend, diagnostics: Sequence[str]
     ) -> EpochRegime:
         agent, ragged = step.actor.agent, self.config.steps_per_iteration is None
+        ragged |= bool(self.team and self.keys.minibatch_size)
         assert isinstance(agent, EpochAgent)
         with calling(agent, "standardized()"):
             standardized = tuple(agent.standardized())
@@ -125,9 +138,11 @@ class EpochPlanner(Planner):
         earlier, final = epochs
         last = counts.env_steps - (done.env_steps or 0) - (iterations - 1) * each
         steps = earlier * self._minibatches(each) + final * self._minibatches(last)
+        samples = (done.samples_trained or 0) + (earlier * each + final * last) * self._players
+        known = self._is_regular or self.keys.num_minibatches
         return counts._replace(
-            gradient_steps=(done.gradient_steps or 0) + steps,
-            samples_trained=(done.samples_trained or 0) + earlier * each + final * last,
+            gradient_steps=(done.gradient_steps or 0) + steps if known else None,
+            samples_trained=samples if self._is_regular else None,
         )
 
     def _epochs(self, iterations: int, done: PlannedCounts) -> tuple[int, int] | None:
@@ -150,7 +165,8 @@ class EpochPlanner(Planner):
         """Count an epoch's minibatches over that many steps. The first shard has the most."""
         envs, split = self.config.collect.num_envs, self.split
         per_env = (steps + envs - 1 - np.arange(envs // self.config.runtime.env_shards)) // envs
-        return split.shape(int((-(-per_env // split.length)).sum()))[0]
+        windows = int((-(-per_env // split.length)).sum()) * self._players // split.together
+        return split.shape(windows)[0]
 
     def warnings(self, counts: PlannedCounts) -> Iterator[str]:
         if counts.gradient_steps is not None and counts.gradient_steps < _FEW_GRADIENT_STEPS:
@@ -162,11 +178,13 @@ class EpochPlanner(Planner):
     def iteration(self) -> dict[str, Any]:
         collect, split, shards = self.config.collect, self.split, self.config.runtime.env_shards
         sizes = None
-        if collect.steps_per_env is not None:
+        if collect.steps_per_env is not None and self._is_regular:
             windows = collect.num_envs // shards * math.ceil(collect.steps_per_env / split.length)
-            sizes = (split.spans(windows, np.arange(split.shape(windows)[0]))[1] * shards).tolist()
+            windows *= self._players // split.together
+            spans = split.spans(windows, np.arange(split.shape(windows)[0]))
+            sizes = (spans[1] * shards * split.together).tolist()
         return {
-            "minibatch_windows": split.size and split.size * shards,
+            "minibatch_windows": split.size and split.size * shards * split.together,
             "num_minibatches": split.count,
             "shuffle": split.shuffle,
             "minibatches": sizes,
@@ -201,7 +219,7 @@ class EpochPlanner(Planner):
             )
 
     def most_samples(self, steps: int) -> float:
-        return steps * max(values_of(self.keys.epochs))
+        return steps * self._players * max(values_of(self.keys.epochs))
 
     def forward_passes(self, steps: int, num_envs: int) -> int:
         return steps * num_envs

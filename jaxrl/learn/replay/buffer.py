@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl.core.rows import RowFormat, merge_axes
 from jaxrl.core.types import Rollout
 from jaxrl.learn.replay.frames import FrameRing, Frames
+from jaxrl.learn.replay.links import Links
 from jaxrl.learn.replay.tables import HostMemory, Table, blank, put, take
 
 
@@ -26,6 +27,7 @@ class Ring(NamedTuple):
     # the most that ever had.
     lost: Array | None = None
     most_lost: Array | None = None
+    links: Links | None = None
 
     @property
     def held(self) -> Array:
@@ -46,14 +48,16 @@ class Window(NamedTuple):
 class Replay:
     """The layout of a replay buffer, and pure functions on its contents, a `Ring`.
 
-    Steps are written in time-major order, so an env's next step lies `num_envs` slots further on.
+    Steps are written in time-major order. So without gaps, an env's next step lies `num_envs`
+    slots further on.
     """
 
     capacity: int
     num_envs: int
     format: RowFormat
     frames: Frames | None  # without them, a step's row holds its observation and its successor
-    gaps: bool = False  # valid steps may follow invalid ones, and then only single steps are read
+    gaps: bool = False  # some streams have fewer steps in a rollout than others
+    linked: bool = False  # it has gaps and sequences are read, so it keeps `Links`
 
     @classmethod
     def of(
@@ -73,10 +77,11 @@ class Replay:
             jax.ShapeDtypeStruct((self.capacity, *x.shape), x.dtype) for x in self.format.leaves
         ]
         forms, zero = jax.eval_shape(lambda x: self.format.pack(x), items), jnp.zeros(1, jnp.int32)
+        links = Links.blank(self.capacity, self.num_envs) if self.linked else None
         if self.frames is None:
-            return Ring(blank(forms, host), zero, zero)
+            return Ring(blank(forms, host), zero, zero, links=links)
         lost = zero if self.frames.episodes < self.capacity else None
-        return Ring(blank(forms, None), zero, zero, self.frames.init(host), lost, lost)
+        return Ring(blank(forms, None), zero, zero, self.frames.init(host), lost, lost, links)
 
     def write(self, ring: Ring, rollout: Rollout) -> tuple[Ring, Array]:
         """Add a rollout's valid steps. Without `gaps`, they come first in time-major order.
@@ -96,7 +101,8 @@ class Replay:
         items, frames = _items(rollout, self.frames, ring.frames)
         rows = self.format.pack(items, ring.tables)
         tables = {name: put(table, slots, rows[name]) for name, table in ring.tables.items()}
-        after = self.moved_on(ring._replace(tables=tables, frames=frames), count)
+        links = ring.links and ring.links.written(rollout.valid, slots)
+        after = self.moved_on(ring._replace(tables=tables, frames=frames, links=links), count)
         if ring.lost is not None:
             after = self._with_losses(after, ring.held + count, rollout.valid.size)
         return after, slots[: rollout.valid.size]
@@ -160,6 +166,10 @@ class Replay:
         if (start, length) == (0, 1):
             steps, env = self.steps(ring, slots[None])
             return Window(steps._replace(valid=jnp.ones(age.shape, bool)), env, slots[None], age)
+        if ring.links:
+            own = (ring.cursor - 1 - slots) % self.capacity
+            age = ring.links.ages(ring.cursor, own, start, length)
+            ahead = own - age
         held = (age >= 0) & (age < ring.held)
         slot = jnp.where(held, (slots + ahead) % self.capacity, slots)
         steps, env = self.steps(ring, slot)

@@ -21,7 +21,7 @@ from jaxrl.learn.planner import Backend, Plan, PlannedCounts, Planner
 from jaxrl.learn.regime import Regime
 from jaxrl.learn.replay.buffer import Window
 from jaxrl.learn.replay.frames import Frames, entries_of
-from jaxrl.learn.replay.regime import PRIORITY_TERM, ReplayRegime
+from jaxrl.learn.replay.regime import PRIORITY_TERM, ReplayMemory, ReplayRegime
 from jaxrl.learn.replay.tables import HostMemory
 from jaxrl.learn.updates import GradientStep
 
@@ -59,9 +59,9 @@ class ReplayPlanner(Planner):
         assert isinstance(agent, ReplayAgent)
         frames = self._frames(step.actor.spec, backend)
         on_cpu, host = backend.platform == "cpu", HostMemory() if backend.spills else None
-        return ReplayRegime(
-            agent, self.keys, step, length, on_cpu, frames, backend.skips_steps, host
-        )
+        players = self.team.size if self.team else None
+        gaps = backend.skips_steps or bool(players)
+        return ReplayRegime(agent, self.keys, step, length, on_cpu, frames, gaps, host, players)
 
     def _frames(self, spec: EnvSpec, backend: Backend) -> Frames | None:
         entries, shards = entries_of(spec), self.config.runtime.env_shards
@@ -97,9 +97,8 @@ class ReplayPlanner(Planner):
         )
 
     def memory_warnings(self, memory: Any, fetch: Callable[[Any], Any]) -> Iterator[str]:
-        if memory.ring.most_lost is not None and (
-            lost := fetch(memory.ring.most_lost).sum(1).max()
-        ):
+        most = memory.ring.most_lost if isinstance(memory, ReplayMemory) else None  # not of teams
+        if most is not None and (lost := fetch(most).sum(1).max()):
             yield (
                 f"Episodes were shorter than replay has room for, so it dropped up to {lost:,} of "
                 f"its {self.keys.replay_capacity:,} steps early. In a new run, set "
@@ -240,11 +239,6 @@ class ReplayPlanner(Planner):
     @property
     def batch_key(self) -> str:
         return "agent.batch_size"
-
-    def needs_lockstep(self) -> str | None:
-        if self.config.network.core != "none":
-            return "network.core"
-        return "agent.n_step" if self.keys.n_step > 1 else None
 
     def block_length(self, platform: str) -> int:
         keys, steps = self.keys, self.config.steps_per_iteration or 0

@@ -72,7 +72,7 @@ class Draw(NamedTuple):
 
     key: Array
     noise: Array
-    wanted: Array  # false where only another member has a gradient step due
+    wanted: Array  # false where only another member has a gradient step due, or replay is empty
     written: Array  # steps that this iteration added to replay
 
 
@@ -111,13 +111,12 @@ class ReplayRegime(Regime):
     frames: Frames | None = None  # of one shard's replay
     gaps: bool = False  # some envs take fewer steps of a rollout than others
     host: HostMemory | None = None  # where the bulk of replay lives, if not on the device
+    # The streams of each env, in a game. How many steps they will write is then not known ahead.
+    players: int | None = None
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return self.step.metric_names
-
-    def with_step(self, step: GradientStep) -> ReplayRegime:
-        return dataclasses.replace(self, step=step)
 
     def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
         return self.with_targets(self.step.init(key, weights, settings))
@@ -129,7 +128,9 @@ class ReplayRegime(Regime):
 
     def replay(self, rollout: Rollout) -> Replay:
         capacity = self.config.replay_capacity // self.step.shards.count
-        return Replay.of(rollout, capacity, self.frames, self.gaps)
+        replay = Replay.of(rollout, capacity, self.frames, self.gaps)
+        sequences = self.length + self.config.n_step + self.config.burn_in > 2
+        return dataclasses.replace(replay, linked=self.gaps and sequences)
 
     def init_memory(self, rollout: Rollout) -> ReplayMemory:
         replay = self.replay(rollout)
@@ -145,7 +146,8 @@ class ReplayRegime(Regime):
 
     def most_steps(self, rollout: Rollout) -> Fraction:
         """The gradient steps that a whole rollout of this shape makes due, on average."""
-        return rollout.valid.size * self.step.shards.count / self.config.update_period
+        env_steps = rollout.valid.size // (self.players or 1)
+        return env_steps * self.step.shards.count / self.config.update_period
 
     def ticked(self, clocks: Clocks, collected: Array) -> tuple[Clocks, Array, Array]:
         """The clocks after that many env steps, and the gradient steps and target updates due."""
@@ -195,9 +197,13 @@ class ReplayRegime(Regime):
         record: int = 0,
     ) -> tuple[Learner, ReplayMemory, StepSums, Minibatch | None]:
         replay, tree = self.replay(rollout), memory.priorities
-        ring = memory.ring._replace(cursor=due.cursor[None], size=due.size_before[None])
-        ring, slots = replay.write(ring, rollout)
-        ring = ring._replace(size=due.size[None])
+        if self.players:
+            ring, slots = replay.write(memory.ring, rollout)
+            due = due._replace(written=rollout.valid.sum())
+        else:
+            ring = memory.ring._replace(cursor=due.cursor[None], size=due.size_before[None])
+            ring, slots = replay.write(ring, rollout)
+            ring = ring._replace(size=due.size[None])
         if tree is not None:
             tree = priorities.update(tree, slots, tree.largest, slots < replay.capacity)
             if ring.lost is not None:
@@ -214,7 +220,8 @@ class ReplayRegime(Regime):
             key = jax.random.fold_in(due.key, index)
             noise = self.noise(key, memory) if noise is None else noise
             loop = loop._replace(learner=self.update_target(loop.learner, targets, settings))
-            draw = Draw(key, noise, index < count, due.written)
+            wanted = (index < count) & (ring.size[0] > 0) if self.players else index < count
+            draw = Draw(key, noise, wanted, due.written)
             loop, batch = self.update(loop, replay, ring, draw, settings)
             return loop, batch if record else None
 
@@ -223,7 +230,8 @@ class ReplayRegime(Regime):
         start = _LoopState(learner._replace(weights=weights), tree, self.step.nothing())
         end, batches = scan(update, start, (before[:-1], due.noise), math.ceil(most), gate)
         learner = self.update_target(end.learner, after.sum(), settings)
-        ring = ring._replace(cursor=memory.ring.cursor, size=memory.ring.size)
+        if not self.players:
+            ring = ring._replace(cursor=memory.ring.cursor, size=memory.ring.size)
         batches = jax.tree.map(lambda x: x[None], batches)
         return learner, ReplayMemory(ring, end.priorities), end.sums, batches
 
@@ -240,7 +248,7 @@ class ReplayRegime(Regime):
         self, learner: Learner, memory: ReplayMemory, rollout: Rollout, steps: Array
     ) -> tuple[Learner, ReplayMemory]:
         clocks, _, _ = self.ticked(learner.extra.clocks, self.step.shards.sum(steps))
-        ring = self.replay(rollout).moved_on(memory.ring, steps)
+        ring = memory.ring if self.players else self.replay(rollout).moved_on(memory.ring, steps)
         learner = learner._replace(extra=learner.extra._replace(clocks=clocks))
         return learner, memory._replace(ring=ring)
 
@@ -264,6 +272,7 @@ class ReplayRegime(Regime):
         else:
             slots, probability = priorities.draw(draw.noise, tree)
             importance = priorities.importance(probability, settings["priority_beta"])
+            importance = jnp.where(ring.size > 0, importance, 0) if self.players else importance
             importance /= jnp.maximum(shards.max(importance.max()), 1e-30)
         window = replay.window(ring, slots, 0, self.length + self.config.n_step - 1)
         mix = self.mix(draw.key, settings)

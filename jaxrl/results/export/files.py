@@ -43,6 +43,7 @@ def export(
     member: int = 0,
     best: bool = False,
     batch: int | None = None,
+    player: str | int | None = None,
 ) -> Run:
     """Write a member's greedy policy as a file that runs without jaxrl, as `jaxrl export` does.
 
@@ -53,6 +54,7 @@ def export(
         best: Take the policy with the best evaluation in place of the final one.
         batch: The number of observations that the file takes in one call. With None it takes any
             number, which some runtimes do not support.
+        player: In an env with several, the one whose policy it is.
 
     Returns:
         The run.
@@ -73,17 +75,17 @@ def export(
     from jaxrl.results.run import load
 
     run = load(run) if isinstance(run, str | os.PathLike) else run
-    policy = run.policy(member, best=best)
+    policy = run.policy(member, best=best, player=player)
     if as_onnx:
         from jaxrl.results.export.policies import to_onnx
 
-        files.replace(out, to_onnx(policy, batch, {"run": _origin(run, member, best)}))
+        files.replace(out, to_onnx(policy, batch, {"run": _origin(run, member, best, player)}))
     else:
         files.replace(out, exported(policy, batch))
     return run
 
 
-def _origin(run: Run, member: int, best: bool) -> str:
+def _origin(run: Run, member: int, best: bool, player: str | int | None) -> str:
     """Say which policy a file holds, as JSON without credentials or the machine's folders."""
     from jaxrl.config.layers import map_paths
     from jaxrl.config.secrets import masked
@@ -94,6 +96,7 @@ def _origin(run: Run, member: int, best: bool) -> str:
     origin = {
         "name": run.path and run.path.name,
         "member": member,
+        **({} if player is None else {"player": str(player)}),
         "seed": entry["seed"],
         "policy": "best" if best else "final",
         "iteration": entry["best_iteration" if best else "iterations"],

@@ -81,6 +81,7 @@ def rollout(
 ) -> tuple[RunnerState, Array, tuple[Rollout, Info]]:
     """`jax_collector.step_loop` as one kernel."""
     actor, episodes = collector.actor, bool(collector.episodes_per_env)
+    assert isinstance(actor, Actor)
     step = functools.partial(step_env, collector.env, actor, episodes, settings=settings)
     loop = kernels.EnvLoop(
         lambda runner: actor.features(weights, runner.obs),

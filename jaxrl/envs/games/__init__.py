@@ -1,0 +1,1 @@
+"""Adapters for envs with several players. `core.games` describes the one env that they make."""

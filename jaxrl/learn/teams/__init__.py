@@ -1,0 +1,1 @@
+"""Several players: each team's actor and regime, and all of them as one."""
