@@ -90,15 +90,19 @@ def follow(page, *, in_full=False, briefly=False):
                     compile(text if in_full else with_small_budgets(text), where, "exec"), namespace
                 )
             elif block.info == "sh":
-                lines = [
-                    words + BRIEF * (briefly and words[0] == "train") for words in commands(text)
-                ]
+                lines = [brief(words) if briefly else words for words in commands(text)]
                 printed = "".join(map(run if in_full or briefly else parse, lines))
             elif block.info == "text" and (in_full or briefly):
                 assert_quotes(text, printed)
         except BaseException as error:
             error.add_note(f"in the block at {where}")
             raise
+
+
+def brief(words):
+    if words[0] != "train":
+        return words
+    return [word for word in words if not word.startswith("stop.env_steps=")] + BRIEF
 
 
 def build(text, path):

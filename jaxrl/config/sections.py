@@ -59,7 +59,7 @@ class EnvConfig(Section):
     id: Name
     """A gymnax id, `gymnasium:ID`, `gymnasium:module:ID`, `atari:NAME`, `playground:NAME`,
     `brax:NAME`, `craftax:NAME`, `jumanji:NAME`, `navix:NAME`, `jaxmarl:NAME`, `pgx:NAME`,
-    `package.module:Name` or `path/file.py:Name`."""
+    `pettingzoo:NAME`, `package.module:Name` or `path/file.py:Name`."""
     kwargs: Kwargs = Field(default_factory=dict)
     """Passed to the env's constructor."""
     params: Annotated[dict[str, Annotated[Any, reads(to_param)]], EMPTY_IF_NULL] = Field(

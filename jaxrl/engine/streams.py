@@ -8,6 +8,7 @@ open when a rollout stops is kept for the next. A team of `n` players has the st
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -134,29 +135,31 @@ class Streams:
         decisions = self._decisions(number, joint)._replace(first=first)
         ends = team.observations(joint.next_obs, jnp), total, terminal, over & ~terminal
         if self.together:
-            shared = (
-                jnp.where(own, reward, 0).sum(-1) / own.sum(-1).clip(1) / decides.sum(-1).clip(1)
-            )
-            ends = ends[0], jnp.broadcast_to(shared[..., None], reward.shape), *ends[2:]
-            return (last, account), _rollout(team, decisions, ends, closes)
+            mean = jnp.where(own, reward, 0).sum(-1) / own.sum(-1).clip(1)
+            shares = jnp.broadcast_to((mean / decides.sum(-1).clip(1))[..., None], reward.shape)
+            return (last, account), _rollout(team, decisions, (ends[0], shares, *ends[2:]), closes)
 
         # Row 0 is the decision from before this rollout.
         decisions = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), last, decisions)
         time = jnp.arange(len(own))[:, None, None]
         made = lax.cummax(jnp.where(decides, time + 1, 0))
-        env, player = jnp.indices(own.shape[1:])
         place = jnp.where(closes, jnp.cumsum(closes, 0) - 1, len(own))
-        order = jnp.zeros_like(place).at[place, env, player].set(time, mode="drop")
+        order = jnp.zeros(place.size, int).at[_flat(place)].set(time, mode="drop")
+        order = order.reshape(place.shape)
+        samples = _at(_at(order, made), decisions), _at(order, ends), time < closes.sum(0)
+        return (_at(made[-1], decisions), account), _rollout(team, *samples)
 
-        def at(rows: Array, tree: Any) -> Any:
-            return jax.tree.map(
-                lambda x: x.at[rows, env, player].get(mode="promise_in_bounds"), tree
-            )
 
-        rollout = _rollout(
-            team, at(at(order, made), decisions), at(order, ends), time < closes.sum(0)
-        )
-        return (at(made[-1], decisions), account), rollout
+def _flat(times: Array) -> Array:
+    """Turn a time for each stream, `[..., N, n]`, into places along all three axes merged."""
+    streams = math.prod(times.shape[-2:])
+    return times * streams + jnp.arange(streams).reshape(times.shape[-2:])
+
+
+def _at(times: Array, tree: Any) -> Any:
+    """Take each stream's own steps at `times` `[..., N, n]` from arrays `[T, N, n, ...]`."""
+    merged = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), tree)
+    return jax.tree.map(lambda x: x.at[_flat(times)].get(mode="promise_in_bounds"), merged)
 
 
 def _account(before: Account, step: Any) -> tuple[Account, tuple[Array, Array, Array]]:

@@ -86,6 +86,8 @@ def _adapted(config: EnvConfig, seating: Seating, sized: bool) -> JaxEnv | HostE
             return PythonEnv(config)
         if colon and prefix in suites.NAMES:
             made = suites.make(prefix, rest, config)
+            if isinstance(made, EnvConfig):
+                return _from_target(made, resolve(made.id, "env.id"), seating, sized)
             is_game = not isinstance(made, JaxEnv | HostEnv)
             made = _jax_game(prefix, made, config, seating) if is_game else made
             return _without_workers(config, made)

@@ -39,11 +39,12 @@ def orbax() -> Any:
     """Import Orbax, which is slow and so is left until it is needed.
 
     It is also kept from repeating a failure that it raises: once in its log, and once for each
-    write that ends after its event loop has closed.
+    other write that fails or ends after its event loop has closed.
     """
     import orbax.checkpoint
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
     report = sys.unraisablehook
 
     def report_others(event: Any) -> None:

@@ -18,6 +18,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.plan.env_cache import EnvCache
 from jaxrl.plan.groups import make_groups
 from tests.envs.driving import make
+from tests.games.envs import WatchedDQN, watched
 from tests.probes import config_for
 
 NEXT, SAME, DISABLED = AutoresetMode
@@ -215,8 +216,6 @@ def test_an_instance_that_cannot_be_copied_is_lent_to_one_pool_and_stays_open():
         ({"env.max_episode_steps": 2}, "^env.max_episode_steps: jaxrl cannot reset one env"),
         ({"env.wrappers": ["gymnasium.wrappers:ClipReward"]}, "wraps a single env"),
         ({"env.action_repeat": 2}, "^env.action_repeat: .*move together"),
-        ({"agent.n_step": 3}, "^agent.n_step: .*SAME_STEP"),
-        ({"network.core": "gru"}, "^network.core: .*SAME_STEP"),
         (
             {"env.id": "gymnasium:make_vec", "env.kwargs.id": "CartPole-v1"}
             | {"agent": {"name": "ppo"}, "collect": {"episodes_per_env": 1}},
@@ -229,3 +228,12 @@ def test_what_cannot_work_is_refused_before_training(changes, message):
     with pytest.raises(ConfigError, match=message):
         config = load_config({**base, "collect": {"num_envs": 2}}, changes)
         make_groups(members(config), EnvCache())
+
+
+def test_replay_reads_sequences_from_envs_that_spend_a_step_on_each_reset():
+    agent = {"name": WatchedDQN, "gamma": 1, "n_step": 3, "warmup_env_steps": 9, "batch_size": 16}
+    collect, stop = {"num_envs": 3, "steps_per_env": 2}, {"env_steps": 90}
+    _, calls = watched({"env": {"id": Native}, "agent": agent, "collect": collect, "stop": stop})
+    moved = np.concatenate([call["next_obs"] - call["obs"] for call in calls])
+    assert not moved[:, :2].any() and set(moved[:, 2]) == {1, 2, 3}
+    assert moved[:, 2].tolist() == np.concatenate([call["reward"] for call in calls]).tolist()

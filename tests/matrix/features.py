@@ -19,7 +19,8 @@ REPLAY = {
 CRITICS = {"critic_learning_rate": 0.02, "num_critics": 2, "actor_every_updates": 3}
 
 # Sets of features, of which a case must have one if a `Feature` needs the set.
-JAX, BOXES, CHOICES = "gymnax|brax", "box|dict actions", "discrete|multi-discrete"
+GAMES, ALONE = "jaxmarl|turns", "gymnax|brax|python|vector"
+JAX, BOXES, CHOICES = "gymnax|brax|jaxmarl", "box|dict actions", "discrete|multi-discrete"
 IN_EPOCHS, WITH_REPLAY, WITH_CRITIC = "ppo|pqn|own agent", "dqn|sac|td3", "ppo|sac|td3"
 CORES, IMAGES = "gru|lstm|own cell", "image|dict"
 
@@ -35,6 +36,8 @@ KINDS = [
         "brax": Feature({"env.id": f"{IN_JAX}:Brax", "env.kwargs.action": "unit box"}, "box"),
         "python": Feature({"env.id": f"{TASKS}:Python"}),
         "vector": Feature({"env.id": f"{TASKS}:vector"}),
+        "jaxmarl": Feature({"env.id": f"{IN_JAX}:JaxMarl"}),
+        "turns": Feature({"env.id": "tests.matrix.zoo_tasks:Turns", "evaluate.opponent": "self"}),
     },
     {
         "flat": Feature({"env.kwargs.obs": "flat"}),
@@ -110,9 +113,9 @@ OPTIONS = {
     "action repeat": Feature({"env.action_repeat": 2}, "gymnax|brax|python"),
     "time limit": Feature({"env.max_episode_steps": 2, "env.time_limit_is_terminal": False}),
     "wrapper": Feature({"env.wrappers": [{"id": f"{TASKS}:scaled", "kwargs": {"factor": 2}}]}),
-    "frame stack": Feature({"env.frame_stack": 2}),
+    "frame stack": Feature({"env.frame_stack": 2}, ALONE),
     "logged info": Feature({"env.log_info": ["x"], "log.tensorboard": True}),
-    "workers": Feature({"env.workers": 1}, "python"),
+    "workers": Feature({"env.workers": 1}, "python|turns"),
     "optimiser": Feature({"agent.optimizer": {"id": "adamw", "kwargs": {"weight_decay": 0.1}}}),
     "Adam's epsilon": Feature({"agent.adam_epsilon": 1e-6}, "", "optimiser"),
     "extra loss": Feature({"agent.extra_loss": f"{IN_JAX}:penalty"}),
@@ -154,7 +157,7 @@ OPTIONS = {
     ),
     "whole episodes": Feature(
         {"collect.episodes_per_env": 1, "env.max_episode_steps": 2},
-        f"{IN_EPOCHS}, gymnax|brax|python",
+        f"{IN_EPOCHS}, gymnax|brax|python|{GAMES}",
     ),
     "short last iteration": Feature(
         {"stop.env_steps": 30, "schedule_budget.env_steps": 40}, "", "whole episodes"
@@ -191,21 +194,37 @@ OPTIONS = {
                 "pretrain_learning_rate": 0.01,
                 "pretrain_batch_size": 6,
             }
-        }
+        },
+        ALONE,
     ),
-    "cloning": Feature({"demonstrations.weight": DECAY}),
-    "replayed demonstrations": Feature({"demonstrations.replay_share": 0.5}, WITH_REPLAY),
+    "cloning": Feature({"demonstrations.weight": DECAY}, ALONE),
+    "replayed demonstrations": Feature(
+        {"demonstrations.replay_share": 0.5}, f"{WITH_REPLAY}, {ALONE}"
+    ),
     "critic warm-up": Feature({"agent.critic_warmup_env_steps": 20}, WITH_CRITIC),
     "curriculum": Feature(
         {
             "curriculum": {"metric": "reward_size", "above": 0.1, "every_iterations": 3},
             "env.params.pay": {"unit": "level", "linear": {0: 3, 2: 1}},
-        }
+        },
+        f"{ALONE}|turns",
     ),
     "baselines": Feature({"evaluate.baselines.chance": "random"}),
+    "teams": Feature({"players": {"teams": {"red": ["a"]}, "identify": False}}, GAMES),
+    "central critic": Feature(
+        {"network.critic_inputs": ["world_state"]},
+        f"{GAMES}, {WITH_CRITIC}",
+        "shared torso|privileged critic",
+    ),
+    "summed values": Feature({"agent.mix": "sum"}, "jaxmarl, pqn"),
+    "earlier versions": Feature(
+        {"self_play": {"past_share": 0.6, "keep": 2, "every_iterations": 1}}, GAMES
+    ),
+    # The test fills in the opponent's rule too. On either side, the learner plays the same task.
+    "opponent": Feature({"evaluate.opponent": "random", "evaluate.every_iterations": 2}, GAMES),
     "kernels": Feature(
         {"runtime.kernels": "on"},
-        "mlp, ppo|dqn|pqn|own agent, no core|gru|lstm",
+        f"mlp, ppo|dqn|pqn|own agent, no core|gru|lstm, {ALONE}",
         "bfloat16|privileged critic|teacher|cloning|replayed demonstrations",
     ),
 }
@@ -226,37 +245,50 @@ COMMON = {
 FEATURES = {name: each for kind in (*KINDS[1:], KINDS[0], OPTIONS) for name, each in kind.items()}
 # Between them, these have every possible pair. `test_matrix.py` names any that a new feature lacks.
 BASES = [
-    "gymnax, flat, dict actions, ppo, no core, mlp",
-    "gymnax, dict, multi-discrete, ppo, no core, mlp",
-    "gymnax, dict, multi-discrete, ppo, no core, mlp",
-    "brax, image, box, ppo, lstm, mlp",
-    "python, dict, discrete, ppo, gru, cnn",
-    "python, image, dict actions, ppo, lstm, cnn",
-    "python, dict, dict actions, ppo, own cell, cnn",
-    "python, dict, discrete, ppo, own cell, cnn",
-    "vector, masked, dict actions, ppo, gru, own torso",
+    "gymnax, dict, discrete, ppo, own cell, cnn",
+    "gymnax, dict, multi-discrete, ppo, lstm, cnn",
+    "gymnax, dict, dict actions, ppo, no core, cnn",
+    "brax, flat, box, ppo, lstm, mlp",
+    "python, image, dict actions, ppo, gru, mlp",
+    "vector, flat, dict actions, ppo, lstm, own torso",
+    "jaxmarl, flat, discrete, ppo, lstm, mlp",
+    "jaxmarl, flat, multi-discrete, ppo, no core, own torso",
+    "jaxmarl, dict, dict actions, ppo, own cell, mlp",
+    "turns, masked, discrete, ppo, own cell, mlp",
+    "turns, masked, multi-discrete, ppo, own cell, own torso",
+    "turns, masked, dict actions, ppo, no core, mlp",
+    "gymnax, flat, multi-discrete, dqn, lstm, own torso",
     "gymnax, masked, discrete, dqn, own cell, mlp",
-    "python, dict, multi-discrete, dqn, gru, own torso",
-    "python, flat, discrete, dqn, lstm, mlp",
-    "python, masked, discrete, dqn, lstm, mlp",
-    "vector, image, discrete, dqn, no core, cnn",
-    "vector, dict, multi-discrete, dqn, lstm, mlp",
-    "gymnax, image, multi-discrete, pqn, own cell, cnn",
-    "python, dict, discrete, pqn, lstm, own torso",
-    "vector, flat, multi-discrete, pqn, gru, mlp",
-    "vector, masked, discrete, pqn, no core, mlp",
-    "gymnax, image, box, sac, gru, mlp",
-    "brax, dict, box, sac, own cell, own torso",
-    "brax, flat, box, sac, no core, mlp",
-    "python, dict, box, sac, lstm, cnn",
-    "vector, dict, box, sac, lstm, mlp",
-    "gymnax, dict, box, td3, lstm, own torso",
-    "brax, dict, box, td3, gru, cnn",
-    "python, image, box, td3, no core, own torso",
-    "vector, flat, box, td3, own cell, mlp",
-    "gymnax, dict, multi-discrete, own agent, no core, cnn",
-    "gymnax, image, discrete, own agent, own cell, mlp",
-    "python, masked, multi-discrete, own agent, lstm, mlp",
-    "vector, flat, discrete, own agent, gru, own torso",
+    "python, masked, discrete, dqn, gru, mlp",
+    "vector, masked, discrete, dqn, no core, mlp",
+    "jaxmarl, dict, multi-discrete, dqn, gru, own torso",
+    "turns, image, discrete, dqn, own cell, cnn",
+    "gymnax, flat, multi-discrete, pqn, no core, mlp",
+    "python, flat, discrete, pqn, lstm, mlp",
+    "python, masked, multi-discrete, pqn, lstm, own torso",
+    "vector, dict, discrete, pqn, gru, mlp",
+    "jaxmarl, flat, multi-discrete, pqn, own cell, mlp",
+    "jaxmarl, image, multi-discrete, pqn, no core, cnn",
+    "jaxmarl, dict, discrete, pqn, gru, cnn",
+    "jaxmarl, masked, discrete, pqn, lstm, own torso",
+    "turns, flat, discrete, pqn, gru, mlp",
+    "gymnax, flat, box, sac, lstm, mlp",
+    "brax, dict, box, sac, no core, cnn",
+    "brax, dict, box, sac, gru, cnn",
+    "python, image, box, sac, gru, cnn",
+    "vector, dict, box, sac, own cell, own torso",
+    "jaxmarl, dict, box, sac, lstm, cnn",
+    "turns, image, box, sac, lstm, cnn",
+    "gymnax, image, box, td3, own cell, mlp",
+    "brax, image, box, td3, own cell, own torso",
+    "python, dict, box, td3, no core, own torso",
+    "vector, flat, box, td3, no core, mlp",
+    "jaxmarl, dict, box, td3, gru, cnn",
+    "turns, dict, box, td3, lstm, own torso",
+    "gymnax, dict, multi-discrete, own agent, gru, mlp",
+    "python, flat, multi-discrete, own agent, own cell, own torso",
+    "vector, image, multi-discrete, own agent, lstm, cnn",
+    "jaxmarl, masked, multi-discrete, own agent, no core, own torso",
+    "turns, masked, discrete, own agent, no core, own torso",
 ]
 CASES = with_options([{*base.split(", ")} for base in BASES], OPTIONS)

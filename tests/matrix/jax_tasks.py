@@ -8,7 +8,7 @@ from gymnax.environments import environment
 from gymnax.wrappers.purerl import GymnaxWrapper
 
 from tests.envs import brax_envs
-from tests.matrix.tasks import ACTIONS, LENGTH, Task
+from tests.matrix.tasks import ACTIONS, LENGTH, PLAYERS, Task
 
 
 @struct.dataclass
@@ -68,6 +68,39 @@ class Brax:
 
     def scaled(self, factor):
         return ScaledBrax(self, factor)
+
+
+class JaxMarl:
+    """Two players at once, each with a point of its own. One whose task ends early is dead."""
+
+    agents, factor = PLAYERS, 1
+
+    def __init__(self, **task):
+        self.task = Task(**task)
+
+    def observation_space(self, agent):
+        return self.task.observation_space
+
+    def action_space(self, agent):
+        return ACTIONS[self.task.action]
+
+    def reset(self, key):
+        start = jnp.int32(0), jnp.float32(0), False
+        return dict.fromkeys(PLAYERS, self.task.look(jnp, 0, 0.0)), dict.fromkeys(PLAYERS, start)
+
+    def step_env(self, key, state, actions):
+        obs, after, rewards, dones = {}, {}, {}, {}
+        for name, bits in zip(PLAYERS, jax.random.key_data(key), strict=True):
+            time, x, paid, done = self.task.step(
+                *state[name][:2], actions[name], (bits >> 8) / 2**24
+            )
+            dones[name], rewards[name] = done | state[name][2], self.factor * paid
+            obs[name], after[name] = self.task.look(jnp, time, x), (time, x, dones[name])
+        return obs, after, rewards, dones | {"__all__": dones["a"] & dones["b"]}, {"x": x}
+
+    def scaled(self, factor):
+        self.factor = factor
+        return self
 
 
 class ScaledGymnax(GymnaxWrapper):
@@ -148,4 +181,5 @@ unit_box = box
 
 
 def look_at_the_policy(progress):
-    progress.policy(member=int(progress.metrics["member"][0]))
+    player = "b" if "train_return/b" in progress.metrics else None
+    progress.policy(member=int(progress.metrics["member"][0]), player=player)

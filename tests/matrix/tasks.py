@@ -15,7 +15,7 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from jaxrl.core.spaces import leaves
 
-LENGTH = 6
+LENGTH, PLAYERS = 6, ["a", "b"]
 FLAT, IMAGE = Box(-9, 9, (2,)), Box(0, 255, (4, 4, 1), np.uint8)
 ACTIONS = {
     "discrete": Discrete(3, start=-1),

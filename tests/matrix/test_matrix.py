@@ -1,5 +1,6 @@
 """Every feature beside every other, through train, stop, resume, eval, export and `init_from`."""
 
+import functools
 import json
 import socket
 import subprocess
@@ -21,7 +22,7 @@ from jaxrl.plan.acceleration import plug_in
 from jaxrl.storage import datasets
 from tests.compiler import users_environment
 from tests.matrix import jax_tasks, pairs, tasks
-from tests.matrix.features import CASES, COMMON, FEATURES, IN_JAX, KINDS, OPTIONS
+from tests.matrix.features import CASES, COMMON, FEATURES, GAMES, IN_JAX, KINDS, OPTIONS
 from tests.run.helpers import ROOT, assert_same_run, stop_at
 
 INIT_FROM = {"run": "parts", "member": 1, "best": False, "parts": ["actor"]}
@@ -42,6 +43,8 @@ def data_of(case, dataset="shown.npz"):
     data = layer.data
     if "teacher" in data:
         data["teacher"]["policy"] = f"{IN_JAX}:{rule_for(data['env']['kwargs']['action'])}"
+    if "opponent" in case:
+        data["evaluate"]["opponent"] = f"{IN_JAX}:{rule_for(data['env']['kwargs']['action'])}"
     if "demonstrations" in data:
         data["demonstrations"]["source"] = str(dataset)
     return data
@@ -88,7 +91,8 @@ def played(config, act):
     task = tasks.Task(env.kwargs["obs"], env.kwargs["action"])
     time, x, total, done, carry = 0, 0.0, 0.0, False, None
     frames = [task.look(np, 0, 0.0)] * env.frame_stack
-    for _ in range(env.max_episode_steps or tasks.LENGTH):
+    in_turn = 2 if env.id.endswith("Turns") else 1
+    for _ in range((env.max_episode_steps or 0) // in_turn or tasks.LENGTH):
         action, carry = act(observed(task, frames), carry)
         for _ in range(0 if done else env.action_repeat):
             time, x, reward, done = task.step(time, x, action, 0.0)
@@ -158,7 +162,24 @@ def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     assert_same_run(parts, whole, len(json.loads((whole / "run.json").read_text())["groups"]))
 
     run, config = jaxrl.load(parts), reference.config
-    expected = played(config, run.policy(1))
+    players = tasks.PLAYERS if case & {*GAMES.split("|")} else [None]
+
+    def mean_return(policy_of):
+        return np.mean([played(config, policy_of(player)) for player in players])
+
+    def exported(file, load, player):
+        command(
+            capsys,
+            "export",
+            parts,
+            "--member=1",
+            "--out",
+            file,
+            *["--player", player] * bool(player),
+        )
+        return load(file, config)
+
+    expected = mean_return(lambda player: run.policy(1, player=player))
     words = ["--member=1", "--episodes=2", "--greedy", "--json"]
     words += [f"evaluate.baselines.chance={{run: {whole}, member: 1}}"] * ("baselines" in case)
     (evaluated,) = json.loads(command(capsys, "eval", parts, *words))["members"]
@@ -167,19 +188,20 @@ def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     if config.evaluate.greedy:
         found["summary"] = run.summary[1]["eval_return"]
     for file, load in (tmp_path / "policy.bin", load_jax), (tmp_path / "policy.onnx", load_onnx):
-        command(capsys, "export", parts, "--member=1", "--out", file)
+        value = mean_return(functools.partial(exported, file, load))
         if file.suffix == ".bin" or "bfloat16" not in case:  # ONNX computes in float32
-            found[file.name] = played(config, load(file, config))
+            found[file.name] = value
 
     origin = INIT_FROM | {"run": parts} | ({} if "critic warm-up" in case else {"parts": None})
     plain = {
         "runtime.kernels": "off",
         "demonstrations": None,
         "teacher": None,
-        "evaluate.baselines": {},
+        "evaluate": {"baselines": {}, "opponent": "self"},
     }
     trainer = jaxrl.Trainer(data, {"init_from": origin} | plain)
-    found["init_from"] = played(config, trainer.policy(trainer.init()))
+    state = trainer.init()
+    found["init_from"] = mean_return(lambda player: trainer.policy(state, player=player))
     trainer.close()
     tolerance = 0.02 if "bfloat16" in case else 1e-4
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=tolerance)

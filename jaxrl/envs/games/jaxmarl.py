@@ -31,6 +31,8 @@ from jaxrl.errors import ConfigError
 _ALL, _SHAPED = "__all__", "shaped_reward"
 _MASK_METHODS = ("get_legal_moves", "get_avail_actions")
 _STEADY = ("mpe", "overcooked", "overcooked_v2", "hanabi")  # families in which nobody dies
+# Families in which `max_steps` only cuts episodes, one step later. jaxrl does that in their place.
+_ONLY_CUT, _NEVER = ("mpe", "smax"), 2**30
 
 
 class Shaping(NamedTuple):
@@ -56,9 +58,12 @@ class JaxMarl(JaxGame):
                 "task does, set env.time_limit_is_terminal to true.",
             )
         self._endless = None
-        if isinstance(limit := getattr(env, "max_steps", None), int):
+        limit = getattr(env, "max_steps", None)
+        if isinstance(limit, int) and self.is_built_in and self.family in _ONLY_CUT:
+            self.env, self.default_limit = _with_limit(env, _NEVER), limit + 1
+        elif isinstance(limit, int):
             self.limit = limit + 1  # some envs compare their clock before it moves
-            self._endless = None if self._resets else _with_limit(env, 2**30)
+            self._endless = None if self._resets else _with_limit(env, _NEVER)
         self._world_state, self._names = world_state, names_of(getattr(env, "agents", None))
         with blame("env.id", "tracing the env"):
             self._actions = {k: _space(env.action_space, x) for k, x in self._names.items()}
@@ -120,7 +125,7 @@ class JaxMarl(JaxGame):
     def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> SimulatorStep:
         actions = {agent: action[name] for name, agent in self._names.items()}
         obs, after, rewards, dones, info = self._step_env(key, state, actions)
-        # What is done without the time limit is a true end. XLA merges what the two steps share.
+        # What is done without the time limit is a true end. XLA merges much of the two steps.
         ends = self._endless.step_env(key, state, actions)[3] if self._endless else dones
         dead, terminated = self._each(ends) > 0, ends[_ALL] > 0
         dead &= ~(dead.all() & terminated)  # then the episode's own flags say why

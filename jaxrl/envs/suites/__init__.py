@@ -16,14 +16,25 @@ from jaxrl.core.calling import blame
 from jaxrl.envs.construct import wrap
 from jaxrl.errors import ConfigError
 
-NAMES = ("atari", "brax", "craftax", "jaxmarl", "jumanji", "navix", "pgx", "playground")
+NAMES = (
+    "atari",
+    "brax",
+    "craftax",
+    "jaxmarl",
+    "jumanji",
+    "navix",
+    "pettingzoo",
+    "pgx",
+    "playground",
+)
 MODULES = {"atari": "ale_py", "playground": "mujoco_playground"}  # where the two names differ
 
 
 def make(suite: str, name: str, config: EnvConfig) -> Any:
     """Import a suite and build its env `name`, or say how to install the suite.
 
-    A suite of games gives its library's own env, which is then adapted like a user's.
+    A suite of games gives its library's own env, or a config that names it. That is then adapted
+    like a user's.
     """
     if importlib.util.find_spec(MODULES.get(suite, suite)) is None:
         raise ConfigError.at(
