@@ -1,7 +1,7 @@
 """Exact best responses in two small games, by walking the whole tree.
 
 The rules are written out here, so a fault in jaxrl's adapter cannot hide itself. Observations are
-laid out as Pgx lays them out, and tests/envs/test_games.py holds the two together.
+laid out as Pgx lays them out, and tests/games/test_libraries.py holds the two together.
 """
 
 import functools

@@ -7,4 +7,4 @@ agent:
   num_minibatches: 8
   normalize_observations: true
 collect: {num_envs: 128, steps_per_env: 32}
-stop: {env_steps: 5_000_000}
+stop: {env_steps: 2_000_000}

@@ -9,4 +9,4 @@ agent:
   num_minibatches: 8
   reward_scale: 0.1
 collect: {num_envs: 64, steps_per_env: 64}
-stop: {env_steps: 3_000_000}
+stop: {env_steps: 2_000_000}

@@ -73,7 +73,9 @@ def test_every_logged_figure_is_defined():
 )
 def test_the_examples_of_a_page_work(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    pages.follow(page, in_full=page.stem == "tutorial", briefly=page.stem == "second-stage")
+    pages.follow(
+        page, in_full=page.stem in ("tutorial", "players"), briefly=page.stem == "second-stage"
+    )
 
 
 @pytest.mark.parametrize(

@@ -268,7 +268,7 @@ def config(env, changes=None, **kwargs):
 
 
 def watched(loaded):
-    """Train, and return the run and the valid samples of each call of `targets`, stream by stream."""
+    """Train, and return the run and the valid samples of each call of `targets`, by stream."""
     SEEN.clear()
     run = jaxrl.train(loaded, progress=False)
     jax.effects_barrier()

@@ -36,7 +36,7 @@ class Leaver(ParallelEnv):
         assert sorted(actions) == sorted(self.agents), "an action for a player who has left"
         self.time += 1
         ends = {a: a == "short" and self.time == 2 for a in self.agents}
-        cuts = {a: self.time == 5 for a in self.agents}
+        cuts = dict.fromkeys(self.agents, self.time == 5)
         obs, rewards = self.look(), dict.fromkeys(self.agents, 1.0)
         infos = {a: {"number": self.possible_agents.index(a)} for a in self.agents}
         self.agents = [a for a in self.agents if not (ends[a] or cuts[a])]
