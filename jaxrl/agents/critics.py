@@ -47,19 +47,40 @@ class ClippedDoubleQ(extend.ReplayAgent):
         critic = extend.Network({"q": self.head.size}, inputs=self.action_space.size, critic=True)
         return {f"critic_{i + 1}": critic for i in range(self.config.num_critics)}
 
-    def lowest(self, networks: extend.Networks, obs: extend.Observations, action: Array) -> Array:
+    def critic_targets(
+        self,
+        target_networks: extend.Networks,
+        batch: extend.Batch,
+        next_action: Array,
+        bonus: Any = 0,
+    ) -> Arrays:
+        """What `critic_loss` needs. `bonus` is added to the value of each next action.
+
+        Actions from replay and next actions differ, so a BatchNorm must see both in one batch, here
+        and in the loss (Bhatt et al. 2024).
+        """
+        now = batch.obs, batch.action
+        next_q = self.lowest(target_networks, batch.next_obs, next_action, train=True, beside=now)
+        targets = self.head.targets(next_q, batch.reward + batch.discount * bonus, batch.discount)
+        return {"action": batch.action, "next": (batch.next_obs.raw, next_action), **targets}
+
+    def lowest(self, networks: extend.Networks, obs: Any, action: Array, **how: Any) -> Array:
         """The outputs `[..., K]` of the critic that expects the least from an action."""
 
         def lower(a: Array, b: Array) -> Array:
             return jnp.where((self.head.mean(b) < self.head.mean(a))[..., None], b, a)
 
-        return functools.reduce(lower, [networks[name](obs, action)["q"] for name in self.critics])
+        return functools.reduce(
+            lower, [networks[name](obs, action, **how)["q"] for name in self.critics]
+        )
 
     def critic_loss(
         self, networks: extend.Networks, obs: Any, sample: Any, key: Array, settings: Arrays
     ) -> tuple[Array, Arrays]:
         """The sum of the critics' losses. What is logged is their mean."""
-        outputs = [networks[name](obs, sample.action)["q"] for name in self.critics]
+        outputs = [
+            networks[name](obs, sample.action, beside=sample.next)["q"] for name in self.critics
+        ]
         losses, terms = zip(*(self.head.loss(each, sample) for each in outputs), strict=True)
         means = {name: jnp.stack([each[name] for each in terms]).mean(0) for name in terms[0]}
         return self.critic_weight * jnp.stack(losses).sum(0), means

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import extend
@@ -22,9 +23,17 @@ class SAC(ClippedDoubleQ):
     keys = {
         "entropy_coef": Key(
             "auto",
-            "The weight of the entropy bonus. In SAC, `auto` learns it, starting from 1.",
+            "The weight of the entropy bonus. In SAC, `auto` learns it.",
             low=0,
             choices=("auto", float),
+        ),
+        "initial_entropy_coef": Key(
+            1.0,
+            "Where a learned `entropy_coef` starts. With `normalize_rewards`, try 0.01.",
+            low=0,
+            above=True,
+            static=True,
+            needs=("agent.entropy_coef: auto", lambda agent: agent.learns_temperature),
         ),
         "target_entropy": Key(
             "auto",
@@ -52,7 +61,8 @@ class SAC(ClippedDoubleQ):
     def networks(self) -> dict[str, extend.Network]:
         networks = {"actor": extend.Network({**self.policy.heads, "log_std": self.policy.size})}
         if self.learns_temperature:
-            networks["temperature"] = extend.Network({}, vectors={"log": [0.0]})
+            first = math.log(self.config.initial_entropy_coef)
+            networks["temperature"] = extend.Network({}, vectors={"log": [first]})
         return networks | self.critics
 
     def draw(self, outputs: Arrays, noise: Array) -> tuple[Array, Array]:
@@ -83,10 +93,8 @@ class SAC(ClippedDoubleQ):
         """The soft Bellman target, with an action of the current policy (equations 3 and 5)."""
         noise = self.noise(key, batch.reward.shape)
         next_action, log_prob = self.draw(networks(batch.next_obs), noise)
-        next_q = self.lowest(target_networks, batch.next_obs, next_action)
         bonus = -self.temperature(networks, batch.obs, settings) * log_prob
-        reward = batch.reward + batch.discount * bonus
-        return {"action": batch.action, **self.head.targets(next_q, reward, batch.discount)}
+        return self.critic_targets(target_networks, batch, next_action, bonus)
 
     def actor_loss(
         self, networks: extend.Networks, obs: Any, sample: Any, key: Array, settings: Arrays

@@ -50,8 +50,7 @@ class TD3(ClippedDoubleQ):
         noise = settings["target_noise"] * self.noise(key, batch.reward.shape)
         noise = jnp.clip(noise, -settings["target_noise_clip"], settings["target_noise_clip"])
         next_action = jnp.clip(jnp.tanh(target_networks(batch.next_obs)["policy"]) + noise, -1, 1)
-        next_q = self.lowest(target_networks, batch.next_obs, next_action)
-        return {"action": batch.action, **self.head.targets(next_q, batch.reward, batch.discount)}
+        return self.critic_targets(target_networks, batch, next_action)
 
     def actor_loss(
         self, networks: extend.Networks, obs: Any, sample: Any, key: Array, settings: Arrays

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     Arrays = dict[str, Array]
 
+_SCALED_RANGE = 5.0  # normalised returns have reached at most 3, and a better policy's need room
 DISTRIBUTION_KEYS = {
     "distribution": Key(
         None,
@@ -38,10 +39,12 @@ DISTRIBUTION_KEYS = {
         (-100.0, 100.0),
         "A `categorical` distribution requires it: the lowest and the highest discounted return, "
         "after `reward_scale`. For rewards from 0 to 1 and a `gamma` of 0.99, that is [0, 100]. "
-        "`quantile` needs no range.",
+        "`quantile` needs no range, and with `normalize_rewards` it is ±5 times `reward_scale`.",
         needs=(
-            "agent.distribution: categorical",
-            lambda agent: agent.config.distribution == "categorical",
+            "agent.distribution: categorical, without normalize_rewards",
+            lambda agent: (
+                agent.config.distribution == "categorical" and not agent.config.normalize_rewards
+            ),
         ),
         required_with="distribution",
         carried=True,
@@ -191,7 +194,8 @@ def value_head(config: Any, huber: bool = False) -> ValueHead:
         return ValueHead(1, huber)
     if config.distribution == "quantile":
         return QuantileHead(config.num_atoms)
-    ends = config.value_range
+    reach = _SCALED_RANGE * config.reward_scale
+    ends = (-reach, reach) if config.normalize_rewards else config.value_range
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise ConfigError.at(
             "agent.value_range",

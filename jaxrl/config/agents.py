@@ -71,6 +71,8 @@ class AgentConfig(Section):
         "network": {"hidden": (120, 84), "activation": "relu"},
     }
     unbudgeted_defaults: ClassVar[dict[str, Any]] = {}
+    if TYPE_CHECKING:
+        normalize_rewards: bool  # each regime has its own
 
     name: Name
     """`ppo`, `dqn`, `pqn`, `sac` or `td3`; or [an agent of your own](extending.md), named like an

@@ -67,6 +67,8 @@ class ReplayConfig(AgentConfig):
     needs: ClassVar[dict[str, Needs]] = {
         "priority_alpha": ("agent.prioritized", lambda agent: agent.config.prioritized),
         "priority_beta": ("agent.prioritized", lambda agent: agent.config.prioritized),
+        "target_tau": ("target networks", lambda agent: agent.target_networks),
+        "target_every_env_steps": ("target networks", lambda agent: agent.target_networks),
         "random_warmup": (
             "agent.warmup_env_steps above 0",
             lambda agent: agent.config.warmup_env_steps,
@@ -102,6 +104,10 @@ class ReplayConfig(AgentConfig):
     """With `prioritized`: the exponent of the importance weights."""
     burn_in: Annotated[int, count(0, 10_000)] = 0
     """With a core: steps before each window that refresh its stored carry and are not trained."""
+    normalize_rewards: Flag = False
+    """Scale rewards so that the largest discounted return so far is 3, then clip them to ±10."""
+    hold_noise_steps: Annotated[int, count(1, 10_000)] = 1
+    """Keep each env's exploration noise the same for between 1 and this many steps."""
 
     @classmethod
     def traced(cls) -> dict[str, Traced]:

@@ -191,6 +191,7 @@ def _with_defaults(data: dict[str, Any], imports: bool) -> dict[str, Any]:
         "mlp": {},
         "cnn": {"hidden": (128,), "activation": "relu"},
         "impala": {"hidden": (256,), "activation": "relu"},
+        "residual": {"hidden": (), "activation": "relu"},
     }.get(torso, {"hidden": ()})
     by_agent = dict(agent.section_defaults["collect"])
     if collect.get("steps_per_env") is not None:

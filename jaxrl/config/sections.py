@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from jaxrl.config.fields import (
     ONE_OR_MORE,
@@ -40,11 +40,12 @@ from jaxrl.config.values import (
     is_null,
     listed,
     reads,
+    suggestion,
     to_choice,
     to_range,
 )
 
-TORSOS, CORES = ("mlp", "cnn", "impala"), ("none", "gru", "lstm")
+TORSOS, CORES = ("mlp", "cnn", "impala", "residual"), ("none", "gru", "lstm")
 ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "elu")
 
 
@@ -103,20 +104,35 @@ class EnvConfig(Section):
 Entries = Annotated[tuple[str, ...] | None, listed(to_text, optional=True)]
 
 
+class ResidualConfig(Section):
+    """The `network.kwargs` of the `residual` torso."""
+
+    blocks: Annotated[int, count(0, 1000)] = 2
+    width: Annotated[int, count(1, 2**16)] = 128
+    critic_width: Annotated[int | None, count(1, 2**16, optional=True)] = None
+    expansion: Annotated[int, count(1, 64)] = 4
+    norm: Annotated[str, choice("layer", "rms", "batch")] = "layer"
+    dropout: Annotated[float, reads(NumberLimits(0, 0.99))] = 0.0
+
+
 class NetworkConfig(Section):
     torso: Annotated[Any, built_in_or_name(*TORSOS)] = "mlp"
-    """`mlp`, `cnn`, `impala` (a residual CNN), or your Flax module (linen or NNX), named like
-    an env. Atari defaults to `cnn`, with `hidden: [512]`."""
+    """`mlp`, `cnn`, `impala` (a residual CNN), [`residual`](networks.md#the-residual-torso), or
+    your Flax module (linen or NNX), named like an env. Atari defaults to `cnn`, with
+    `hidden: [512]`."""
     kwargs: Kwargs = Field(default_factory=dict)
-    """Passed to your torso."""
+    """Passed to your torso, or to `residual`."""
     hidden: Widths = (64, 64)
     """Dense layers before the core. DQN and PQN default to [120, 84], `cnn` to [128], `impala` to
-    [256], and your own module to none."""
+    [256], and `residual` and your own module to none."""
     activation: Annotated[str, choice(*ACTIVATIONS)] = "tanh"
-    """`tanh`, `relu`, `gelu`, `silu` (or `swish`) or `elu`. DQN, PQN and a CNN default to
-    `relu`."""
+    """`tanh`, `relu`, `gelu`, `silu` (or `swish`) or `elu`. DQN, PQN, a CNN and `residual`
+    default to `relu`."""
     layer_norm: Flag = False
     """Normalise each hidden layer before its activation. PQN defaults to true."""
+    normalize_weights: Flag = False
+    """After every gradient step, scale each unit's incoming weights back to a norm of 1, so that
+    the learning rate keeps its effect."""
     channels: OptionalWidths = None
     """A CNN's filters per layer. null: [16], or [32, 64, 64] for images of 36 pixels or more.
     For `impala`, the filters of each stage; null: [16, 32, 32]."""
@@ -171,7 +187,9 @@ class NetworkConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> NetworkConfig:
-        if self.kwargs and not self.has_custom_torso:
+        if self.torso == "residual":
+            _check_residual(self.kwargs)
+        elif self.kwargs and not self.has_custom_torso:
             cell = ", or move them to network.core_kwargs" * self.has_custom_core
             raise Conflict("kwargs", f"these go to your own module. Name it in network.torso{cell}")
         if self.core_kwargs and not self.has_custom_core:
@@ -187,6 +205,17 @@ class NetworkConfig(Section):
             if getattr(self, key) and len(getattr(self, key)) != len(self.channels or ()):
                 raise Conflict(key, "give one for each entry of network.channels")
         return self
+
+
+def _check_residual(kwargs: dict[str, Any]) -> None:
+    try:
+        ResidualConfig.model_validate(kwargs)
+    except ValidationError as error:
+        problem, known = error.errors()[0], ResidualConfig.model_fields
+        name = str(problem["loc"][0])
+        unknown = f"residual has no such key.{suggestion(name, known)} It has {', '.join(known)}"
+        cause = problem["ctx"]["error"] if name in known else unknown
+        raise Conflict(f"kwargs.{name}", str(cause)) from None
 
 
 class CollectConfig(Section):

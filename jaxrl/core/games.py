@@ -34,6 +34,7 @@ from jaxrl.core.spaces import (
     choice_sizes,
     conform,
     leaves,
+    map_leaves,
 )
 from jaxrl.errors import ConfigError
 
@@ -178,8 +179,8 @@ class Team:
             seen[ACTION_MASK] |= ~seen[ACTION_MASK].any(-1, keepdims=True)
         more = {}
         if self.lacks_world_state:
-            world = xp.expand_dims(_world_state(self.joint, obs, xp), len(lead))
-            more[WORLD_STATE] = xp.repeat(world, self.size, len(lead))
+            world = _world_state(self.joint, obs, xp)
+            more[WORLD_STATE] = map_leaves(lambda x: xp.stack([x] * self.size, len(lead)), world)
         if self.is_identified:
             more[IDENTITY] = xp.broadcast_to(
                 xp.arange(self.size, dtype="int32"), (*lead, self.size)
@@ -278,31 +279,21 @@ def _alike(spaces: list[Any]) -> bool:
 
 
 def world_space(spec: EnvSpec) -> SpaceTree:
-    """Return the space of the env's global state, or else of all players' observations in one."""
+    """Return the space of the env's global state, or else of all players' observations."""
     if WORLD_STATE in spec.observation:
         return spec.observation[WORLD_STATE]
     parts = _observed(spec, spec.observation[PLAYERS])
-    if _alike(parts):
-        width = sum(x.shape[-1] for x in parts)
-        return dataclasses.replace(parts[0], shape=(*parts[0].shape[:-1], width))
-    return Box((sum(x.size if isinstance(x, Box) else sum(x.sizes) for x in parts),))
+    if not _alike(parts):
+        return tuple(parts)
+    width = sum(x.shape[-1] for x in parts)
+    return dataclasses.replace(parts[0], shape=(*parts[0].shape[:-1], width))
 
 
 def _world_state(spec: EnvSpec, obs: Any, xp: Any) -> Any:
     if WORLD_STATE in spec.observation:
         return obs[WORLD_STATE]
     spaces, parts = (_observed(spec, each[PLAYERS]) for each in (spec.observation, obs))
-    if _alike(spaces):
-        return xp.concatenate(parts, -1)
-    lead, columns = obs[STATUS].shape[:-1], []
-    for space, x in zip(spaces, parts, strict=True):
-        x = x.reshape(*lead, -1)
-        if isinstance(space, Discrete):
-            pairs = enumerate(zip(space.sizes, space.starts, strict=True))
-            columns += [x[..., i, None] - start == np.arange(n) for i, (n, start) in pairs]
-        else:
-            columns.append(x / 255 if space.pixels else x)
-    return xp.concatenate([x.astype("float32") for x in columns], -1)
+    return xp.concatenate(parts, -1) if _alike(spaces) else tuple(parts)
 
 
 class Dict:

@@ -8,7 +8,7 @@ from jax import Array
 from jaxrl.core.reductions import Shards, masked_sum, rounding_variance
 from jaxrl.core.types import Moments
 
-CLIP = 10.0
+CLIP, LARGEST_RETURN = 10.0, 3.0
 # Stands for the variance of an input that has never varied, and so makes that input 0.
 UNVARIED = 2.0**120
 _LEAST_VARIANCE = 1e-15  # an input with less is under a thousandth of unit scale once standardised
@@ -58,6 +58,18 @@ def with_room_for(returns: Moments, reward: Array, valid: Array, shards: Shards)
     size, count = shards.sum((masked_sum(jnp.abs(reward), valid), valid.sum(dtype=jnp.float32)))
     least = size / jnp.maximum(count, 1) / _LARGEST_REWARD
     return returns._replace(variance=jnp.maximum(returns.variance, jnp.square(least)))
+
+
+def with_largest(old: Moments, returns: Array, valid: Array, shards: Shards) -> Moments:
+    """Return statistics that scale the largest of all `returns` so far to `LARGEST_RETURN`."""
+    largest = shards.max(jnp.where(valid, jnp.abs(returns), 0).max())
+    variance = jnp.maximum(jnp.square(largest / LARGEST_RETURN), old.variance * (old.samples > 0))
+    seen = old.samples + (largest > 0)  # until a reward has come, there is nothing to go by
+    return Moments(seen, old.mean, jnp.where(seen > 0, variance, old.variance))
+
+
+def scaled_reward(returns: Moments, reward: Array) -> Array:
+    return (reward / deviation(returns)).clip(-CLIP, CLIP)
 
 
 def deviation(moments: Moments) -> Array:

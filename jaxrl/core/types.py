@@ -44,6 +44,7 @@ class Learner(NamedTuple):
     weights: Weights
     optimizer: Any
     extra: Any = None  # what else the agent keeps, such as a target network
+    state: dict[str, Array] | None = None  # the agent's own running state
 
 
 class Advice(NamedTuple):

@@ -23,6 +23,7 @@ from jaxrl.core.reductions import Shards, tally
 from jaxrl.core.returns import episode_sums
 from jaxrl.core.spaces import Discrete, choice_sizes, named_leaves, parts_of
 from jaxrl.core.types import Advice, Observation, Rollout, Settings, Weights, rollout_shapes
+from jaxrl.engine.held_noise import held_noise
 from jaxrl.engine.state import EnvStates, Fault
 from jaxrl.engine.streams import Streams
 from jaxrl.engine.teaching import Taught
@@ -46,6 +47,7 @@ class IterationInputs(NamedTuple):
     quota: Array  # [N] the steps, or whole episodes, of each env
     share: Array  # of a full iteration's steps; exactly 1 unless the budget ends within it
     keys: Array  # for actions, steps, resets and learning
+    iteration: Array | None = None  # if noise is held; the first key is then the same in all
 
 
 class Played(NamedTuple):
@@ -85,6 +87,7 @@ class Collector(abc.ABC):
     _: dataclasses.KW_ONLY
     taught: Taught | None = None  # the actor with its teacher
     teacher_numbers: Any = None  # within a trace; see `TrainingSetup.given`
+    hold_noise: int = 1  # the most steps for which the player's noise stays the same
     streams: Streams | None = None  # of a game
     versus: Versus | None = None  # the actor, any teacher, and its earlier versions
     past: Past | None = None  # within a trace; see `TrainingSetup.facing`
@@ -116,6 +119,14 @@ class Collector(abc.ABC):
         """Return the weights of the `player`."""
         own = (weights, teacher) if self.taught else weights
         return (own, past, settings[PAST_SHARE]) if self.versus else own
+
+    def noise(self, inputs: IterationInputs) -> Array:
+        """Draw the player's noise for an iteration, `[T, N, ...]`."""
+        key, shape = inputs.keys[0], (self.steps, self.num_envs)
+        if inputs.iteration is None:
+            return self.player.noise(key, shape)
+        start = jnp.uint32(inputs.iteration) * self.steps
+        return held_noise(self.player, key, start, shape, self.hold_noise)
 
     def steps_taken(self, quota: Array, draws: Draws) -> Array:
         """Return the env steps that an iteration of fixed length will take on this shard."""

@@ -106,9 +106,7 @@ class JaxCollector(Collector):
         if size <= _CHEAP_RESET * self.num_envs:
             reset = functools.partial(self.env.reset, params=env_params(settings))
             fresh = tuple(jax.vmap(jax.vmap(reset))(fresh))
-        return RandomDraws(
-            self.player.noise(keys[0], shape), jax.random.split(keys[1], shape), fresh
-        )
+        return RandomDraws(self.noise(inputs), jax.random.split(keys[1], shape), fresh)
 
     def noise_of(self, draws: RandomDraws) -> Any:
         return draws.noise

@@ -182,7 +182,11 @@ def begin(setup: TrainingSetup, state: State, hparams: HParams, active: Array) -
         quota, share = collector.quota(left)
         keys = keys_for(hparams.seed, then.iteration, *_PURPOSES, shard=collector.shards.index())
         values = current_settings(setup, then, hparams)
-        return IterationInputs(active, values, jnp.where(active, quota, 0), share, keys)
+        found = IterationInputs(active, values, jnp.where(active, quota, 0), share, keys)
+        if collector.hold_noise == 1:
+            return found
+        lasting = keys_for(hparams.seed, 0, KeyPurpose.HELD_NOISE, shard=collector.shards.index())
+        return found._replace(keys=jnp.concatenate([lasting, keys[1:]]), iteration=then.iteration)
 
     return _ahead(setup, inputs, state, active)
 

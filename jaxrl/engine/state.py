@@ -111,6 +111,7 @@ class KeyPurpose(enum.IntEnum):
     SELECTION = 7
     SEARCH = 8
     PRETRAINING = 9
+    HELD_NOISE = 10
 
 
 def keys_for(seed: Any, iteration: Any, *purposes: KeyPurpose, shard: Any = 0) -> Array:

@@ -48,7 +48,7 @@ def wrap(env: Any, wrapper: Any, kwargs: Mapping[str, Any]) -> Any:
             "env.wrappers", f"{wrapper!r} cannot be called. Name a class or a function."
         )
     wrapped = call(wrapper, kwargs, "env.wrappers", "env.wrappers", env)
-    if not hasattr(wrapped, "step"):
+    if not (hasattr(wrapped, "step") or hasattr(wrapped, "step_env")):
         raise ConfigError.at(
             "env.wrappers",
             f"{label(wrapper)} returned a {type(wrapped).__name__}. Return the wrapped env.",

@@ -134,15 +134,11 @@ class Actor:
         return jax.eval_shape(lambda: self.init_params(jax.random.key(0)))
 
     def init_params(self, key: Array) -> Any:
-        features, first = self.encoded(self.spec.zeros(1, 1), {}), jnp.ones((1, 1), bool)
-
-        def init(model: Model, key: Array) -> Any:
-            return model.init(key, features, first, jnp.zeros((1, model.carry_size)))["params"]
-
+        features = self.encoded(self.spec.zeros(1, 1), {})
         if not self.is_plural:
-            return init(self.network, key)
+            return self.network.first_params(key, features)
         return {
-            name: init(model, jax.random.fold_in(key, i))
+            name: model.first_params(jax.random.fold_in(key, i), features)
             for i, (name, model) in enumerate(self.models.items())
         }
 
@@ -165,9 +161,7 @@ class Actor:
                 name: normalization.init_moments(space.shape, self.counted_apart)
                 for name, space in normalized.items()
             },
-            normalization.init_moments(())
-            if getattr(self.config, "normalize_rewards", False)
-            else None,
+            normalization.init_moments(()) if self.config.normalize_rewards else None,
         )
 
     def params(self, flat: Any) -> Any:
@@ -247,7 +241,7 @@ class Actor:
         """The acting network's outputs, and the carry of all networks after each step."""
         results: list[Any] = [
             model.apply(
-                {"params": self.by_network(params)[name]},
+                model.kept.variables(self.by_network(params)[name]),
                 features,
                 first,
                 self.carry_of(name, carry),

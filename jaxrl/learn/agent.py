@@ -31,7 +31,8 @@ class Network:
     Args:
         heads: The size of each output, by name. A call returns each as `[..., size]`.
         inputs: How many numbers it takes beside the observation, such as a critic's action. They
-            join the torso's output before the hidden layers, or with a core after the core.
+            join the torso's output before the hidden layers, or with a core after the core. Without
+            a core, a torso whose call has an argument `action` gets them instead.
         vectors: Learned numbers that do not depend on the observation, such as a log standard
             deviation, each with its first values. A call returns them beside the heads.
         gains: If given, the layers start orthogonal, and each head has its gain here, or 1.
@@ -220,6 +221,14 @@ class Agent:
         """
         raise self._lacks("loss(outputs, sample, settings), or updates()")
 
+    def first_state(self) -> Mapping[str, Any]:
+        """Name running state of the agent's own, with its first values. By default there is none.
+
+        `targets` reads and changes it as `networks.state`. Its arrays are float32, and are
+        checkpointed like the weights.
+        """
+        return {}
+
     def updates(self) -> Sequence[Update]:
         """What one gradient step does, in order. By default, one Adam step on `loss`.
 
@@ -298,12 +307,16 @@ class ReplayAgent(Agent):
 
     It gets the keys `replay_capacity`, `batch_size`, `warmup_env_steps`, `random_warmup`,
     `env_steps_per_update`, `target_every_env_steps`, `target_tau`, `n_step`, `burn_in`,
-    `prioritized`, `priority_alpha` and `priority_beta`. jaxrl keeps a target copy of every network.
+    `prioritized`, `priority_alpha`, `priority_beta`, `normalize_rewards` and `hold_noise_steps`.
     With `prioritized`, jaxrl applies the importance weights, and takes the priorities from a logged
     value `td_error`.
+
+    Attributes:
+        target_networks: Whether jaxrl keeps a target copy of every network.
     """
 
     _section: ClassVar = ReplayConfig
+    target_networks: ClassVar[bool] = True
 
     def targets(
         self,
@@ -319,7 +332,7 @@ class ReplayAgent(Agent):
 
         Args:
             networks: The networks as they are now.
-            target_networks: Their target copies.
+            target_networks: Their target copies, or None if the agent does without.
             batch: The draw, `[L, B]`. Its rewards, discounts and successors are those of `n_step`.
             key: A random key.
             settings: The traced keys, as float32 scalars.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +14,13 @@ from jax import Array
 
 from jaxrl.config.values import suggestion
 from jaxrl.core import returns
+from jaxrl.core.control import select
 from jaxrl.core.reductions import Shards
 from jaxrl.core.types import LOSSES, Outputs, Rollout, Weights
 from jaxrl.learn.actor import Actor, on_single_steps
 from jaxrl.learn.epochs.values import Valuation
+
+_DROPOUT_KEYS = 2**30  # folded into an agent's key from here up, clear of its own draws
 
 
 class Predecessors(NamedTuple):
@@ -105,6 +109,14 @@ class Batch:
             self.reward, next_value, discount, self.done, self.valid, lambda_, recurrence
         )
 
+    def mean(self, values: Array) -> Array:
+        """The mean over the valid steps, on all env shards.
+
+        Args:
+            values: `[L, B]`.
+        """
+        return self._shards.moments(values, self.valid)[1]
+
     def variance(self, values: Array) -> Array:
         """The variance over the valid steps, on all env shards.
 
@@ -119,28 +131,69 @@ class Batch:
         return self._context
 
 
+class Scope(NamedTuple):
+    """The batch on which networks are called, and what the call is part of."""
+
+    key: Any = None
+    valid: Any = None  # [L, B]
+    shards: Shards = Shards()
+    state: dict[str, Array] | None = None  # the agent's own
+    trained: tuple[str, ...] = ()  # the networks whose loss is being computed
+
+
 class Networks:
     """An agent's networks with their weights.
 
     `networks(obs)` calls the acting network, and `networks["critic"](obs, action)` calls any
     network by its name, with the same arguments.
+
+    Attributes:
+        state: The arrays that the agent's `first_state` named. Assign to an entry in `targets`, and
+            jaxrl keeps the new value. A loss can read them.
     """
 
-    def __init__(self, actor: Actor, weights: Weights, carry: Array, params: Any = None) -> None:
-        self._actor, self._weights, self._carry = actor, weights, carry
-        self._params = actor.by_network(actor.params(weights.flat)) if params is None else params
+    def __init__(
+        self,
+        actor: Actor,
+        weights: Weights,
+        carry: Array,
+        params: Any = None,
+        scope: Scope | None = None,
+    ) -> None:
+        self._actor, self._weights, self._carry, self._scope = (
+            actor,
+            weights,
+            carry,
+            scope or Scope(),
+        )
+        self._params = dict(
+            actor.by_network(actor.params(weights.flat)) if params is None else params
+        )
         self._sown: list[tuple[str, tuple[int, ...], Array]] = []  # network, leading axes, loss
         self._held: Callable[[Outputs], Outputs] = lambda outputs: outputs  # see `Imitation.hold`
+        self._calls = itertools.count()
+        self.state = dict(self._scope.state or {})
 
-    def __call__(self, obs: Any, *inputs: Array) -> Outputs:
+    def __call__(
+        self,
+        obs: Any,
+        *inputs: Array,
+        train: bool | None = None,
+        beside: tuple[Any, ...] | None = None,
+    ) -> Outputs:
         """Call the acting network, which returns a dict with each head as `[L, B, K]`.
 
         Args:
             obs: An `Observations`. Raw observations with any leading axes also do, and a
                 recurrent core then takes each as the start of an episode.
             *inputs: The further inputs of a network that has some, each `[L, B, ...]`.
+            train: Whether BatchNorm uses the batch's statistics and dropout is on. By default that
+                is so in the loss of an update that trains this network, and only there do the
+                running statistics move.
+            beside: With `train`, other observations and their inputs, as `(obs, *inputs)` of the
+                same shapes. They share the batch's statistics, and give no outputs.
         """
-        return self._call(self._actor.acting, obs, *inputs)
+        return self._call(self._actor.acting, obs, *inputs, train=train, beside=beside)
 
     def __getitem__(self, name: str) -> Callable[..., Outputs]:
         if name not in self._params:
@@ -165,34 +218,48 @@ class Networks:
         next_value = value(self(batch.next_obs), batch.next_obs.mask)
         return outputs, value(outputs, batch.obs.mask), next_value
 
-    def _call(self, name: str, obs: Any, *inputs: Array) -> Outputs:
-        return self._held(self._outputs(name, obs, *inputs))
+    def _call(self, name: str, obs: Any, *inputs: Array, **how: Any) -> Outputs:
+        return self._held(self._outputs(name, obs, *inputs, **how))
 
-    def _outputs(self, name: str, obs: Any, *inputs: Array) -> Outputs:
-        actor, apply = self._actor, functools.partial(self._apply, name)
-        size = actor.models[name].carry_size
-        if not isinstance(obs, Observations):
-            first = jnp.ones(self._leading_axes(obs), bool)
-            carry, joined = jnp.zeros((*first.shape, size)), self._joined(name, first.shape, inputs)
-            return on_single_steps(apply, first, carry, obs, joined)[0]
-        first, before, start = obs._first, obs._predecessors, actor.carry_of(name, self._carry)
-        joined = self._joined(name, first.shape, inputs)
-        if before is None:
-            return apply(first, start, obs.raw, joined)[0]
-        carry = jnp.zeros((*first.shape, 0))
-        if size:
-            carry = before.pick(apply(before.first, start, before.obs, None)[1])
-        return on_single_steps(apply, first, carry, obs.raw, joined)[0]
+    def _outputs(
+        self, name: str, obs: Any, *inputs: Array, train: bool | None = None, beside: Any = None
+    ) -> Outputs:
+        actor, scope, size = self._actor, self._scope, self._actor.models[name].carry_size
+        known = isinstance(obs, Observations)
+        first = obs._first if known else jnp.ones(self._leading_axes(obs), bool)
+        given = obs.raw if known else obs, self._joined(name, first.shape, inputs), None
+        if actor.models[name].has_modes and (name in scope.trained if train is None else train):
+            if beside is not None:
+                other = actor.features(self._weights, getattr(beside[0], "raw", beside[0]))
+                beside = other, self._joined(name, first.shape, tuple(beside[1:]))
+            fits = scope.valid is not None and scope.valid.shape == first.shape[-2:]
+            given = (
+                *given[:2],
+                (jnp.broadcast_to(scope.valid if fits else True, first.shape), beside),
+            )
+        apply, carry = functools.partial(self._apply, name), jnp.zeros((*first.shape, size))
+        if known:
+            before, start = obs._predecessors, actor.carry_of(name, self._carry)
+            if before is None:
+                return apply(first, start, *given)[0]
+            if size:
+                carry = before.pick(apply(before.first, start, before.obs, None, None)[1])
+        return on_single_steps(apply, first, carry, *given)[0]
 
     def _apply(
-        self, name: str, first: Array, carry: Array, obs: Any, inputs: Array | None
+        self, name: str, first: Array, carry: Array, obs: Any, inputs: Array | None, batch: Any
     ) -> tuple[Outputs, Array]:
-        features, variables = (
-            self._actor.features(self._weights, obs),
-            {"params": self._params[name]},
-        )
-        model = self._actor.models[name]
-        result, sown = model.apply(variables, features, first, carry, inputs, mutable=LOSSES)
+        """`batch` is None, or for training the valid samples and those that are `beside` them."""
+        model, params, scope = self._actor.models[name], self._params[name], self._scope
+        arguments = self._actor.features(self._weights, obs), first, carry, inputs
+        if batch is None:
+            result, sown = model.apply(model.kept.variables(params), *arguments, mutable=LOSSES)
+        else:
+            key = jax.random.fold_in(scope.key, _DROPOUT_KEYS + next(self._calls))
+            result, sown, after = model.trained_on(
+                params, key, batch[0], scope.shards, batch[1], *arguments
+            )
+            self._params[name] = after if name in scope.trained else params
         self._sown += [(name, first.shape, loss) for loss in jax.tree.leaves(sown)]
         return result
 
@@ -237,3 +304,18 @@ class Sample:
     @classmethod
     def tree_unflatten(cls, _: None, children: tuple[Any]) -> Sample:
         return cls(*children)
+
+
+def kept_state(networks: Networks, wanted: Array) -> dict[str, Array] | None:
+    """Return the agent's state as its `targets` has left it, if that batch is `wanted`."""
+    before, shards = networks._scope.state, networks._scope.shards
+    shapes = [{k: jnp.shape(x) for k, x in each.items()} for each in (before or {}, networks.state)]
+    if shapes[0] != shapes[1]:
+        raise TypeError(
+            f"networks.state has the shapes {shapes[1]}, and first_state gave {shapes[0]}. Make "
+            "the two agree."
+        )
+    if before is None:
+        return None
+    after = shards.sum({name: jnp.float32(x) / shards.count for name, x in networks.state.items()})
+    return select(wanted, after, before)

@@ -16,8 +16,9 @@ from jaxrl.core.reductions import Shards, masked_sum
 from jaxrl.core.spaces import box_size, choice_sizes, flat_action
 from jaxrl.core.types import Advice, Outputs, Rollout, Settings, Weights
 from jaxrl.errors import ConfigError
-from jaxrl.learn.actor import Actor
+from jaxrl.learn.actor import Actor, flatten_params
 from jaxrl.learn.agent import Terms
+from jaxrl.learn.batch import Networks, Observations, Scope
 from jaxrl.learn.contract import EXAMPLE_BATCH, calling, refuse
 from jaxrl.learn.demonstrations import Demonstrations
 
@@ -86,6 +87,10 @@ class Shown(NamedTuple):
         outputs, _ = actor.apply(
             params, actor.features(weights, steps.obs), steps.first, self.carry
         )
+        return self.mean_loss(actor, outputs, settings)
+
+    def mean_loss(self, actor: Actor, outputs: Outputs, settings: Settings) -> Array:
+        steps = self.steps
         losses = imitation_loss(actor, outputs, steps.obs, steps.action, settings)
         return masked_sum(losses, steps.valid) / steps.valid.sum()
 
@@ -202,11 +207,22 @@ class Pretraining:
         def step(index: Array, loop: tuple[Array, Any]) -> tuple[Array, Any]:
             now = weights._replace(flat=loop[0])
             shown = Shown.draw(actor, now, data, jax.random.fold_in(key, index), self.shape)
-            loss = jax.grad(
-                lambda flat: shown.cloning_loss(actor, actor.params(flat), now, settings)
+            scope = Scope(
+                jax.random.fold_in(key, index), shown.steps.valid, trained=(actor.acting,)
             )
-            change, state = adam.update(loss(now.flat), loop[1])
-            return now.flat + change, state
+
+            def loss(flat: Array) -> tuple[Array, Any]:
+                networks = Networks(actor, now._replace(flat=flat), shown.carry, None, scope)
+                outputs = networks(Observations._of(actor, shown.steps.obs, shown.steps.first))
+                return shown.mean_loss(actor, outputs, settings), networks._params
+
+            gradient, moved = jax.grad(loss, has_aux=True)(now.flat)
+            change, state = adam.update(gradient, loop[1])
+            after = actor.by_network(actor.params(now.flat + change))
+            settled = {
+                name: x.settled(after[name], moved[name]) for name, x in actor.models.items()
+            }
+            return flatten_params(settled), state
 
         count, start = jnp.int32(settings[PRETRAIN_STEPS]), (weights.flat, adam.init(weights.flat))
         return weights._replace(flat=lax.fori_loop(0, count, step, start)[0])

@@ -15,7 +15,7 @@ from jaxrl.core.types import Minibatch, Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Terms
-from jaxrl.learn.batch import Networks, Observations, Sample
+from jaxrl.learn.batch import Networks, Observations, Sample, Scope
 from jaxrl.learn.imitation import (
     ADVICE,
     CLONING_WEIGHT,
@@ -91,30 +91,37 @@ class Loss:
         weights: Weights,
         batch: Minibatch,
         samples: dict[str, Any],
-        key: Array,
+        scope: Scope,
         settings: Settings,
         shown: Shown | None = None,
-    ) -> tuple[Array, Terms]:
+    ) -> tuple[Array, Terms, dict[str, Any]]:
         """Compute the loss on a minibatch `[L, B]`, with `params` for those in `weights`.
 
-        `shown` holds a minibatch of demonstrations, if the run clones them.
+        `shown` holds a minibatch of demonstrations, if the run clones them. Also returns the
+        parameters, with the running statistics that the minibatch has moved.
         """
         actor, imitation, samples = self.actor, self.imitation, dict(samples)
         obs, shape = Observations._of(actor, batch.obs, batch.first), batch.valid.shape
-        networks, advice = Networks(actor, weights, batch.carry, params), samples.pop(ADVICE, None)
+        scope, advice = (
+            scope._replace(valid=batch.valid, trained=self.trained),
+            samples.pop(ADVICE, None),
+        )
+        networks = Networks(actor, weights, batch.carry, params, scope)
         if imitation and advice:
             networks._held = functools.partial(imitation.hold, advice=advice)
 
         @functools.cache
         def outputs() -> Outputs:
             # An update's own function calls the networks itself, and what they sow counts once.
-            own = Networks(actor, weights, batch.carry, params) if self.function else networks
+            own = (
+                Networks(actor, weights, batch.carry, params, scope) if self.function else networks
+            )
             return own._outputs(actor.acting, obs)
 
         if self.function is None:
             loss, terms = self.on_outputs(networks._held(outputs()), samples, settings)
         else:
-            result = self.function(networks, obs, Sample(samples), key, settings)
+            result = self.function(networks, obs, Sample(samples), scope.key, settings)
             loss, terms = checked(result, shape, f"agent.name: {function_name(self.function)}")
             if self.extra is not None:
                 loss, terms = self._with_extra(loss, terms, outputs(), samples, settings)
@@ -139,7 +146,7 @@ class Loss:
             total = jnp.broadcast_to(jnp.float32(sum(sown)), shape)
             more = {f"{self.prefix}sown_loss": total}
             loss, terms = loss + total, _merged(terms, more, "network: a module")
-        return loss, terms
+        return loss, terms, networks._params
 
     def on_outputs(
         self, outputs: Outputs, samples: dict[str, Any], settings: Settings

@@ -43,7 +43,6 @@ class Backend(NamedTuple):
 class Planner(abc.ABC):
     """One regime's counts, memory, warnings and construction, for one config and any team."""
 
-    has_target_networks: ClassVar[bool]
     # A CPU core is fastest on one member at a time, which stays in its cache, unless taking turns
     # would copy much out and back.
     members_take_turns: ClassVar[bool]
@@ -102,6 +101,10 @@ class Planner(abc.ABC):
     def example_steps(self) -> int:
         """The length of the batch that the agent's `targets` is given."""
         return self.config.window_length
+
+    @property
+    def has_target_networks(self) -> bool:
+        return getattr(self.config.agent.definition, "target_networks", False)
 
     @property
     def may_stop_early(self) -> bool:

@@ -24,7 +24,7 @@ from jaxrl.core.types import Learner, Minibatch, Rollout, Settings, Weights, rol
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Update
-from jaxrl.learn.batch import Sample
+from jaxrl.learn.batch import Sample, Scope
 from jaxrl.learn.contract import EXAMPLE_BATCH, calling, check_acting, checked_networks, refuse
 from jaxrl.learn.losses import Loss, checked, function_name
 from jaxrl.learn.optimizers import Optimizer
@@ -179,7 +179,11 @@ def _rehearsed(
     config: Config, step: GradientStep, weights: Weights, rollout: Rollout, settings: Settings
 ) -> tuple[GradientStep, Sequence[str]]:
     """`step` with the terms that its losses log, and the names of the agent's diagnostics."""
-    actor, key, learner = step.actor, jax.random.key(0), Learner(weights, None)
+    actor, key, learner = (
+        step.actor,
+        jax.random.key(0),
+        Learner(weights, None, None, step.first_state()),
+    )
     targets, diagnostics = planner_for(config).example_targets(step, learner, rollout, settings)
     window, targets = jax.tree.map(lambda x: x[: config.window_length], (rollout, targets))
     batch = Minibatch(window.obs, window.first, window.carry[0], *[window.valid] * 3)
@@ -197,7 +201,8 @@ def _rehearsed(
             name = function_name(update.loss.function).rpartition(".")[2]
             call = f"{name}(networks, obs, sample, key, settings)"
         with calling(actor.agent, call):
-            _, terms = update.loss(params, weights, batch, samples, key, settings)
+            scope = Scope(key, state=learner.state)
+            _, terms, _ = update.loss(params, weights, batch, samples, scope, settings)
         if not update.optimizer.elementwise or config.agent.optimizer:
             _try_optimizer(config, update, weights.flat)
         updates.append(dataclasses.replace(update, terms=tuple(terms)))

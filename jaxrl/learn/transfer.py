@@ -193,8 +193,8 @@ def _padded(
         _size(old[was]) == _size(new[name]) for name, was in shared.items()
     ):
         return given, shared
-    if config.has_custom_torso:
-        raise Misfit(f"{changed}, and jaxrl cannot tell which weights of your torso read what")
+    if model.custom.torso is not None:
+        raise Misfit(f"{changed}, and jaxrl cannot tell which weights of this torso read what")
     shapes = [(_size(x),) if isinstance(x, Discrete) else x.shape for x in new.values()]
     widths = feature_widths(config, shapes, model.frame_stack)
     starts = dict(zip(new, itertools.accumulate((w for w, _ in widths), initial=0), strict=False))

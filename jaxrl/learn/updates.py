@@ -19,8 +19,10 @@ from jaxrl.core.control import for_any_member, select
 from jaxrl.core.differentiation import finite, off_zero, with_safe_roots
 from jaxrl.core.reductions import Shards, masked_sum
 from jaxrl.core.types import Advice, Learner, Minibatch, Settings, Weights
-from jaxrl.learn.actor import Actor, flatten_params
+from jaxrl.learn.actor import Actor, flatten_params, unflatten_params
 from jaxrl.learn.agent import Terms
+from jaxrl.learn.batch import Scope
+from jaxrl.learn.contract import calling
 from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.imitation import ADVICE, CLONING_WEIGHT, Shown
 from jaxrl.learn.losses import Loss
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
 AGENT_KEYS = 2**31
 _CLOCK = "steps"  # beside the optimisers' states: gradient steps, modulo the updates' periods
 
+# Each network's parameters before a step, with the running statistics as they are after it.
+Moved = dict[str, Any] | None
+
 
 class Objective(NamedTuple):
     """The sum over a minibatch of `weight` times the loss."""
@@ -42,6 +47,7 @@ class Objective(NamedTuple):
     weight: Array  # [L, B] 0 for padding
     settings: Settings
     shown: Shown | None = None  # the demonstrations to clone
+    state: dict[str, Array] | None = None  # the agent's own
 
 
 # A kernel in place of autodiff: (actor, loss on outputs, weights, objective) to gradient and terms.
@@ -98,18 +104,38 @@ class BoundUpdate:
             own = own[size:]
         return jnp.concatenate(parts)
 
-    def gradient(self, weights: Weights, objective: Objective, key: Array) -> tuple[Array, Terms]:
-        """The flat gradient for its own weights, and the loss's terms for each sample."""
-        batch, samples, weight, settings, shown = objective
+    def gradient(
+        self, weights: Weights, objective: Objective, key: Array, shards: Shards
+    ) -> tuple[Array, Terms, Moved]:
+        """Return the flat gradient of its own weights, each sample's terms, and the statistics."""
+        batch, samples, weight, settings, shown, state = objective
         params = self.loss.actor.by_network(self.loss.actor.params(weights.flat))
 
-        def total(own: dict[str, Any]) -> tuple[Array, Terms]:
-            losses, terms = self.loss(params | own, weights, batch, samples, key, settings, shown)
-            return (losses * weight).sum(), terms
+        def total(own: dict[str, Any]) -> tuple[Array, Any]:
+            scope = Scope(key, shards=shards, state=state)
+            losses, *rest = self.loss(params | own, weights, batch, samples, scope, settings, shown)
+            return (losses * weight).sum(), rest
 
         own = {name: params[name] for name in self.loss.trained}
-        gradient, terms = jax.grad(total, has_aux=True)(own)
-        return flatten_params(gradient), terms
+        gradient, (terms, moved) = jax.grad(total, has_aux=True)(own)
+        return flatten_params(gradient), terms, moved
+
+    def settled(self, own: Array, moved: Moved) -> Array:
+        """Put the statistics into its own weights after a step, and normalise them if asked to."""
+        actor, names = self.loss.actor, self.loss.trained
+        if not any(
+            m.kept.places or m.config.normalize_weights for m in map(actor.models.get, names) if m
+        ):
+            return own
+        params = unflatten_params(
+            {name: actor.by_network(actor.shapes)[name] for name in names}, own
+        )
+        return flatten_params(
+            {
+                name: actor.models[name].settled(params[name], moved and moved[name])
+                for name in names
+            }
+        )
 
     def move(
         self, own: Array, state: Any, gradient: Array, norm: Array, settings: Settings
@@ -120,16 +146,23 @@ class BoundUpdate:
         return with_safe_roots(lambda: self.optimizer.step(own, state, clipped, rate))
 
     def apply(
-        self, flat: Array, state: Any, gradient: Array, wanted: Array, settings: Settings
+        self,
+        flat: Array,
+        state: Any,
+        gradient: Array,
+        wanted: Array,
+        settings: Settings,
+        moved: Moved,
     ) -> tuple[Array, Any, Array]:
         """All weights and the optimiser's state after a step, if it is wanted; and the norm."""
         norm = jnp.sqrt(off_zero(jnp.square(gradient).sum()))
         before = self.own_weights(flat), state
-        own, state = select(wanted, self.move(*before, gradient, norm, settings), before)
-        moved = self.with_own_weights(flat, own)
+        own, state = self.move(*before, gradient, norm, settings)
+        own, state = select(wanted, (self.settled(own, moved), state), before)
+        after = self.with_own_weights(flat, own)
         if self.frozen is not None:  # the optimiser still sees their gradients, and so starts warm
-            moved = jnp.where(self.frozen & (settings[ACTOR_FROZEN] > 0), flat, moved)
-        return moved, state, jnp.where(wanted, norm, 0.0)
+            after = jnp.where(self.frozen & (settings[ACTOR_FROZEN] > 0), flat, after)
+        return after, state, jnp.where(wanted, norm, 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +191,16 @@ class GradientStep:
             for update in self.updates
         }
         optimizer = states[""] if self._lone else states | {_CLOCK: jnp.int32(0)}
-        return Learner(weights, optimizer, jnp.float32(1) if self.steering else None)
+        return Learner(
+            weights, optimizer, jnp.float32(1) if self.steering else None, self.first_state()
+        )
+
+    def first_state(self) -> dict[str, Array] | None:
+        agent = self.actor.agent
+        with calling(agent, "first_state(), which must return a dict of numbers or arrays,"):
+            return {
+                name: jnp.asarray(x, jnp.float32) for name, x in agent.first_state().items()
+            } or None
 
     def steered(self, learner: Learner, settings: Settings) -> Settings:
         """The settings with the learning rates that the next step takes."""
@@ -204,7 +246,7 @@ class GradientStep:
         count = self.shards.sum(batch.valid.sum())
         weight = batch.valid / jnp.maximum(count, 1)
         weight = weight if importance is None else weight * importance
-        objective = Objective(batch, samples, weight, settings)
+        objective = Objective(batch, samples, weight, settings, state=learner.state)
         if self.demonstrations and CLONING_WEIGHT in settings:
             own_key = jax.random.fold_in(key, AGENT_KEYS - 1)
             shown = Shown.draw(
@@ -212,8 +254,8 @@ class GradientStep:
             )
             objective = objective._replace(shown=shown)
         if self._lone:
-            gradient, sums, terms = self.gradient(0, learner.weights, objective, key)
-            return *self.apply(learner, gradient, sums, count, settings), terms
+            gradient, sums, terms, moved = self.gradient(0, learner.weights, objective, key)
+            return *self.apply(learner, gradient, sums, count, settings, moved), terms
         objective = objective._replace(settings=self.steered(learner, settings))
         weights, states, all_sums, terms = learner.weights, dict(learner.optimizer), [], {}
         for index, update in enumerate(self.updates):
@@ -233,41 +275,47 @@ class GradientStep:
         period = math.lcm(*(update.every for update in self.updates))
         states[_CLOCK] = (states[_CLOCK] + (count > 0)) % period
         totals = StepSums(jnp.int32(count > 0), count, jnp.concatenate(all_sums))
-        return Learner(weights, states, learner.extra), totals, terms
+        return learner._replace(weights=weights, optimizer=states), totals, terms
 
     def _one(
         self, index: int, weights: Weights, objective: Objective, key: Array, due: Array, state: Any
     ) -> tuple[Array, Any, Array, Terms]:
-        gradient, sums, terms = self.gradient(index, weights, objective, key)
+        gradient, sums, terms, moved = self.gradient(index, weights, objective, key)
         flat, state, norm = self.updates[index].apply(
-            weights.flat, state, gradient, due, objective.settings
+            weights.flat, state, gradient, due, objective.settings, moved
         )
         return flat, state, jnp.append(jnp.where(due, sums, 0.0), norm), terms
 
     def gradient(
         self, index: int, weights: Weights, objective: Objective, key: Array
-    ) -> tuple[Array, Array, Terms]:
-        """One update's gradient and its terms' sums, over all shards; and each sample's terms."""
-        update, valid = self.updates[index], objective.batch.valid
+    ) -> tuple[Array, Array, Terms, Moved]:
+        """One update's gradient and its terms' sums over all shards, and its other results."""
+        update, valid, moved = self.updates[index], objective.batch.valid, None
         if self.kernel is not None:
             gradient, terms = self.kernel(self.actor, update.loss.on_outputs, weights, objective)
         else:
             if update.loss.function is not None:
                 key = jax.random.fold_in(key, AGENT_KEYS + 1 + index)
-            gradient, terms = update.gradient(weights, objective, key)
+            gradient, terms, moved = update.gradient(weights, objective, key, self.shards)
         columns = [terms[name] for name in update.terms]
         sums = masked_sum(jnp.stack(columns, -1), valid) if columns else jnp.zeros(0)
-        return self.shards.sum(gradient), self.shards.sum(sums), terms
+        return self.shards.sum(gradient), self.shards.sum(sums), terms, moved
 
     def apply(
-        self, learner: Learner, gradient: Array, sums: Array, count: Array, settings: Settings
+        self,
+        learner: Learner,
+        gradient: Array,
+        sums: Array,
+        count: Array,
+        settings: Settings,
+        moved: Moved = None,
     ) -> tuple[Learner, StepSums]:
         """A lone update's step along the gradient of `count` samples, whose terms add to `sums`."""
         settings = self.steered(learner, settings)
         flat, state, norm = self.updates[0].apply(
-            learner.weights.flat, learner.optimizer, gradient, count > 0, settings
+            learner.weights.flat, learner.optimizer, gradient, count > 0, settings, moved
         )
-        learner = Learner(learner.weights._replace(flat=flat), state, learner.extra)
+        learner = learner._replace(weights=learner.weights._replace(flat=flat), optimizer=state)
         return learner, StepSums(jnp.int32(count > 0), count, jnp.append(sums, norm))
 
     @property

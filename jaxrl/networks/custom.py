@@ -6,6 +6,7 @@ Axes: `L` sequence length, `B` sequences, `I` inputs, `C` the carry's size.
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxrl.accel.cpu import convolution
 from jaxrl.core.control import select
 from jaxrl.core.types import LOSSES
 from jaxrl.errors import ConfigError
+from jaxrl.networks.state import DROPOUT, Kept
 from jaxrl.networks.torsos import flatten
 
 
@@ -28,11 +30,18 @@ class CustomModules:
     torso: nn.Module | None = None
     cell: nn.Module | None = None
     carry_size: int = 0  # of one tower's cell
+    sees_action: bool = False  # the torso takes the network's further inputs
 
     def torso_in(self, parent: nn.Module) -> nn.Module:
         """A copy of the torso as a submodule of `parent`, with weights of its own."""
         assert self.torso is not None
         return self.torso.clone(parent=parent, name="torso", _deep_clone=True)
+
+
+def offered(module: Any, **values: Any) -> dict[str, Any]:
+    """Return those of the `values` that a module's `__call__` has an argument for."""
+    named = inspect.signature(type(module).__call__).parameters
+    return {name: value for name, value in values.items() if name in named}
 
 
 def with_fast_convolutions(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -48,13 +57,12 @@ def name_of_module(module: nn.Module) -> str:
     return getattr(module, "nnx_name", type(module).__name__)
 
 
-def refuse_state(variables: Any, key: str, module: nn.Module) -> None:
-    """Raise if a module's variables hold more than weights and sown losses."""
-    if others := sorted(set(variables) - {"params", LOSSES}):
+def _refuse_state(variables: Any, cell: nn.Module) -> None:
+    if others := Kept.of(variables).collections:
         raise ConfigError.at(
-            key,
-            f"{name_of_module(module)} keeps {others[0]}, but only params are trained. "
-            "Use LayerNorm in place of BatchNorm.",
+            "network.core",
+            f"{name_of_module(cell)} keeps {others[0]}, which one step of a few sequences cannot "
+            "estimate. Use LayerNorm in the cell, or move its BatchNorm into network.torso.",
         )
 
 
@@ -68,7 +76,9 @@ class CustomCore(nn.Module):
     modules: CustomModules
 
     @nn.compact
-    def __call__(self, x: Array, first: Array, carry: Array) -> tuple[Array, Array]:
+    def __call__(
+        self, x: Array, first: Array, carry: Array, train: bool = False
+    ) -> tuple[Array, Array]:
         """Run the cell over `x` of `[L, B, I]`, from `carry` of `[B, C]`; afresh if that is empty.
 
         Returns each step's output `[L, B, H]` and the carry after each step `[L, B, C]`.
@@ -81,18 +91,32 @@ class CustomCore(nn.Module):
             cell.apply(variables, x[0], method=_initial_carry),
         )
 
-        def step(before: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
+        def step(before: Array, inputs: tuple[Any, ...]) -> tuple[Array, Any]:
             state = select(inputs[1] | (before[:, -1] == 0), initial, _unpacked(before, initial))
-            result, sown = cell.apply(variables, state, inputs[0], mutable=LOSSES)
+            result, sown = cell.apply(
+                variables,
+                state,
+                inputs[0],
+                mutable=LOSSES,
+                rngs=inputs[2],
+                **offered(cell, train=train),
+            )
             _check_result(cell, result, state)
             after = _packed(result[0])
             return after, (flatten(result[1]), after, jax.tree.leaves(sown))
 
         start = carry if carry.size else jnp.zeros_like(_packed(initial))
+        inputs = (
+            x,
+            first,
+            {DROPOUT: jax.random.split(self.make_rng(DROPOUT), len(x))} if train else {},
+        )
         if len(x) == 1:
-            steps = jax.tree.map(lambda y: y[None], step(start, (x[0], first[0]))[1])
+            steps = jax.tree.map(
+                lambda y: y[None], step(start, jax.tree.map(lambda y: y[0], inputs))[1]
+            )
         else:
-            steps = lax.scan(step, start, (x, first))[1]
+            steps = lax.scan(step, start, inputs)[1]
         outputs, carries, losses = steps
         for loss in losses:  # in the shape that a torso's would have, which sees L * B samples
             by_sample = loss.shape[:2] == first.shape
@@ -104,12 +128,12 @@ class CustomCore(nn.Module):
     @nn.nowrap
     def first_params(self, x: Array) -> Any:
         def first_step(cell: nn.Module) -> Any:
-            return cell(_initial_carry(cell, x), x[:1])
+            return cell(_initial_carry(cell, x), x[:1], **offered(cell, train=False))
 
         cell = self.modules.cell
         assert cell is not None
         variables = cell.init(self.make_rng("params"), method=first_step)
-        refuse_state(variables, "network.core", cell)
+        _refuse_state(variables, cell)
         return variables.get("params", {})
 
 

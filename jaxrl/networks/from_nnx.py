@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,10 @@ from jax import Array
 from jaxrl.accel.cpu import convolution
 from jaxrl.core.types import LOSSES
 from jaxrl.errors import ConfigError
+from jaxrl.networks.custom import offered
+from jaxrl.networks.state import DROPOUT, batch_norm
+
+_STATISTICS = "batch_stats"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,12 +31,12 @@ class NNXSource:
     build: Callable[[Any, nnx.Rngs], nnx.Module]  # from the shape of one input, or a tree of them
     _templates: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def template(self, shape: Any) -> tuple[Any, Any, Any]:
-        """A module's graph, its parameters, and its other arrays, which all members share."""
+    def template(self, shape: Any) -> tuple[Any, Any, Any, Any]:
+        """A module's graph, parameters and statistics, and the arrays that all members share."""
         if repr(shape) not in self._templates:
             with jax.ensure_compile_time_eval():
                 module = self.build(shape, nnx.Rngs(0))
-                self._templates[repr(shape)] = nnx.split(module, nnx.Param, ...)
+                self._templates[repr(shape)] = nnx.split(module, nnx.Param, nnx.BatchStat, ...)
         return self._templates[repr(shape)]
 
 
@@ -44,23 +49,32 @@ class FromNNX(nn.Module):
     def nnx_name(self) -> str:
         return self.source.name
 
-    def __call__(self, *args: Any) -> Any:
+    @nn.nowrap
+    def takes_action(self, shape: Any) -> bool:
+        return bool(offered(nnx.merge(*self.source.template(shape)), action=None))
+
+    def __call__(self, *args: Any, action: Array | None = None, train: bool = False) -> Any:
         """Call the module. The last argument is its input, `[B, ...]`."""
         module = self.module(jax.tree.map(lambda x: x.shape[1:], args[-1]))
-        kept = _other_arrays(module)
-        result, *sown = nnx.capture(module, *dict.fromkeys(_sown_types()))(*args)
+        module.train() if train else module.eval()
+        for _, stream in nnx.iter_graph(module) if train else ():
+            if isinstance(stream, nnx.RngStream):
+                stream.key[...] = self.make_rng(DROPOUT)
+        kept, options = _other_arrays(module), offered(module, action=action, train=train)
+        result, *sown = nnx.capture(module, *dict.fromkeys(_sown_types()))(*args, **options)
         for state in sown:
             for path, variable in nnx.to_flat_state(state):
                 if LOSSES in (path[-1], type(variable).__name__.lower()):
                     for loss in jax.tree.leaves(variable):
                         self.sow(LOSSES, "/".join(map(str, path)), loss)
-        for name, array in _other_arrays(module).items():
+        if train:
+            self._put(_STATISTICS, nnx.state(module, nnx.BatchStat))
+        for name, array in _other_arrays(module, fixed=not train).items():
             if array is not kept.get(name):
                 raise ConfigError.at(
                     self.source.key,
-                    f"{self.nnx_name} changes {name} when it is called, but "
-                    "only params are trained. Remove its dropout, and use LayerNorm in place of "
-                    "BatchNorm.",
+                    f"{self.nnx_name} changes {name} when it is called. It may change only "
+                    "BatchStat variables and draw random numbers, and only in training.",
                 )
         return result
 
@@ -72,27 +86,50 @@ class FromNNX(nn.Module):
     @nn.nowrap
     def module(self, shape: Any) -> Any:
         """The NNX module with this one's `params`, which are drawn if there are none yet."""
-        graph, params, others = self.source.template(shape)
+        graph, params, statistics, others = self.source.template(shape)
         if self.is_initializing() and not self.variables.get("params"):
-            new = nnx.state(self.source.build(shape, nnx.Rngs(self.make_rng("params"))), nnx.Param)
-            flat = {_names(path): x for path, x in jax.tree.leaves_with_path(new)}
-            for name, value in traverse_util.unflatten_dict(flat).items():
-                self.put_variable("params", name, value)
-        own = traverse_util.flatten_dict(self.variables.get("params", {}))
-        params = jax.tree.map_with_path(lambda path, _: own[_names(path)], params)
-        module = nnx.merge(graph, params, others, copy=True)
+            new = self.source.build(shape, nnx.Rngs(self.make_rng("params")))
+            self._put("params", nnx.state(new, nnx.Param))
+            self._put(_STATISTICS, statistics)
+        own = self._read("params", params), self._read(_STATISTICS, statistics)
+        module = nnx.merge(graph, *own, others, copy=True)
         for _, layer in nnx.iter_modules(module):
             if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
                 layer.conv_general_dilated = convolution  # type: ignore[attr-defined]
+            if isinstance(layer, nnx.BatchNorm):
+                object.__setattr__(layer, "__class__", _without_padding(type(layer)))
         return module
+
+    @nn.nowrap
+    def _put(self, collection: str, state: Any) -> None:
+        flat = {_names(path): x for path, x in jax.tree.leaves_with_path(state)}
+        for name, value in traverse_util.unflatten_dict(flat).items():
+            self.put_variable(collection, name, value)
+
+    @nn.nowrap
+    def _read(self, collection: str, like: Any) -> Any:
+        own = traverse_util.flatten_dict(self.variables.get(collection, {}))
+        return jax.tree.map_with_path(lambda path, _: own[_names(path)], like)
+
+
+@functools.cache
+def _without_padding(kind: type) -> type:
+    """Return a subclass of NNX's BatchNorm that follows `state.statistics_over`."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Array:
+        return batch_norm(functools.partial(kind.__call__, self), *args, **kwargs)
+
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})  # type: ignore[misc]
 
 
 def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(str(step.key) for step in path if isinstance(step, jax.tree_util.DictKey))
 
 
-def _other_arrays(module: nnx.Module) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(nnx.state(module, nnx.Not(nnx.Param)))
+def _other_arrays(module: nnx.Module, fixed: bool = True) -> dict[str, Any]:
+    """Return the arrays that must not change. Unless `fixed`, statistics and random keys may."""
+    free = nnx.Param if fixed else nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState)
+    leaves = jax.tree.leaves_with_path(nnx.state(module, nnx.Not(free)))
     return {".".join(_names(path)): array for path, array in leaves}
 
 

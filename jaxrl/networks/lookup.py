@@ -16,20 +16,23 @@ import jax.numpy as jnp
 
 from jaxrl.config.names import resolve
 from jaxrl.config.objects import usable
-from jaxrl.config.sections import NetworkConfig
+from jaxrl.config.sections import NetworkConfig, ResidualConfig
 from jaxrl.core.calling import Arguments, blame, label, own_copy
 from jaxrl.errors import ConfigError
-from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, refuse_state
+from jaxrl.networks.custom import CustomCore, CustomModules, name_of_module, offered
 from jaxrl.networks.network import Model, inputs_of
+from jaxrl.networks.residual import Residual
+from jaxrl.networks.state import DROPOUT, Kept
 
 _STEPS, _BATCH = 2, 7  # of the trial, in which no other axis is likely to have the batch's size
 _SIZE_NAMES = ("features", "hidden_features", "hidden_size", "size", "units")
-_INPUT_NAMES = ("in_features", "input_shape")  # what an NNX module may ask about its input
+_INPUT_NAMES = ("in_features", "input_shape", "action_size")  # what an NNX module may ask for
+_TAKE_TRAIN = "Give its __call__ an argument train, and pass"
 _DEFAULT_SIZE = NetworkConfig().core_size
 
 
 def with_custom_modules(network: Model, features: Any) -> Model:
-    """Give a network the torso and the cell that its config names, if they are the user's own.
+    """Give a network the torso and the cell that its config names, if they are modules apart.
 
     Args:
         network: A network that has neither yet.
@@ -41,11 +44,19 @@ def with_custom_modules(network: Model, features: Any) -> Model:
     config, modules = network.config, CustomModules()
     if not network.towers:
         return network
+    inputs = network.inputs * (config.core == "none")  # a carry must not depend on them
+    if config.torso == "residual":
+        modules = CustomModules(
+            Residual(config, ResidualConfig(**config.kwargs)), sees_action=bool(inputs)
+        )
     if config.has_custom_torso:
-        torso = _build(config.torso, config.kwargs, "network.torso", "network.kwargs")
-        for tower in network.towers:
-            _try_torso(torso, inputs_of(network.config_of(tower), features))
-        modules = CustomModules(torso)
+        torso = _build(
+            config.torso, config.kwargs, "network.torso", "network.kwargs", inputs=inputs
+        )
+        seen = [inputs_of(network.config_of(tower), features) for tower in network.towers]
+        modules = CustomModules(torso, sees_action=bool(inputs) and _takes_action(torso, seen[0]))
+        for own in seen:
+            _try_torso(torso, own, inputs * modules.sees_action)
     if config.has_custom_core:
         cell = _build(
             config.core, config.core_kwargs, "network.core", "network.core_kwargs", config.core_size
@@ -53,11 +64,26 @@ def with_custom_modules(network: Model, features: Any) -> Model:
         modules = dataclasses.replace(modules, cell=cell)
         size = _try_cell(network.clone(custom=modules), features)
         modules = dataclasses.replace(modules, carry_size=size)
-    return network.clone(custom=modules)
+    network = network.clone(custom=modules)
+    if modules.torso is None:
+        return network
+    example = _zeros(features, 1, 1), jnp.ones((1, 1), bool), jnp.zeros((1, network.carry_size))
+    return network.clone(kept=Kept.of(jax.eval_shape(network.init, jax.random.key(0), *example)))
 
 
-def _build(name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None = None) -> nn.Module:
-    """A linen module from a linen or NNX class, factory or instance. `size` is a cell's."""
+def _takes_action(torso: Any, features: Any) -> bool:
+    if hasattr(torso, "nnx_name"):
+        return torso.takes_action(jax.tree.map(lambda x: x.shape, features))
+    return bool(offered(torso, action=None))
+
+
+def _build(
+    name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None = None, inputs: int = 0
+) -> nn.Module:
+    """Make a linen module of a linen or NNX class, factory or instance.
+
+    `size` is a cell's, and `inputs` the size of the action that a torso can be given.
+    """
     target = resolve(name, key)
     kwargs = {
         name: tuple(value) if isinstance(value, list) else value
@@ -81,7 +107,7 @@ def _build(name: Any, kwargs: Any, key: str, kwargs_key: str, size: int | None =
         kwargs[argument] = size
     if _is_nnx(_unwrapped(target)) or "rngs" in _parameters(target):
         _arguments(target).check(kwargs_key, kwargs, supplied=(*_INPUT_NAMES, "rngs"))
-        return _from_nnx(target, kwargs, key, label(target))
+        return _from_nnx(target, kwargs, key, label(target), inputs)
     _arguments(target).check(kwargs_key, kwargs)
     with blame(key, f"building {label(target)}"):
         module = target(**own_copy(kwargs))
@@ -102,12 +128,14 @@ def _is_nnx(kind: Any) -> bool:
     return "flax.nnx.module.Module" in bases
 
 
-def _from_nnx(target: Any, kwargs: dict[str, Any], key: str, name: str) -> nn.Module:
+def _from_nnx(
+    target: Any, kwargs: dict[str, Any], key: str, name: str, inputs: int = 0
+) -> nn.Module:
     from jaxrl.networks.from_nnx import FromNNX, NNXSource
 
     def build(shape: Any, rngs: Any) -> Any:
         asked = _parameters(target) - kwargs.keys()
-        known = {"input_shape": shape, "rngs": rngs}
+        known = {"input_shape": shape, "rngs": rngs, "action_size": inputs}
         if "in_features" in asked:
             if not (isinstance(shape, tuple) and shape and isinstance(shape[-1], int)):
                 raise ConfigError.at(
@@ -164,18 +192,32 @@ def _trying(key: str, module: nn.Module, call: str) -> Iterator[None]:
         try:
             yield
         except flax.errors.InvalidRngError:
-            raise ConfigError.at(key, f"{name} draws random numbers. Remove its dropout.") from None
+            raise ConfigError.at(
+                key,
+                f"{name} draws random numbers outside training, or from another stream than "
+                f"dropout. {_TAKE_TRAIN} deterministic=not train.",
+            ) from None
+        except flax.errors.ModifyScopeVariableError:
+            raise ConfigError.at(
+                key,
+                f"{name} changes its batch_stats or other state outside training. {_TAKE_TRAIN} "
+                "use_running_average=not train.",
+            ) from None
 
 
 def _zeros(features: Any, *leading: int) -> Any:
     return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), features)
 
 
-def _try_torso(torso: nn.Module, features: Any) -> None:
+def _try_torso(torso: nn.Module, features: Any, inputs: int) -> None:
+    def options(rows: int, train: bool) -> dict[str, Any]:
+        return offered(torso, action=jnp.zeros((rows, inputs)) if inputs else None, train=train)
+
     def run() -> Any:
-        variables = torso.init(jax.random.key(0), _zeros(features, 1))
-        refuse_state(variables, "network.torso", torso)
-        return torso.apply({"params": variables.get("params", {})}, _zeros(features, _BATCH))
+        key, batch = jax.random.key(0), _zeros(features, _BATCH)
+        variables = torso.init(key, _zeros(features, 1), **options(1, False))
+        torso.apply(variables, batch, rngs={DROPOUT: key}, mutable=True, **options(_BATCH, True))
+        return torso.apply(variables, batch, **options(_BATCH, False))
 
     with _trying("network.torso", torso, "on a batch of observations [B, ...]"):
         output = jax.eval_shape(run)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +15,14 @@ from jax import Array
 
 from jaxrl.accel.cpu import product
 from jaxrl.config.sections import NetworkConfig
-from jaxrl.core.types import Outputs
+from jaxrl.core.reductions import Shards
+from jaxrl.core.rows import merge_axes
+from jaxrl.core.types import LOSSES, Outputs
 from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
-from jaxrl.networks.custom import CustomCore, CustomModules, with_fast_convolutions
+from jaxrl.networks.custom import CustomCore, CustomModules, offered, with_fast_convolutions
 from jaxrl.networks.images import layouts
+from jaxrl.networks.state import DROPOUT, Kept, Training, statistics_over, with_unit_norms
 
 
 def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
@@ -75,17 +80,22 @@ class Tower(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Any, first: Array, carry: Array, inputs: Array | None
+        self,
+        features: Any,
+        first: Array,
+        carry: Array,
+        inputs: Array | None,
+        training: Training | None,
     ) -> tuple[Outputs, Array]:
         config, steps = self.config, first.size
 
         def joined(x: Array) -> Array:
             return x if inputs is None else jnp.concatenate([x, inputs.reshape(steps, -1)], -1)
 
-        x = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), inputs_of(config, features))
+        x = merge_axes(inputs_of(config, features))
         if self.custom.torso is not None:
-            with nn.intercept_methods(with_fast_convolutions):
-                x = self.custom.torso_in(self)(x)
+            x = self.own_torso(x, inputs, training)
+            inputs = None if self.custom.sees_action else inputs
         elif config.has_image_torso:
             init = _initializers(self.gains is not None, math.sqrt(2), 1)["kernel_init"]
             x = torsos.ImageTorso(config, init, self.frame_stack, name="torso")(x)
@@ -94,10 +104,10 @@ class Tower(nn.Module):
             carries = jnp.zeros((*first.shape, 0))
         else:
             x = self.layers(torsos.flatten(x), config.hidden, "hidden")
-            core = (
+            core: Any = (
                 Core(config.core, config.core_size, self.loops, name="core")
                 if self.custom.cell is None
-                else CustomCore(self.custom, name="core")
+                else functools.partial(CustomCore(self.custom, name="core"), train=bool(training))
             )
             x, carries = core(jnp.float32(x).reshape(*first.shape, -1), first, carry)
             x = joined(x.reshape(steps, -1))
@@ -111,6 +121,23 @@ class Tower(nn.Module):
             for name, size in self.heads.items()
         }
         return {name: y.reshape(*first.shape, -1) for name, y in outputs.items()}, carries
+
+    @nn.nowrap
+    def own_torso(self, x: Any, inputs: Array | None, training: Training | None) -> Any:
+        """Call a torso that is a module apart, on `[L * B, ...]`."""
+        torso, rows = self.custom.torso_in(self), len(jax.tree.leaves(x)[0])
+        given = x, merge_axes(inputs) if self.custom.sees_action else None
+        with nn.intercept_methods(with_fast_convolutions), contextlib.ExitStack() as stack:
+            if training:
+                valid = training.valid.ravel()
+                if training.beside:
+                    other, action = merge_axes(training.beside)
+                    more = inputs_of(self.config, other), None if given[1] is None else action
+                    pairs = (given, valid), (more, valid)
+                    given, valid = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), *pairs)
+                stack.enter_context(statistics_over(valid, training.shards))
+            y = torso(given[0], **offered(torso, action=given[1], train=bool(training)))
+        return jax.tree.map(lambda part: part[:rows], y)
 
     @nn.nowrap
     def dense(self, x: Array, size: int, gain: float, name: str, dtype: Any = None) -> Array:
@@ -145,6 +172,34 @@ class Model(nn.Module):
     custom: CustomModules = CustomModules()  # see `lookup.with_custom_modules`
     critic: bool = False
     frame_stack: int = 1  # of the observation
+    kept: Kept = Kept()  # its state, which is stored among its parameters
+
+    @nn.nowrap
+    def first_params(self, key: Array, features: Any) -> Any:
+        """Draw the parameters, with any state among them. `features` are `[1, 1, ...]`."""
+        found = self.init(key, features, jnp.ones((1, 1), bool), jnp.zeros((1, self.carry_size)))
+        return self.settled(self.kept.merged(found["params"], found))
+
+    @nn.nowrap
+    def settled(self, params: Any, moved: Any = None) -> Any:
+        """Return parameters as they are kept after a gradient step, with the state in `moved`."""
+        params = self.kept.merged(params, self.kept.variables(moved)) if moved else params
+        return with_unit_norms(params) if self.config.normalize_weights else params
+
+    @nn.nowrap
+    def trained_on(
+        self, params: Any, key: Array, valid: Array, shards: Shards, beside: Any, *arguments: Any
+    ) -> tuple[tuple[Outputs, Array], Any, Any]:
+        """Call it as in training. Also return the sown losses, and `params` with the new state."""
+        training = Training(valid, shards, beside if self.kept.places else None)
+        result, changed = self.apply(
+            self.kept.variables(params),
+            *arguments,
+            training,
+            rngs={DROPOUT: key},
+            mutable=[LOSSES, *self.kept.collections],
+        )
+        return result, changed.get(LOSSES, {}), self.kept.merged(params, changed)
 
     @nn.nowrap
     def config_of(self, tower: str) -> NetworkConfig:
@@ -168,6 +223,11 @@ class Model(nn.Module):
         }
 
     @property
+    def has_modes(self) -> bool:
+        """Whether it may act otherwise in training."""
+        return self.custom.torso is not None or self.custom.cell is not None
+
+    @property
     def carry_size(self) -> int:
         if self.custom.cell is not None:
             return len(self.towers) * self.custom.carry_size
@@ -176,7 +236,12 @@ class Model(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Any, first: Array, carry: Array, inputs: Array | None = None
+        self,
+        features: Any,
+        first: Array,
+        carry: Array,
+        inputs: Array | None = None,
+        training: Training | None = None,
     ) -> tuple[Outputs, Array]:
         """`features`, `first` and `inputs` are `[L, B, ...]`, and `carry` is `[B, C]`.
 
@@ -198,7 +263,7 @@ class Model(nn.Module):
                 self.frame_stack,
                 name=name,
             )
-            more, after = tower(features, first, part, inputs)
+            more, after = tower(features, first, part, inputs, training)
             outputs |= more
             carries.append(after)
         for name, start in self.vectors.items():

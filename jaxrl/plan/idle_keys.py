@@ -36,7 +36,12 @@ _NETWORK_NEEDS: list[tuple[str, str, Callable[[Model, NetworkConfig], bool]]] = 
     ("network.channels", "network.torso: cnn or impala", lambda _, t: t.has_image_torso),
     ("network.kernel_sizes network.strides", "network.torso: cnn", lambda _, t: t.torso == "cnn"),
     ("network.core_size agent.sequence_length", "network.core", lambda _, t: t.core != "none"),
-    ("network.activation network.layer_norm network.dtype", "network.hidden", _has_layers),
+    ("network.layer_norm", "network.hidden", _has_layers),
+    (
+        "network.activation network.dtype",
+        "network.hidden",
+        lambda m, t: t.torso == "residual" or _has_layers(m, t),
+    ),
 ]
 
 

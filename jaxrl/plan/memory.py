@@ -84,7 +84,7 @@ def _activations(actor: Actor) -> int:
         params, first = actor.by_network(actor.params(weights.flat)), jnp.ones((1, 1), bool)
         return features, [
             model.apply(
-                {"params": params[name]},
+                model.kept.variables(params[name]),
                 features,
                 first,
                 jnp.zeros((1, model.carry_size)),

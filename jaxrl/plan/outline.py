@@ -63,7 +63,9 @@ def _update(update: BoundUpdate) -> dict[str, Any]:
 def _network_warnings(actor: Actor) -> Iterator[str]:
     for name, model in actor.models.items():
         section = model.config_of("shared")
-        if model.inputs and not (section.hidden or section.head_hidden or model.carry_size):
+        if model.inputs and not (
+            section.hidden or section.head_hidden or model.carry_size or model.custom.sees_action
+        ):
             yield (
                 f"The {name} is linear in its inputs, since no hidden layer follows them. Set "
                 "network.hidden."

@@ -66,6 +66,7 @@ def make_setup(
         "episodes_per_env": config.collect.episodes_per_env,
         "info_keys": tuple(dict.fromkeys((*config.env.log_info, *env.metrics))),
         "shards": shards,
+        "hold_noise": getattr(config.agent, "hold_noise_steps", 1),
     }
     if guidance.teacher:
         shared["taught"] = Taught(env, actor, guidance.teacher.controller, ACTS in config.settings)

@@ -32,7 +32,7 @@ class PythonCollector(Collector):
         return self.env.spec.zeros(self.num_envs), None  # the host puts the real ones in
 
     def draws(self, envs: EnvStates, inputs: IterationInputs, settings: Settings) -> Array:
-        return self.player.noise(inputs.keys[0], (self.steps, self.num_envs))
+        return self.noise(inputs)
 
     def steps_taken(self, quota: Array, draws: Collected) -> Array:
         return draws[0].valid.sum()

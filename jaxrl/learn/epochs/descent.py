@@ -133,7 +133,7 @@ class Epochs:
         """The learner that keeps this share of what the epochs have changed."""
         parts = [(x.weights.flat, x.optimizer, x.extra) for x in (before, after)]
         flat, optimizer, extra = jax.tree.map(functools.partial(partway, kept), *parts)
-        return Learner(after.weights._replace(flat=flat), optimizer, extra)
+        return Learner(after.weights._replace(flat=flat), optimizer, extra, after.state)
 
     def trainer(
         self,

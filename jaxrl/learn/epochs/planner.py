@@ -32,7 +32,7 @@ _MOST_SCHEDULED_ITERATIONS = 10**7
 
 
 class EpochPlanner(Planner):
-    has_target_networks, members_take_turns = False, True
+    members_take_turns = True
 
     @property
     def keys(self) -> EpochConfig:
@@ -82,7 +82,7 @@ class EpochPlanner(Planner):
         regime, shape = self.build(step, Backend(), ()), rollout.valid.shape
         agent = regime.agent
         with calling(agent, "targets(networks, batch, key, settings)"):
-            batch, targets = regime.targets(jax.random.key(0), learner.weights, rollout, settings)
+            _, batch, targets = regime.targets(jax.random.key(0), learner, rollout, settings)
         check_targets(agent, targets, shape)
         for name in regime.epochs.standardized:
             if getattr(targets.get(name), "shape", None) != shape:

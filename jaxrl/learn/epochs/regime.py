@@ -13,7 +13,16 @@ from jaxrl.core import normalization, returns
 from jaxrl.core.reductions import tally
 from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weights
 from jaxrl.learn.agent import EpochAgent
-from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors, RolloutContext, Sample
+from jaxrl.learn.batch import (
+    Batch,
+    Networks,
+    Observations,
+    Predecessors,
+    RolloutContext,
+    Sample,
+    Scope,
+    kept_state,
+)
 from jaxrl.learn.epochs.descent import Epochs
 from jaxrl.learn.epochs.values import Valuation
 from jaxrl.learn.regime import Regime
@@ -69,11 +78,12 @@ class EpochRegime(Regime):
         if self.agent.observe_first:
             weights = self.actor.observe(weights, rollout, shards, settings)
         weights, memory, reward = self.scale_rewards(weights, memory, rollout, settings)
-        batch, targets = self.targets(due, weights, rollout._replace(reward=reward), settings)
-        samples = self.step.samples(targets, rollout.obs, rollout.advice)
-        learner, report = self.epochs.run(
-            due, learner._replace(weights=weights), rollout, samples, settings, record, share
+        learner = learner._replace(weights=weights)
+        learner, batch, targets = self.targets(
+            due, learner, rollout._replace(reward=reward), settings
         )
+        samples = self.step.samples(targets, rollout.obs, rollout.advice)
+        learner, report = self.epochs.run(due, learner, rollout, samples, settings, record, share)
         for name, value in self.agent.diagnostics(batch, Sample(targets)).items():
             report.metrics[name] = tally(value, ~jnp.isnan(value))
         if not self.agent.observe_first:
@@ -106,14 +116,13 @@ class EpochRegime(Regime):
         shards = self.step.shards
         moments = normalization.update_moments(weights.returns, sums, rollout.valid, shards)
         moments = normalization.with_room_for(moments, rollout.reward, rollout.valid, shards)
-        reward = rollout.reward / normalization.deviation(moments)
-        reward = reward.clip(-normalization.CLIP, normalization.CLIP) * scale
+        reward = normalization.scaled_reward(moments, rollout.reward) * scale
         return weights._replace(returns=moments), so_far, reward
 
     def targets(
-        self, key: Array, weights: Weights, rollout: Rollout, settings: Settings
-    ) -> tuple[Batch, dict[str, Any]]:
-        """A rollout with scaled rewards as the agent sees it, and the agent's targets for it."""
+        self, key: Array, learner: Learner, rollout: Rollout, settings: Settings
+    ) -> tuple[Learner, Batch, dict[str, Any]]:
+        """Return the learner with its new state, the rollout as a batch, and the targets."""
         steps = Predecessors(rollout.obs, rollout.first, lambda x: x)
         obs = Observations._of(self.actor, rollout.obs, rollout.first)
         next_obs = Observations._after(self.actor, rollout.next_obs, rollout.valid.shape, steps)
@@ -128,6 +137,9 @@ class EpochRegime(Regime):
             self.step.shards,
             RolloutContext(rollout, self.valuation, obs, next_obs),
         )
-        networks = Networks(self.actor, weights, rollout.carry[0])
-        key = jax.random.fold_in(key, AGENT_KEYS)
-        return batch, self.agent.targets(networks, batch, key, settings)
+        key, shards = jax.random.fold_in(key, AGENT_KEYS), self.step.shards
+        scope = Scope(key, rollout.valid, shards, learner.state)
+        networks = Networks(self.actor, learner.weights, rollout.carry[0], None, scope)
+        targets = self.agent.targets(networks, batch, key, settings)
+        state = kept_state(networks, shards.max(rollout.valid.any()))
+        return learner._replace(state=state), batch, targets

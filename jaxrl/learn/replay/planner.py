@@ -16,6 +16,7 @@ from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.types import Learner, Rollout, Settings
 from jaxrl.errors import ConfigError
 from jaxrl.learn.agent import ReplayAgent
+from jaxrl.learn.batch import kept_state
 from jaxrl.learn.contract import calling, check_targets
 from jaxrl.learn.planner import Backend, Plan, PlannedCounts, Planner
 from jaxrl.learn.regime import Regime
@@ -45,7 +46,7 @@ _PLANNED_KEYS = (
 
 
 class ReplayPlanner(Planner):
-    has_target_networks, members_take_turns = True, False
+    members_take_turns = False
 
     @property
     def keys(self) -> ReplayConfig:
@@ -115,9 +116,10 @@ class ReplayPlanner(Planner):
         regime: Any = ReplayRegime(agent, keys, step, len(index), True)
         learner, window = regime.with_targets(learner), Window(rollout, index, index, index)
         with calling(agent, "targets(networks, target_networks, batch, key, settings)"):
-            _, targets = regime.targets(
+            online, targets = regime.targets(
                 jax.random.key(0), learner, unused, unused, window, settings
             )
+            kept_state(online, jnp.array(True))
         check_targets(agent, targets, index.shape)
         return targets, ()
 
@@ -141,7 +143,9 @@ class ReplayPlanner(Planner):
             gradient_steps=updates,
             # With a core, a window that reaches the newest step is shorter.
             samples_trained=updates * keys.batch_size if self.config.window_length == 1 else None,
-            target_updates=learning // keys.target_every_env_steps,
+            target_updates=learning // keys.target_every_env_steps
+            if self.has_target_networks
+            else None,
         )
 
     def warnings(self, counts: PlannedCounts) -> Iterator[str]:
@@ -154,7 +158,7 @@ class ReplayPlanner(Planner):
                 f"{agent.batch_size:,}. Raise agent.replay_capacity."
             )
         tau = max(values_of(agent.target_tau))
-        lag = agent.target_every_env_steps / tau
+        lag = agent.target_every_env_steps / tau * self.has_target_networks
         lag_text = (
             f"The target network lags by about {lag:,.0f} env steps (target_every_env_steps "
             f"{agent.target_every_env_steps:,} / target_tau {tau:g})"
@@ -203,6 +207,7 @@ class ReplayPlanner(Planner):
             "choices": {n: word for n, word in words.items() if word != defaults[n].default},
             "options": [name for name, value in own.items() if value is True],
             "options_off": [name for name, value in own.items() if value is False],
+            "target_networks": self.has_target_networks,
             "batch_windows": keys.batch_windows(self.config.window_length),
             "gradient_steps": float(steps / keys.update_period),
         }
@@ -222,10 +227,10 @@ class ReplayPlanner(Planner):
         details = [f"{iteration['n_step']}-step targets"]
         details += [f"{word} {name}" for name, word in iteration["choices"].items()]
         details += iteration["options"] or [f"no {in_words(iteration['options_off'], 'or')} replay"]
-        yield (
-            f"The target network takes {how} of the online one every "
-            f"{counted(iteration['target_every_env_steps'], 'env step')}; {', '.join(details)}."
-        )
+        every = counted(iteration["target_every_env_steps"], "env step")
+        target = f"The target network takes {how} of the online one every {every}"
+        target = target if iteration["target_networks"] else "It has no target network"
+        yield f"{target}; {', '.join(details)}."
 
     def most_samples(self, steps: int) -> float:
         keys = self.keys

@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.config.regimes import ReplayConfig
-from jaxrl.core import returns
+from jaxrl.core import normalization, returns
 from jaxrl.core.control import scan, select
 from jaxrl.core.reductions import masked_sum
 from jaxrl.core.schedules import rounded
-from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weights
+from jaxrl.core.types import Learner, Minibatch, Moments, Report, Rollout, Settings, Weights
 from jaxrl.learn.agent import ReplayAgent
-from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors
+from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors, Scope, kept_state
 from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.imitation import REPLAY_SHARE
 from jaxrl.learn.regime import Regime
@@ -45,13 +45,14 @@ class Clocks(NamedTuple):
 
 
 class TargetState(NamedTuple):
-    target: Array  # [W] the target networks' weights
+    target: Array | None  # [W] the target networks' weights, if the agent has any
     clocks: Clocks
 
 
 class ReplayMemory(NamedTuple):
     ring: Ring
     priorities: priorities.Priorities | None
+    returns: Array | None = None  # [N] each stream's discounted return so far, to scale rewards by
 
 
 class ReplayDue(NamedTuple):
@@ -124,7 +125,8 @@ class ReplayRegime(Regime):
     def with_targets(self, learner: Learner) -> Learner:
         """A new learner, with a copy of its weights as the target networks."""
         clocks = Clocks(jnp.int32(self.config.warmup_env_steps), jnp.int32(0), jnp.int32(0))
-        return learner._replace(extra=TargetState(learner.weights.flat, clocks))
+        target = learner.weights.flat if self.agent.target_networks else None
+        return learner._replace(extra=TargetState(target, clocks))
 
     def replay(self, rollout: Rollout) -> Replay:
         capacity = self.config.replay_capacity // self.step.shards.count
@@ -137,6 +139,7 @@ class ReplayRegime(Regime):
         return ReplayMemory(
             replay.init(self.host),
             priorities.init(replay.capacity) if self.config.prioritized else None,
+            jnp.zeros(replay.num_envs) if self.config.normalize_rewards else None,
         )
 
     @property
@@ -210,6 +213,7 @@ class ReplayRegime(Regime):
                 slots, lost = replay.lost_slots(ring, len(slots))
                 tree = priorities.update(tree, slots, jnp.zeros(1), lost)
         weights = self.actor.observe(learner.weights, rollout, self.step.shards, settings)
+        weights, so_far = self.watch_returns(weights, memory.returns, rollout, settings)
         count = jnp.where(active, due.gradient_steps, 0)
         # The loop may end at the last step that is due, so all later target updates follow it.
         leading = jnp.arange(len(due.target_updates)) < count
@@ -233,10 +237,24 @@ class ReplayRegime(Regime):
         if not self.players:
             ring = ring._replace(cursor=memory.ring.cursor, size=memory.ring.size)
         batches = jax.tree.map(lambda x: x[None], batches)
-        return learner, ReplayMemory(ring, end.priorities), end.sums, batches
+        return learner, ReplayMemory(ring, end.priorities, so_far), end.sums, batches
+
+    def watch_returns(
+        self, weights: Weights, so_far: Array | None, rollout: Rollout, settings: Settings
+    ) -> tuple[Weights, Array | None]:
+        """Follow the streams' discounted returns, and widen the scale of rewards to the largest.
+
+        A return goes on through a time limit, as a value does.
+        """
+        if weights.returns is None or so_far is None:
+            return weights, so_far
+        steps = rollout.reward, rollout.terminated, rollout.valid
+        sums, so_far = returns.running_sums(*steps, so_far, settings["gamma"])
+        moments = normalization.with_largest(weights.returns, sums, rollout.valid, self.step.shards)
+        return weights._replace(returns=moments), so_far
 
     def report(self, due: ReplayDue, sums: StepSums) -> Report:
-        targets = due.target_updates.sum()
+        targets = due.target_updates.sum() * self.agent.target_networks
         return Report(sums.steps, sums.samples, targets, self.step.tallies(sums))
 
     def as_stored(self, memory: ReplayMemory, rollout: Rollout) -> ReplayMemory:
@@ -258,6 +276,8 @@ class ReplayRegime(Regime):
 
     def update_target(self, learner: Learner, count: Array, settings: Settings) -> Learner:
         """Make `count` target updates."""
+        if learner.extra.target is None:
+            return learner
         kept = self.target_share(count, settings)
         target = kept * learner.extra.target + (1 - kept) * learner.weights.flat
         return learner._replace(extra=learner.extra._replace(target=target))
@@ -279,7 +299,9 @@ class ReplayRegime(Regime):
         if mix:
             window = window._replace(steps=mix.into(window.steps))
             importance = importance if importance is None else jnp.where(mix.columns, 1, importance)
-        carry, targets = self.targets(draw.key, learner, replay, ring, window, settings, mix)
+        online, targets = self.targets(draw.key, learner, replay, ring, window, settings, mix)
+        state = kept_state(online, shards.max(draw.wanted))
+        learner, carry = learner._replace(state=state), online._carry
 
         steps, env, _, age = jax.tree.map(lambda x: x[: self.length], window)
         time = (draw.written - 1 - age) // replay.num_envs
@@ -316,11 +338,18 @@ class ReplayRegime(Regime):
         return select(before.valid.all(0), carries[-1], stored)
 
     def batch(
-        self, replay: Replay, ring: Ring, window: Window, settings: Settings, mix: Mix | None = None
+        self,
+        replay: Replay,
+        ring: Ring,
+        window: Window,
+        settings: Settings,
+        mix: Mix | None = None,
+        scale: Moments | None = None,
     ) -> Batch:
         """What an agent's targets are given. `window` has `n_step - 1` more steps than that."""
         steps, n = window.steps, self.config.n_step
-        reward = steps.reward * self.config.reward_scale
+        reward = steps.reward if scale is None else normalization.scaled_reward(scale, steps.reward)
+        reward *= self.config.reward_scale
         ends = steps.done
         if n > 1:  # a resumed run may have started its envs anew in the middle of an episode
             ends |= jnp.pad((steps.first & steps.valid)[1:], ((0, 1), (0, 0)))
@@ -358,16 +387,24 @@ class ReplayRegime(Regime):
         window: Window,
         settings: Settings,
         mix: Mix | None = None,
-    ) -> tuple[Array, dict[str, Any]]:
-        """The online networks' carry at the start of each window, and the agent's targets."""
-        batch = self.batch(replay, ring, window, settings, mix)
-        both = learner.weights, learner.weights._replace(flat=learner.extra.target)
+    ) -> tuple[Networks, dict[str, Any]]:
+        """Return the online networks, with their carry at each window's start, and the targets."""
+        batch, both = (
+            self.batch(replay, ring, window, settings, mix, learner.weights.returns),
+            [learner.weights],
+        )
+        if learner.extra.target is not None:
+            both.append(learner.weights._replace(flat=learner.extra.target))
         carries = [self.burn_in(weights, replay, ring, window) for weights in both]
         if mix:
             shown = (
                 mix.data.carry(self.actor, weights, mix.starts, self.length) for weights in both
             )
             carries = [select(mix.columns, *pair) for pair in zip(shown, carries, strict=True)]
-        online, target = (Networks(self.actor, *pair) for pair in zip(both, carries, strict=True))
         key = jax.random.fold_in(key, AGENT_KEYS)
-        return carries[0], self.agent.targets(online, target, batch, key, settings)
+        scope = Scope(key, batch.valid, self.step.shards, learner.state)
+        networks: Any = [
+            Networks(self.actor, *x, None, scope) for x in zip(both, carries, strict=True)
+        ]
+        online, target = [*networks, None][:2]
+        return online, self.agent.targets(online, target, batch, key, settings)

@@ -42,7 +42,7 @@ class TeamRegimes(Regime):
 
     def _each(self, learner: Learner, *more: Any) -> Any:
         """Zip each team's regime and learner with its part of `more`."""
-        parts = self.lineup.split(learner.weights), learner.optimizer, learner.extra
+        parts = self.lineup.split(learner.weights), *learner[1:]
         return zip(self.regimes, map(Learner, *parts), *more, strict=True)
 
     def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:
@@ -102,5 +102,5 @@ class TeamRegimes(Regime):
 
 
 def _joined(learners: Any) -> Learner:
-    weights, optimizers, extras = zip(*learners, strict=True)
-    return Learner(join_weights(weights), optimizers, extras)
+    weights, *rest = zip(*learners, strict=True)
+    return Learner._make((join_weights(weights), *rest))

@@ -130,7 +130,9 @@ class KernelEpochs(Epochs):
             kept,
         )
         return EpochState(
-            Learner(learner.weights._replace(flat=done.weights), done.optimizer, learner.extra),
+            learner._replace(
+                weights=learner.weights._replace(flat=done.weights), optimizer=done.optimizer
+            ),
             state.sums.plus(StepSums(done.steps, done.samples, done.sums)),
             state.epochs + done.epochs,
             done.ended,

@@ -58,6 +58,9 @@ class KernelReplay:
         declined = {
             "prioritised replay": config.prioritized,
             "normalised observations": config.normalize_observations,
+            "normalised rewards": config.normalize_rewards,
+            "an agent without target networks": not self.regime.agent.target_networks,
+            "an agent's own state": self.regime.step.first_state(),
             "a network with a core": self.regime.actor.carry_size,
             "replay in host memory": self.regime.host,
             "runtime.env_shards": self.regime.step.shards.count > 1,

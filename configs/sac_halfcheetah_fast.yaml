@@ -1,0 +1,19 @@
+# Needs MuJoCo: pip install "gymnasium[mujoco]"
+env: {id: "gymnasium:HalfCheetah-v5"}
+agent:
+  name: sac
+  learning_rate: {unit: fraction, linear: {0: 6e-4, 1: 1.5e-4}}
+  critic_learning_rate: {unit: fraction, linear: {0: 6e-4, 1: 1.5e-4}}
+  distribution: categorical
+  normalize_rewards: true
+  initial_entropy_coef: 0.01
+  target_entropy: -3
+  target_tau: 0.01
+  batch_size: 128
+  warmup_env_steps: 2500
+network:
+  torso: residual
+  kwargs: {blocks: 2, norm: batch, width: 64, critic_width: 128, expansion: 2}
+  normalize_weights: true
+stop: {env_steps: 100_000}
+evaluate: {episodes: 10}

@@ -1,0 +1,130 @@
+"""Modules that act otherwise in training, as BatchNorm and dropout do.
+
+What a module keeps beside its parameters is stored among them, so it lies in the same flat vector.
+Target networks, checkpoints, populations and exports then need no code for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array, lax
+
+from jaxrl.core.reductions import ENV_AXIS, Shards
+from jaxrl.core.types import LOSSES
+from jaxrl.errors import ConfigError
+
+DROPOUT = "dropout"  # Flax's name for the stream of random keys that it draws from
+_PASSING = ("params", LOSSES, "intermediates")  # the collections that are no state
+_BATCH: contextvars.ContextVar[tuple[Array, Shards] | None] = contextvars.ContextVar(
+    "batch", default=None
+)
+
+Path = tuple[str, ...]
+
+
+class Training(NamedTuple):
+    """What a network needs in order to be called as in training."""
+
+    valid: Array  # [L, B] false for padding
+    shards: Shards
+    # The features and any inputs of further samples `[L, B, ...]`, which only the statistics see.
+    beside: tuple[Any, Array | None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kept:
+    """The collection and the dtype of each array of a network's state, by its path."""
+
+    places: dict[Path, tuple[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, variables: Any) -> Kept:
+        state = {name: tree for name, tree in variables.items() if name not in _PASSING}
+        arrays = traverse_util.flatten_dict(state).items()
+        return cls({path[1:]: (path[0], x.dtype) for path, x in arrays})
+
+    @property
+    def collections(self) -> list[str]:
+        return sorted({collection for collection, _ in self.places.values()})
+
+    def variables(self, params: Any) -> dict[str, Any]:
+        """Return Flax's variables, from parameters that have the state among them."""
+        if not self.places:
+            return {"params": params}
+        found = {}
+        for path, x in traverse_util.flatten_dict(params).items():
+            collection, dtype = self.places.get(path, ("params", None))
+            found[collection, *path] = lax.stop_gradient(x).astype(dtype) if dtype else x
+        return traverse_util.unflatten_dict(found)
+
+    def merged(self, params: Any, variables: Any) -> Any:
+        """Return `params` with the state that is in `variables`."""
+        if not self.places:
+            return params
+        new = traverse_util.flatten_dict(variables)
+        state = {path: jnp.float32(new[own, *path]) for path, (own, _) in self.places.items()}
+        return traverse_util.unflatten_dict(traverse_util.flatten_dict(params) | state)
+
+
+@contextlib.contextmanager
+def statistics_over(valid: Array, shards: Shards) -> Iterator[None]:
+    """Within this, BatchNorm sees only the `valid` `[B]` samples, and those of all shards."""
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
+            return batch_norm(method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    token = _BATCH.set((valid, shards))
+    try:
+        with nn.intercept_methods(intercept):
+            yield
+    finally:
+        _BATCH.reset(token)
+
+
+def batch_norm(layer: Callable[..., Array], x: Array, *args: Any, **kwargs: Any) -> Array:
+    """Call a BatchNorm of linen or NNX, as `statistics_over` has asked."""
+    if (batch := _BATCH.get()) is None:
+        return layer(x, *args, **kwargs)
+    valid, shards = batch
+    if len(x) % len(valid):
+        raise ConfigError.at(
+            "network.torso",
+            f"a BatchNorm got the shape {x.shape} for a batch of {len(valid)}, so jaxrl cannot "
+            "tell which rows are padding. Keep the batch as the first axis.",
+        )
+    mask = jnp.repeat(valid, len(x) // len(valid)).reshape(-1, *[1] * (x.ndim - 1))
+    if kwargs.get("mask") is not None:
+        mask &= kwargs["mask"]
+    rows, gathered = len(x), functools.partial(lax.all_gather, axis_name=ENV_AXIS, tiled=True)
+    if shards.count > 1:
+        x, mask = gathered(x), gathered(mask)
+    mask |= ~mask.any()  # a batch of padding alone changes nothing, but must not give NaN
+    y = layer(x, *args, **kwargs | {"mask": jnp.broadcast_to(mask, x.shape)})
+    return lax.dynamic_slice_in_dim(y, shards.index() * rows, rows)
+
+
+def with_unit_norms(params: Any) -> Any:
+    """Give each unit's incoming weights a norm of 1, and a norm layer's a mean square of 1."""
+    if not isinstance(params, dict):
+        return params
+    own = {name: with_unit_norms(x) for name, x in params.items()}
+    if getattr(kernel := own.get("kernel"), "ndim", 0) > 1:
+        size = jnp.square(kernel).sum(tuple(range(kernel.ndim - 1)))
+        own["kernel"] = kernel * lax.rsqrt(size + 1e-12)
+    elif isinstance(own.get("scale"), jax.Array):
+        names = [name for name in ("scale", "bias") if name in own]
+        factor = lax.rsqrt(sum(jnp.square(own[name]).mean() for name in names) + 1e-12)
+        own |= {name: own[name] * factor for name in names}
+    return own
