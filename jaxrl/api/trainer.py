@@ -126,7 +126,8 @@ class Trainer:
         until = xp.asarray(state.iteration) + 1
         select = xp.asarray(pbt is not None and until.max() % pbt.every_iterations == 0)
         state, status = batch.program.step(state, hparams, StatusPoint(until, until > 0, select))
-        xp = _array_module(state)
+        if (xp := _array_module(state)) is np:
+            batch.group.env.raise_failure()
         stats = MemberStats.of(batch.outline.names, jax.tree.map(xp.asarray, status), xp)
         return state, stats.by_name(xp)
 

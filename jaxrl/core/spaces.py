@@ -149,6 +149,7 @@ class EnvSpec:
     action_dtype: str | tuple[str, ...] | None = None
     frame_stack: int = 1  # the length of the first axis of each `stacked` entry
     game: Game | None = None
+    warp: bool = False  # the physics is MuJoCo Warp
     whole_observations: bool = False  # replay holds each step's observations, and no frames
     # Only `migrate` sets these three, for runs that began under other rules.
     lenient: bool = False  # what a new run is refused is only warned of

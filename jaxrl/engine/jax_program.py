@@ -119,7 +119,9 @@ class JaxProgram(Program):
     ) -> Evaluation:
         who = self.with_opponent(env, who)
         scores = self._evaluation(env, who, episodes, greedy, other).result()(who)
-        return Evaluation.of(fetch(scores, self.population.padded), episodes, env)
+        scores = fetch(scores, self.population.padded)
+        env.env.raise_failure()
+        return Evaluation.of(scores, episodes, env)
 
     def _evaluation(
         self,

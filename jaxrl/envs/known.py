@@ -57,6 +57,10 @@ class KnownEnv(JaxEnv):
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         return self.real.action_bounds(params) if self.bounds_vary else self._facts.bounds
 
+    def raise_failure(self) -> None:
+        if self.calls_python:
+            self.real.raise_failure()
+
     def check(self, params: Mapping[str, float]) -> None:
         if self.has_trial:
             self.real.check(params)

@@ -36,5 +36,8 @@ class Layered(Env):
     def action_bounds(self, params: Params) -> tuple[Any, Any] | None:
         return self.inner.action_bounds(params)
 
+    def raise_failure(self) -> None:
+        self.inner.raise_failure()
+
     def check(self, params: Mapping[str, float]) -> None:
         self.inner.check(params)

@@ -89,6 +89,9 @@ class Env(abc.ABC):
         """This env with its float parameters traced too, where they can be, and their values."""
         return self, {}
 
+    def raise_failure(self) -> None:  # noqa: B027 (most envs have none)
+        """Raise an error that the env has met inside a compiled program, and could not raise."""
+
     def check(self, params: Mapping[str, float]) -> None:  # noqa: B027 (most have no such params)
         """Repeat the start-up check with other values of the traced params."""
 

@@ -104,6 +104,7 @@ def _jax_game(api: str, made: Any, config: EnvConfig, seating: Seating) -> JaxEn
 
 def _from_target(config: EnvConfig, target: Any, seating: Seating, sized: bool) -> JaxEnv | HostEnv:
     """Adapt a user's class, factory or instance. A JAX env's `action_space` is a method."""
+    brax_env.quieten_warp()
     seeded = takes(target, config.kwargs, "seed") == "required"
     kwargs = {**config.kwargs, "seed": 0} if seeded else config.kwargs
     count = takes(target, kwargs, "num_envs") if sized else None

@@ -79,7 +79,7 @@ class EnvCache:
     def _get(
         self, config: EnvConfig, seating: Seating, rescaled: bool | None, squashed: bool
     ) -> Env:
-        how = seating, rescaled, squashed
+        config, how = with_physics(config, self._trained), (seating, rescaled, squashed)
         family = key_of([*seating, *how[1:], *config.params, *without(config, ["params"])])
         alike = self._built.setdefault(family, [])
         for index, (first, env) in enumerate(alike):
@@ -113,7 +113,8 @@ class EnvCache:
                 names = config.id, *(wrapper.id for wrapper in config.wrappers)
                 own = [config.log_info, [name for name in names if isinstance(name, str)]]
             env.key = key_of([*own, repr(env.spec)])
-            env.is_built_in = isinstance(env, HostEnv) or is_built_in(config)
+            can_be_kept = is_built_in(config) and not env.calls_python
+            env.is_built_in = isinstance(env, HostEnv) or can_be_kept
             return env
 
         def facts() -> EnvFacts:
@@ -131,6 +132,20 @@ class EnvCache:
             shelf = shelf.within(key_of(own))
             known = KnownEnv(shelf.value("own", facts), build, shelf)
         return known
+
+
+def with_physics(config: EnvConfig, trained: Sequence[EnvSpec]) -> EnvConfig:
+    """Choose a Playground task's physics: as its run began, and else its own on an NVIDIA GPU."""
+    if not str(config.id).startswith("playground:") or "impl" in config.kwargs:
+        return config
+    if not trained and _is_nvidia():
+        return config
+    impl = "warp" if (trained[0].warp if trained else config.kwargs.get("vision")) else "jax"
+    return config.model_copy(update={"kwargs": {**config.kwargs, "impl": impl}})
+
+
+def _is_nvidia() -> bool:
+    return "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
 def _can_be_traced(value: Any) -> bool:

@@ -191,6 +191,7 @@ class Driver:
             self._count_time(before, running, self._take(cut.chunk, 1))
             raise cut.error from cut.error.__cause__
         seconds, until = self._count_time(before, running, status), marks[-1][0]
+        self.batch.group.env.raise_failure()
         for text in alerts.divergence_alerts(self.batch, before, self.stats, self.state):
             self.context.display.warn(text)
         try:

@@ -9,10 +9,11 @@ from jaxrl.config.sections import EnvConfig
 from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.envs import make_env
 from jaxrl.envs.protocol import HostEnv
+from jaxrl.plan.env_cache import with_physics
 
 
 def make(env_id, **settings):
-    return make_env(EnvConfig(id=env_id, **settings))
+    return make_env(with_physics(EnvConfig(id=env_id, **settings), ()))
 
 
 def play(env, actions, params=None, seed=0):

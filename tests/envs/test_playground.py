@@ -61,8 +61,7 @@ def test_a_users_env_keeps_its_config_and_loses_its_training_wrappers():
     from mujoco_playground import wrapper
     from mujoco_playground._src.dm_control_suite.pendulum import SwingUp
 
-    with pytest.raises(ConfigError, match="Set impl to jax"):
-        make(SwingUp)
+    assert make(SwingUp).spec.warp
     env = make(SwingUp, kwargs={"config_overrides": {"impl": "jax", "episode_length": 7}})
     assert env.time_limit({}) == 7
     bare = env.simulator.env

@@ -66,6 +66,15 @@ class Cell(nn.RNNCellBase):
         return results.get(self.fault, (h, h))
 
 
+class Tallying(nnx.Module):
+    def __init__(self):
+        self.calls = nnx.Variable(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return x
+
+
 class Sower(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -197,8 +206,7 @@ def test_sown_losses_reach_the_networks_collection(network, expected):
         ({"core": "gru", "core_kwargs": {"a": 1}}, "Name it in network.core"),
         ({"core": "math:pi"}, "expected a flax.linen.Module or a flax.nnx.Module, got float"),
         ({"torso": nnx.Linear}, "Linear needs out_features.*gives in_features"),
-        ({"torso": nnx.Dropout, "kwargs": {"rate": 0.1}}, "Dropout changes rngs.count"),
-        ({"torso": nnx.BatchNorm, "kwargs": {"num_features": 3}}, "BatchNorm changes mean"),
+        ({"torso": Tallying}, "Tallying changes calls"),
     ],
 )
 def test_a_module_that_cannot_work_is_refused_by_name(network, message):

@@ -101,10 +101,10 @@ def test_the_users_module_gets_its_kwargs_in_each_tower(torso):
         ({"torso": Torso, "kwargs": {"wide": 1}}, r"network.kwargs.wide: .*width\?"),
         (
             {"torso": nn.Dropout, "kwargs": {"rate": 0.1, "deterministic": False}},
-            "Remove its dropout",
+            "deterministic=not train",
         ),
         ({"torso": nn.Sequential([jnp.ravel])}, "Keep the batch"),
-        ({"torso": nn.BatchNorm, "kwargs": {"use_running_average": False}}, "batch_stats"),
+        ({"torso": nn.BatchNorm, "kwargs": {"use_running_average": False}}, "average=not train"),
         ({"torso": "tests.probes:Torsos"}, r"Did you mean Torso\?"),
     ],
 )

@@ -1,7 +1,7 @@
 """The adapter for envs with Brax's interface, which MuJoCo Playground shares.
 
 Their own auto-reset is not used, because it loses the final observation and always returns to the
-same start state. This module imports neither library.
+same start state. This module imports neither library, and MuJoCo Warp only for an env on it.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -61,7 +63,20 @@ class Brax(Simulator):
         self.default_limit = getattr(own, "episode_length", self.default_limit)
         self._model_name = "_mjx_model" if hasattr(self.bare, "_mjx_model") else "sys"
         self._model = getattr(self.bare, self._model_name, None)
-        _refuse_warp(self._model)
+        calls: list[Any] = [functools.partial(self._call, name) for name in ("reset", "step")]
+        self.physics = getattr(getattr(self._model, "impl", None), "value", "jax")
+        if self.physics == "warp":
+            from jaxrl.envs.jax import warp
+
+            quieten_warp()
+            setattr(self.bare, self._model_name, model := warp.quiet(self._model))
+            self._model, engine = model, warp.Warp(self.bare, config)
+            calls, self.failures = list(map(engine.sized, calls)), engine.failure
+        elif self.physics != "jax":
+            raise ConfigError.at(
+                "env.kwargs",
+                f"the env's physics has impl={self.physics!r}. Set that to jax or warp.",
+            )
         self.step_seconds = float(getattr(self.bare, "dt", 0)) or None
         if config.params:
             values = [float(getattr(self._holder(name), name)) for name in config.params]
@@ -70,10 +85,7 @@ class Brax(Simulator):
         self._actions = Box(-1.0, 1.0, (env.action_size,))
         # Physics takes seconds to trace, and jit does that once. It also gives the env its own
         # copy of the state's dicts, which these libraries update in place.
-        self._reset = jax.jit(lambda params, key: self._call("reset", params, key))
-        self._step = jax.jit(
-            lambda params, state, action: self._call("step", params, state, action)
-        )
+        self._reset, self._step = (jax.jit(lambda *args, f=f: f(*args)) for f in calls)
         self._adopt_wrappers(config.max_episode_steps)
 
     def _holder(self, name: str) -> Any:
@@ -214,16 +226,6 @@ class Brax(Simulator):
             setattr(self.bare, self._model_name, self._model)
 
 
-def _refuse_warp(model: Any) -> None:
-    impl = getattr(getattr(model, "impl", None), "value", "jax")
-    if impl != "jax":
-        raise ConfigError.at(
-            "env.kwargs",
-            f"the env's physics has impl={impl!r}, whose envs share their buffers, so "
-            "jaxrl cannot reset them one by one. Set impl to jax in the env's config.",
-        )
-
-
 def _check_params(simulator: Brax, params: Any) -> None:
     """Refuse an attribute that the env reads only when it is built."""
     values = {name: getattr(params, name) for name in field_names(params)}
@@ -234,6 +236,12 @@ def _check_params(simulator: Brax, params: Any) -> None:
             "the env's reset and step never read this attribute, so setting it would change "
             f"nothing. Pass it to the constructor as env.kwargs.{name}.",
         )
+
+
+def quieten_warp() -> None:
+    """If MuJoCo Warp has been imported, keep it from printing its banner and each kernel's name."""
+    if hasattr(warp := sys.modules.get("warp"), "LOG_WARNING"):
+        warp.config.log_level = warp.LOG_WARNING  # type: ignore[union-attr]
 
 
 def follows_brax(env: Any) -> bool:
@@ -255,4 +263,6 @@ def adapt(env: Any, config: EnvConfig, trusted: bool = True) -> SimulatedEnv:
         adapted.check_wrappers(inner.reset)
     if not trusted:
         check_values(adapted)
+    if simulator.physics == "warp":  # its kernels are calls into this process
+        adapted.spec, adapted.calls_python = dataclasses.replace(adapted.spec, warp=True), True
     return adapted

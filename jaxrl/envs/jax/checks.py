@@ -81,6 +81,7 @@ def check_values(env: SimulatedEnv, params: Params | None = None) -> None:
             env.trial, env.calls_python = lowered.compile(), "callback" in lowered.as_text()
             env.has_trial = True
         first, (steps, stale) = jax.device_get(env.trial(params or env.bind.example()))
+    env.raise_failure()
     results = {
         "reset returned an observation": first,
         "step returned an observation": jax.tree.map(lambda leaf: leaf[0], steps.next_obs),

@@ -40,7 +40,7 @@ class SimulatedEnv(JaxEnv):
 
     def __init__(self, simulator: Simulator, config: EnvConfig) -> None:
         self.simulator = simulator
-        self._config = config
+        self._config, self._failures = config, simulator.failures
         self._limit = config.max_episode_steps or simulator.default_limit
         base = build_in(simulator.params, config.params)
         with blame("env.id", "tracing the env"):
@@ -95,6 +95,12 @@ class SimulatedEnv(JaxEnv):
         more = choose_traced(base, floats, functools.partial(self._traces, self.spec.action)).traced
         env.bind, env.traced_params = ParamBinding(base, own + more), own + more
         return env, {name: floats[name] for name in more}
+
+    def raise_failure(self) -> None:
+        if self.calls_python:
+            jax.effects_barrier()
+        if self._failures:
+            raise self._failures.pop()
 
     def check(self, params: Mapping[str, float]) -> None:
         if self.trial is not None:

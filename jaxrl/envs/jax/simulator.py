@@ -66,6 +66,7 @@ class Simulator(abc.ABC):
     detaches: bool = False  # its library stops gradients at each step, which the user did not ask
     step_seconds: float | None = None  # the simulated time of one step
     notes: tuple[str, ...] = ()
+    failures: Any = ()  # what has gone wrong inside a compiled program, as a list of errors
 
     @abc.abstractmethod
     def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from mujoco_playground._src.mjx_env import MENAGERIE_PATH
 from jaxrl.config.sections import EnvConfig
 from jaxrl.config.values import shown, suggestion
 from jaxrl.core.calling import blame
-from jaxrl.envs.jax.brax_env import adapt
+from jaxrl.envs.jax.brax_env import adapt, quieten_warp
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
@@ -30,11 +30,15 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
             'once: python -c "from mujoco_playground._src import mjx_env; '
             f'mjx_env.ensure_menagerie_exists()". Or put a copy at {MENAGERIE_PATH}.',
         )
+    quieten_warp()
     settings = registry.get_default_config(name)
-    settings.impl = "jax"
     if config.max_episode_steps:  # some tasks watch the clock themselves
         settings.episode_length = config.max_episode_steps
     _change(settings, config.kwargs, "env.kwargs")
+    if settings.get("vision") and settings.impl != "warp":
+        raise ConfigError.at(
+            "env.kwargs.vision", "the renderer is Warp's. Set env.kwargs.impl to warp."
+        )
     if config.randomize is True:
         config = config.model_copy(
             update={"randomize": registry.get_domain_randomizer(name) or True}
