@@ -16,6 +16,7 @@ REPLAY = {
     "target_every_env_steps": 5,
     "target_tau": 0.5,
 }
+RESIDUAL = {"blocks": 1, "width": 3, "critic_width": 4, "norm": "batch", "dropout": 0.1}
 CRITICS = {"critic_learning_rate": 0.02, "num_critics": 2, "actor_every_updates": 3}
 
 # Sets of features, of which a case must have one if a `Feature` needs the set.
@@ -61,7 +62,7 @@ KINDS = [
         ),
         "dqn": agent("dqn", CHOICES, **REPLAY, epsilon=0.3, double=True, loss="huber"),
         "pqn": agent("pqn", CHOICES, **EPOCHS, q_lambda=0.5),
-        "sac": agent("sac", "box", **REPLAY, **CRITICS, target_entropy=-2, random_warmup=True),
+        "sac": agent("sac", "box", **REPLAY, **CRITICS, target_entropy=-2, random_warmup=True, initial_entropy_coef=0.5),
         "td3": agent(
             "td3",
             "box",
@@ -96,6 +97,7 @@ KINDS = [
             IMAGES,
         ),
         "own torso": Feature({"network": {"torso": f"{IN_JAX}:Torso", "kwargs": {"width": 5}}}),
+        "residual": Feature({"network": {"torso": "residual", "kwargs": RESIDUAL}}),
     },
 ]
 
@@ -120,7 +122,9 @@ OPTIONS = {
     "Adam's epsilon": Feature({"agent.adam_epsilon": 1e-6}, "", "optimiser"),
     "extra loss": Feature({"agent.extra_loss": f"{IN_JAX}:penalty"}),
     "normalised observations": Feature({"agent.normalize_observations": True}),
-    "normalised rewards": Feature({"agent.normalize_rewards": True}, IN_EPOCHS),
+    "normalised rewards": Feature({"agent.normalize_rewards": True}),
+    "normalised weights": Feature({"network.normalize_weights": True}),
+    "held noise": Feature({"agent.hold_noise_steps": 3}, WITH_REPLAY),
     "ordered minibatches": Feature({"agent": {"minibatch_size": 6, "shuffle": False}}, IN_EPOCHS),
     "varying epochs": Feature(
         {"agent.epochs": {"unit": "iterations", "step": {0: 1, 3: 2}}}, IN_EPOCHS
@@ -225,7 +229,7 @@ OPTIONS = {
     "kernels": Feature(
         {"runtime.kernels": "on"},
         f"mlp, ppo|dqn|pqn|own agent, no core|gru|lstm, {ALONE}",
-        "bfloat16|privileged critic|teacher|cloning|replayed demonstrations",
+        "bfloat16|normalised weights|privileged critic|teacher|cloning|replayed demonstrations",
     ),
 }
 COMMON = {

@@ -132,9 +132,10 @@ class Torso(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, obs):
-        x = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1)
-        return nn.tanh(nn.Dense(self.width)(x))
+    def __call__(self, obs, action, train):
+        x = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves((obs, action))], -1)
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(nn.Dense(self.width)(x))
+        return nn.Dropout(0.1, deterministic=not train)(nn.tanh(x))
 
 
 class Cell(nn.Module):
