@@ -49,6 +49,7 @@ MINATAR = {
 # These need MuJoCo or ale-py, and run only when they are named. CheetahRun and Pong need a GPU.
 BY_NAME = {
     "sac_halfcheetah": (9600, "Zoo 9,535; CleanRL 9,635"),
+    "sac_halfcheetah_fast": (8100, "SAC 6,156; CrossQ 8,112; FlashSAC 9,815"),
     "ppo_pong": (20, "CleanRL 20.8"),
     "ppo_playground_cartpole": (990, "Brax 999"),
     "sac_playground_cartpole": (990, "Brax 994"),
@@ -56,7 +57,7 @@ BY_NAME = {
     "sac_playground_cheetah": (900, "Brax 905"),
 }
 ROWS |= MINATAR | BY_NAME
-SLOW = (*MINATAR, "sac_halfcheetah", "ppo_pong")
+SLOW = (*MINATAR, "sac_halfcheetah", "sac_halfcheetah_fast", "ppo_pong")
 CONTROLLED = ("ppo_cartpole_memory", "ppo_memorychain", "dqn_memorychain")
 
 

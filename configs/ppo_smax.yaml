@@ -10,5 +10,5 @@ agent:
   num_minibatches: 8
 network: {critic_inputs: [world_state]}
 collect: {num_envs: 128, steps_per_env: 32}
-stop: {env_steps: 5_000_000}
+stop: {env_steps: 10_000_000}
 evaluate: {episodes: 1000}

@@ -34,22 +34,24 @@ def rows(section, prefix):
             yield from rows(inner, f"{prefix}{name}.")
 
 
+def by_agent(texts):
+    """One cell for a text of each agent, which names the agents only where they differ."""
+    agents = {}
+    for agent, text in texts.items():
+        agents.setdefault(text, []).append(agent)
+    if len(agents) == 1:
+        return next(iter(agents))
+    return "<br>".join(f"{', '.join(names)}: {text}" for text, names in agents.items())
+
+
 def agent_rows():
     for name in dict.fromkeys(name for agent in AGENTS.values() for name in agent.model_fields):
         owners = {key: agent for key, agent in AGENTS.items() if name in agent.model_fields}
-        by_default = {}
-        for key, agent in owners.items():
-            by_default.setdefault(default(agent.model_fields[name]), []).append(key)
-        shown = "<br>".join(
-            value if len(by_default) == 1 else f"{', '.join(keys)}: {value}"
-            for value, keys in by_default.items()
-        )
+        shown = by_agent({key: default(agent.model_fields[name]) for key, agent in owners.items()})
+        text = by_agent({key: meaning(agent, name) for key, agent in owners.items()})
         first = next(iter(owners.values()))
         agents = "all" if len(owners) == len(AGENTS) else ", ".join(owners)
-        yield (
-            f"| `agent.{name}`{' †' * (name in first.traced())} | {agents} | {shown} | "
-            f"{meaning(first, name)} |"
-        )
+        yield (f"| `agent.{name}`{' †' * (name in first.traced())} | {agents} | {shown} | {text} |")
 
 
 def tables():

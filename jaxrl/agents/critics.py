@@ -53,7 +53,7 @@ class ClippedDoubleQ(extend.ReplayAgent):
         batch: extend.Batch,
         next_action: Array,
         bonus: Any = 0,
-    ) -> Arrays:
+    ) -> dict[str, Any]:
         """What `critic_loss` needs. `bonus` is added to the value of each next action.
 
         Actions from replay and next actions differ, so a BatchNorm must see both in one batch, here

@@ -171,7 +171,8 @@ def _entries(data: Mapping[Any, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath
         is_domain = dotted and isinstance(value, dict) and {"low", "high", "choices"} & set(value)
         own = _as_env(path)
         opaque = is_domain or (not dotted and any(own[: len(x)] == x != own for x in _FREE))
-        if isinstance(value, dict) and value and "unit" not in value and not opaque:
+        is_schedule = isinstance(value, dict) and "unit" in value and path not in DOTTED
+        if isinstance(value, dict) and value and not is_schedule and not opaque:
             yield from _entries(value, path)
         elif dotted:
             yield (*dotted, ".".join(path[len(dotted) :])), value
@@ -264,6 +265,8 @@ def merge(base: Any, top: Any, path: KeyPath = ()) -> Any:
         return top
     if own == ("env",):
         base = _without_rival_fields(base, top)
+    spelt = {str(key): key for key in base}  # a schedule's positions are numbers, but text in a key
+    top = {spelt.get(key, key): value for key, value in top.items()}
     rivals = {_RIVAL.get((*path, key)) for key, value in top.items() if not is_null(value)}
     result = {key: value for key, value in base.items() if key not in rivals}
     return result | {key: merge(base.get(key), value, (*path, key)) for key, value in top.items()}

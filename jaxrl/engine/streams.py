@@ -129,9 +129,9 @@ class Streams:
         was_dead = (team.of(joint.obs[games.STATUS]) == Status.DEAD) & over
         terminal = joint.terminated[..., None] | dead | was_dead | (after == Status.TERMINATED)
         stops = over | (after == Status.ACTING) | self.together
-        account, (first, closes, total) = lax.scan(
-            _account, account, (own, decides, reward, jnp.where(dead, gamma, 1), stops, over)
-        )
+        steps = own, decides, reward, jnp.where(dead, gamma, 1), stops, over
+        account, booked = lax.scan(_account, account, steps)
+        first, closes, total = booked
         decisions = self._decisions(number, joint)._replace(first=first)
         ends = team.observations(joint.next_obs, jnp), total, terminal, over & ~terminal
         if self.together:

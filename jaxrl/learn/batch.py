@@ -227,16 +227,14 @@ class Networks:
         actor, scope, size = self._actor, self._scope, self._actor.models[name].carry_size
         known = isinstance(obs, Observations)
         first = obs._first if known else jnp.ones(self._leading_axes(obs), bool)
-        given = obs.raw if known else obs, self._joined(name, first.shape, inputs), None
+        training = None
         if actor.models[name].has_modes and (name in scope.trained if train is None else train):
             if beside is not None:
                 other = actor.features(self._weights, getattr(beside[0], "raw", beside[0]))
                 beside = other, self._joined(name, first.shape, tuple(beside[1:]))
             fits = scope.valid is not None and scope.valid.shape == first.shape[-2:]
-            given = (
-                *given[:2],
-                (jnp.broadcast_to(scope.valid if fits else True, first.shape), beside),
-            )
+            training = jnp.broadcast_to(scope.valid if fits else True, first.shape), beside
+        given = obs.raw if known else obs, self._joined(name, first.shape, inputs), training
         apply, carry = functools.partial(self._apply, name), jnp.zeros((*first.shape, size))
         if known:
             before, start = obs._predecessors, actor.carry_of(name, self._carry)

@@ -120,7 +120,7 @@ def with_unit_norms(params: Any) -> Any:
     if not isinstance(params, dict):
         return params
     own = {name: with_unit_norms(x) for name, x in params.items()}
-    if getattr(kernel := own.get("kernel"), "ndim", 0) > 1:
+    if isinstance(kernel := own.get("kernel"), jax.Array) and kernel.ndim > 1:
         size = jnp.square(kernel).sum(tuple(range(kernel.ndim - 1)))
         own["kernel"] = kernel * lax.rsqrt(size + 1e-12)
     elif isinstance(own.get("scale"), jax.Array):

@@ -44,8 +44,7 @@ def start(runtime: RuntimeConfig, join: bool = True) -> None:
 
 
 def set_cpu_flags() -> None:
-    """Let XLA's CPU back end compile a whole step loop as one kernel, copy less, and use
-    the widest vectors that the CPU has.
+    """Let XLA's CPU back end compile a whole step loop as one kernel, and use its widest vectors.
 
     XLA reads these once, so they have no effect in a process that has already used JAX.
     """

@@ -183,8 +183,9 @@ class Driver:
         first = points[:-1] + waiting if ranked else points
         # A chunk overwrites the state that it is given. If the env calls Python, which can fail
         # midway, the chunk gets a copy so that the original can still be saved.
-        fragile = self.batch.calls_python
-        state = jax.tree.map(lambda x: x.copy(), self.state) if fragile else self.state
+        state = self.state
+        if self.batch.calls_python:  # the copy of an empty array forgets its sharding
+            state = jax.tree.map(lambda x: jax.device_put(x.copy(), x.sharding), state)
         try:
             status = self._take(self.program.run_chunk(state, self.hparams, first), len(points))
         except ChunkInterrupted as cut:

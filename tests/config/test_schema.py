@@ -101,6 +101,13 @@ def test_other_words_for_a_value(override, expected):
     assert operator.attrgetter(key)(load(override)) == expected
 
 
+def test_an_override_changes_one_position_of_a_schedule():
+    rate = {"agent.learning_rate": {"unit": "fraction", "linear": {0: 0.5, 1: 0.25}}}
+    changed = load_config(load_config("ppo_cartpole", rate), ["agent.learning_rate.linear.0=0.75"])
+    rate["agent.learning_rate"]["linear"][0] = 0.75
+    assert changed.agent == load_config("ppo_cartpole", rate).agent
+
+
 def test_an_argument_called_unit_is_no_schedule():
     assert load_config(load("env.kwargs.size=3"), ["env.kwargs.unit=cm"]).env.kwargs == {
         "size": 3,

@@ -105,7 +105,7 @@ def test_the_room_for_contacts_follows_the_envs_and_too_little_is_an_error():
 @on_warp
 def test_a_vision_task_gives_each_env_its_own_picture():
     env = make(
-        "playground:CartpoleSwingup", kwargs={"vision": True, "vision_config.cam_res": (24, 24)}
+        "playground:CartpoleBalance", kwargs={"vision": True, "vision_config.cam_res": (24, 24)}
     )
 
     def pushed(push):

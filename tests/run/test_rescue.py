@@ -82,6 +82,19 @@ def test_a_jax_env_that_fails_in_a_call_to_python_loses_only_its_chunk(tmp_path)
     assert saved_arrays(tmp_path)["state.iteration"] == 2
 
 
+def test_an_env_that_calls_python_may_have_an_empty_array_in_a_population_s_state():
+    class Hollow(AsksPython):
+        def reset_env(self, key, params):
+            obs, state = super().reset_env(key, params)
+            return obs, state.replace(tag=jax.numpy.zeros(0))
+
+        def look(self, state, params):
+            return super().look(state.replace(tag=0.0), params)
+
+    run = jaxrl.train(on(Hollow, {"num_seeds": 2}))
+    assert [member["train_return"] for member in run.summary] == [3, 3]
+
+
 CONFIG = config_for("ppo", {"evaluate.episodes": 2})
 
 

@@ -29,12 +29,9 @@ _BACKEND_OPTIONS = (
     "xla_cpu_small_while_loop_byte_threshold=300000,xla_force_enable_experimental_llvm_ir_gemm=1,"
     "xla_llvm_ir_gemm_tile_size=6:8:2*vectwidth"
 )
-# The other two flags let XLA copy less, and use the widest vectors that the CPU has.
-CPU_FLAGS = (
-    f"--xla_backend_extra_options={_BACKEND_OPTIONS} "
-    "--xla_cpu_copy_insertion_use_region_analysis=true "
-    "--xla_cpu_prefer_vector_width=512"
-)
+# The second flag lets XLA use the widest vectors that the CPU has. Its region analysis would save
+# some copies, but must stay off: it gives several in-place operands of a foreign call one buffer.
+CPU_FLAGS = f"--xla_backend_extra_options={_BACKEND_OPTIONS} --xla_cpu_prefer_vector_width=512"
 _OPTIONS = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 
 MOST_WORK = 3e6  # multiply-adds; above this, the libraries' products and other cores gain more

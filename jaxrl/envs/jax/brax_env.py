@@ -69,7 +69,7 @@ class Brax(Simulator):
             from jaxrl.envs.jax import warp
 
             quieten_warp()
-            setattr(self.bare, self._model_name, model := warp.quiet(self._model))
+            setattr(self.bare, self._model_name, model := warp.prepared(self._model))
             self._model, engine = model, warp.Warp(self.bare, config)
             calls, self.failures = list(map(engine.sized, calls)), engine.failure
         elif self.physics != "jax":

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from mujoco import mjx
 from mujoco.mjx.third_party.mujoco_warp import OverflowType
 
@@ -33,9 +34,15 @@ _ROOMS = {
 }
 
 
-def quiet(model: Any) -> Any:
-    """Return a model that prints nothing for each world at each limit."""
-    return model.tree_replace({"opt._impl.warn_overflow": 0})
+def prepared(model: Any) -> Any:
+    """Return a model that prints nothing for each world at each limit, and that JAX can pass on.
+
+    MuJoCo 4.2 keeps the kinds of a model's sensors as the bits of a Python integer, which JAX
+    refuses above 32 bits. Warp reads such a number while it is traced, and so exactly.
+    """
+    wide = {k: x for k, x in vars(model._impl).items() if type(x) is int and x >= 2**31}
+    changes = {f"_impl.{name}": np.int64(x) for name, x in wide.items()}
+    return model.tree_replace({**changes, "opt._impl.warn_overflow": 0})
 
 
 class Warp:
@@ -74,7 +81,7 @@ class Warp:
                 state = state.replace(reward=jnp.where(full, jnp.nan, state.reward))
             return _with_buffers(state, None)
 
-        return _counting_worlds(for_worlds, 1)
+        return _as_one_batch(for_worlds)
 
     @contextlib.contextmanager
     def _room_for(self, worlds: int) -> Iterator[None]:
@@ -126,18 +133,24 @@ def _with_buffers(state: Any, buffers: Any) -> Any:
     return state.replace(data=state.data.replace(_impl=buffers))
 
 
-def _counting_worlds(function: Callable[..., Any], worlds: int) -> Callable[..., Any]:
-    """Return `function(worlds, *args)` without its first argument, which each `vmap` multiplies."""
-    call = jax.custom_batching.custom_vmap(functools.partial(function, worlds))
+def _as_one_batch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run `function(worlds, *args)` under exactly one `vmap`, whatever `vmap`s lie around the call.
 
-    @call.def_vmap
-    def mapped(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
+    Warp needs the number of all worlds, and its renderer gives other shapes without a `vmap`.
+    """
 
-        def wider(worlds: int, *args: Any) -> Any:
-            return jax.vmap(functools.partial(function, worlds), axes, axis_size=size)(*args)
+    @jax.custom_batching.custom_vmap
+    def batch(*args: Any) -> Any:
+        worlds = len(jax.tree.leaves(args)[0])
+        return jax.vmap(functools.partial(function, worlds))(*args)
 
-        result = _counting_worlds(wider, worlds * size)(*args)
+    @batch.def_vmap
+    def merged(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        def merge(x: Any, has_axis: bool) -> Any:
+            return jax.lax.collapse(x if has_axis else jax.lax.broadcast(x, [size]), 0, 2)
+
+        result = batch(*jax.tree.map(merge, args, tuple(batched)))
+        result = jax.tree.map(lambda x: x.reshape(size, len(x) // size, *x.shape[1:]), result)
         return result, jax.tree.map(lambda _: True, result)
 
-    return call
+    return lambda *args: jax.tree.map(lambda x: x[0], batch(*jax.tree.map(lambda x: x[None], args)))

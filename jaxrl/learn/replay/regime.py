@@ -403,8 +403,8 @@ class ReplayRegime(Regime):
             carries = [select(mix.columns, *pair) for pair in zip(shown, carries, strict=True)]
         key = jax.random.fold_in(key, AGENT_KEYS)
         scope = Scope(key, batch.valid, self.step.shards, learner.state)
-        networks: Any = [
+        online, *copies = (
             Networks(self.actor, *x, None, scope) for x in zip(both, carries, strict=True)
-        ]
-        online, target = [*networks, None][:2]
+        )
+        target: Any = copies[0] if copies else None
         return online, self.agent.targets(online, target, batch, key, settings)

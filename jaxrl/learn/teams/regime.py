@@ -42,7 +42,7 @@ class TeamRegimes(Regime):
 
     def _each(self, learner: Learner, *more: Any) -> Any:
         """Zip each team's regime and learner with its part of `more`."""
-        parts = self.lineup.split(learner.weights), *learner[1:]
+        parts: Any = self.lineup.split(learner.weights), *learner[1:]
         return zip(self.regimes, map(Learner, *parts), *more, strict=True)
 
     def init(self, key: Array, weights: Weights | None, settings: Settings) -> Learner:

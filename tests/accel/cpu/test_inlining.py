@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxrl.accel.cpu import inlining, jit_small
 from jaxrl.core.jaxprs import nested
@@ -131,3 +132,16 @@ def test_it_knows_whether_xla_has_read_its_flags():
         [sys.executable, "-c", script], env=users_environment(), timeout=120
     )
     assert late.split() == [b"False"]
+
+
+def test_the_flags_keep_the_in_place_operands_of_a_foreign_call_apart():
+    def add_positions(_, results, *operands):
+        for position, result in enumerate(results):
+            np.asarray(result)[...] += position + 1
+
+    def first(x):
+        x = jnp.sin(x)
+        call = buffer_callback(add_positions, [x] * 3, input_output_aliases={0: 0, 1: 1, 2: 2})
+        return call(x, x, x)[0] + 1
+
+    np.testing.assert_array_equal(jax.jit(first)(jnp.zeros(4)), 2)
