@@ -241,16 +241,15 @@ def profile(source, changes, scale):
         common.train(config_of(source, changes | {"evaluate.episodes": 0}, scale))
 
 
-def score(source, changes, folder):
+def score(source, changes, folder, figure):
     """Train a preset until it ends or is stopped. The next call goes on from its checkpoint."""
     import jaxrl
 
     with contextlib.suppress(SystemExit):  # from SIGTERM, after the run has been saved
         jaxrl.train(source, changes, out=folder, resume=True)
     members = json.loads(Path(folder, "summary.json").read_text())["members"]
-    report(
-        **{key: [m[key] for m in members] for key in ("env_steps", "eval_return", "train_return")}
-    )
+    keys = {"env_steps": "env_steps", "figure": figure, "train_return": "train_return"}
+    report(**{name: [member.get(key) for member in members] for name, key in keys.items()})
 
 
 if __name__ == "__main__":

@@ -109,9 +109,16 @@ LEARNING = {
 REPEATED = {"cartpole-many": 200, "dqn-many": 10_000, "breakout-many": 60, "recurrent-many": 60}
 WAITING = {  # preset: the module that it needs, and its seeds
     **dict.fromkeys(MINATAR, ("gymnax", 8)),
+    "ppo_playground_cartpole": ("mujoco_playground", 8),  # a GPU runs Playground's tasks on Warp
+    "ppo_smax_2s3z": ("jaxmarl", 3),
     "ppo_playground_cheetah": ("mujoco_playground", 3),
     "sac_playground_cheetah": ("mujoco_playground", 3),
+    "sac_playground_humanoid": ("mujoco_playground", 3),
     "ppo_pong": ("ale_py", 1),
+}
+# preset: the figure of its summary that is scored, and the mark for that.
+MARKS = {name: ("eval_return", row[0]) for name, row in ROWS.items()} | {
+    "ppo_smax_2s3z": ("eval_info_won_final", 0.94)
 }
 
 
@@ -286,24 +293,24 @@ def score_jobs(setting):
     }
     for name, (source, changes) in setting.sized(cases).items():
         arguments = {"source": source, "changes": changes, "folder": str(setting.work / name)}
-        yield Job(name, "score", "score", arguments)
+        yield Job(name, "score", "score", arguments | {"figure": MARKS[name][0]})
 
 
 def score_table(rows):
-    yield ["preset", "seeds x env steps", "return", "mark"]
+    yield ["preset", "seeds x env steps", "return, or share of wins", "mark"]
     for name, (module, _) in WAITING.items():
         result = rows.get(name, {}).get("score", {})
         if "env_steps" not in result:
             absent = "" if importlib.util.find_spec(module) else f": {module} is not installed"
-            yield [name, "", result.get("failure", f"not run{absent}"), ROWS[name][0]]
+            yield [name, "", result.get("failure", f"not run{absent}"), MARKS[name][1]]
             continue
         found = "not finished; run this part again"
-        if None not in result["eval_return"]:
-            found = summarize(result["eval_return"])
+        if None not in result["figure"]:
+            found = summarize(result["figure"])
         elif None not in result["train_return"]:
             found += f" (training return {statistics.median(result['train_return']):.4g})"
         steps = result["env_steps"]
-        yield [name, f"{len(steps)} x {min(steps):,}", found, ROWS[name][0]]
+        yield [name, f"{len(steps)} x {min(steps):,}", found, MARKS[name][1]]
 
 
 def _loops(about, names, scale):

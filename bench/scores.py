@@ -46,7 +46,7 @@ MINATAR = {
     "ppo_spaceinvaders": (168, "PureJaxRL about 168; gymnax-blines 132"),
     "pqn_freeway": (60, "gymnax-blines PPO 59"),
 }
-# These need MuJoCo or ale-py, and run only when they are named. CheetahRun and Pong need a GPU.
+# These need MuJoCo or ale-py, and run only when they are named. The last three and Pong need a GPU.
 BY_NAME = {
     "sac_halfcheetah": (9600, "Zoo 9,535; CleanRL 9,635"),
     "sac_halfcheetah_fast": (8100, "SAC 6,156; CrossQ 8,112; FlashSAC 9,815"),
@@ -55,6 +55,7 @@ BY_NAME = {
     "sac_playground_cartpole": (990, "Brax 994"),
     "ppo_playground_cheetah": (800, "Brax 747"),
     "sac_playground_cheetah": (900, "Brax 905"),
+    "sac_playground_humanoid": (660, "Brax 184; REPPO 660"),
 }
 ROWS |= MINATAR | BY_NAME
 SLOW = (*MINATAR, "sac_halfcheetah", "sac_halfcheetah_fast", "ppo_pong")
