@@ -55,4 +55,5 @@ def render(
         run, suffix, changes, member=member, best=best, greedy=greedy, seed=seed, steps=steps
     )
     files.replace(out, animation.data)
-    print(f"{out}: {animation.frames} frames, return {animation.episode_return:.5g}")
+    returns = (f"{x:.5g}" + f" for {name}" * bool(name) for name, x in animation.returns.items())
+    print(f"{out}: {animation.frames} frames, return {', '.join(returns)}")

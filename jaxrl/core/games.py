@@ -228,7 +228,9 @@ def find_player(spec: EnvSpec, player: str | int | None) -> tuple[int, int]:
         if player is None
         else f"There is no player {player}.{suggestion(str(player), names)}"
     )
-    raise ConfigError(f"{problem} Set player to {in_words(list(names), 'or')}.")
+    raise ConfigError(
+        f"{problem} Set player (on the command line, --player) to {in_words(list(names), 'or')}."
+    )
 
 
 def sides(spec: EnvSpec) -> tuple[int, ...] | None:

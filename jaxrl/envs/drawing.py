@@ -11,11 +11,12 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxrl.core import games
 from jaxrl.core.calling import blame
 from jaxrl.core.spaces import map_leaves
 from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.jax.simulator import Pose
-from jaxrl.envs.protocol import Env, Params
+from jaxrl.envs.protocol import Env, Params, StepOutcome
 from jaxrl.envs.python import contract
 from jaxrl.envs.python.env import PythonEnv
 from jaxrl.envs.python.layers import attribute, layers
@@ -33,7 +34,7 @@ class Recording(NamedTuple):
     """What one episode looked like, and its return."""
 
     frames: list[Any]  # the start, then one per step: each uint8 [height, width, 3], or a Pose
-    episode_return: float
+    returns: np.ndarray  # one for each player
     step_seconds: float | None  # the simulated time between two frames, if the env has one
 
 
@@ -87,6 +88,11 @@ def _held(act: Act, times: int) -> Act:
     return held
 
 
+def _rewards(env: Env, outcome: StepOutcome) -> np.ndarray:
+    """Return each player's reward in one env's step."""
+    return np.ravel(outcome.next_obs[games.REWARDS] if env.spec.game else outcome.reward)
+
+
 def _record_jax(
     env: SimulatedEnv, params: Params, act: Act, seed: int, max_steps: int, poses: bool
 ) -> Recording:
@@ -107,10 +113,10 @@ def _record_jax(
     bound = env.bind(params)
     key, reset_key = jax.random.split(jax.random.key(seed))
     obs, state = start = jax.jit(env.reset)(reset_key, dict(params))
-    frames, total = [frame(state[0])], 0.0
+    frames, total = [frame(state[0])], np.zeros(1)
     for _ in range(max_steps):
         key, step, obs, state, outcome = advance(key, state, act(jax.device_get(obs)), start)
-        total += float(outcome.reward)
+        total = total + _rewards(env, outcome)
         done = outcome.terminated or outcome.truncated
         # An env that restarts by itself has already lost its last state.
         if step.restart_obs is None or not (step.terminated or step.truncated):
@@ -165,14 +171,14 @@ def _record_python(
     pool = Pool(env.alone(camera, limit), env.spec, env.terms.log_info)
     with contextlib.closing(pool):
         pool.configure({name: np.array([x]) for name, x in params.items()})
-        obs, total = pool.reset([seed]), 0.0
+        obs, total = pool.reset([seed]), np.zeros(1)
         camera.shoot()
         for _ in range(max_steps):
             action = act(jax.tree.map(lambda leaf: leaf[0], obs))
             obs, outcome = pool.step(
                 map_leaves(lambda x: np.asarray(x)[None], action), np.ones(1, bool)
             )
-            total += float(outcome.reward[0])
+            total = total + _rewards(env, outcome)
             if outcome.terminated[0] or outcome.truncated[0]:
                 break
     return Recording(camera.frames, total, camera.step_seconds)

@@ -151,7 +151,8 @@ def _check_roles(config: Config, models: Collection[Model], features: Any) -> No
         if names and not isinstance(features, dict):
             raise ConfigError.at(
                 f"network.{key}",
-                "this chooses entries of a Dict observation, and the env's is not one. Remove it.",
+                "this chooses entries of a Dict observation, and the env's is not one. Remove it, "
+                "or in a game name world_state, the global state.",
             )
         for name in names:
             if name not in features:

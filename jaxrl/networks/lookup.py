@@ -219,7 +219,8 @@ def _try_torso(torso: nn.Module, features: Any, inputs: int) -> None:
         torso.apply(variables, batch, rngs={DROPOUT: key}, mutable=True, **options(_BATCH, True))
         return torso.apply(variables, batch, **options(_BATCH, False))
 
-    with _trying("network.torso", torso, "on a batch of observations [B, ...]"):
+    given = "a dict with " + ", ".join(features) + ", each " if isinstance(features, dict) else ""
+    with _trying("network.torso", torso, f"on {given}a batch of observations [B, ...]"):
         output = jax.eval_shape(run)
     if {part.shape[:1] for part in jax.tree.leaves(output)} != {(_BATCH,)}:
         raise ConfigError.at(

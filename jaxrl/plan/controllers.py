@@ -22,8 +22,20 @@ from jaxrl.config.values import in_words, shown, values_of
 from jaxrl.core import games
 from jaxrl.core.actions import plain_space
 from jaxrl.core.calling import FAILURES, blame, label
-from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space, conform, misfit, named_leaves, parts_of
+from jaxrl.core.spaces import (
+    ACTION_MASK,
+    Box,
+    Discrete,
+    EnvSpec,
+    Space,
+    choice_sizes,
+    conform,
+    misfit,
+    named_leaves,
+    parts_of,
+)
 from jaxrl.display import Display
+from jaxrl.envs.games import trial
 from jaxrl.envs.protocol import Env, HostEnv, JaxEnv
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor, WeightLayout
@@ -41,7 +53,8 @@ from jaxrl.learn.teams.lineup import Lineup
 from jaxrl.storage.folder import RunFolder
 from jaxrl.storage.stored import open_policies
 
-_TRIALS = 12  # observations on which a function is tried
+_STARTS = 12  # first observations on which a function is tried
+_STEPS, _MOST_TRIALS = 64, 96  # of random play, and observations from that
 
 
 class Loaded(NamedTuple):
@@ -73,15 +86,17 @@ def load(
         raise ConfigError.at(
             key, f"{label(function)} is not a function. Name one from an observation to an action."
         )
-    obs = _first_observations(env, member.config)
+    obs = _observations(env, member.config)
     if env.spec.game is None:
         return Loaded(_rule(function, key, env.spec, obs, repeatable))
     seats, rules = games.seats(env.spec), dict[str, Rule]()
     for seat in seats:
-        # One who has yet to act may have no observation, and another with its spaces stands in.
+        # Only a player who is to act has an observation, and all with its spaces share one rule.
         alike = [other for other in seats if other.spec == seat.spec]
-        first = max(alike, key=lambda other: games.is_acting(obs)[:, other.number].sum())
-        own = obs[games.PLAYERS][first.name]
+        acting = np.concatenate([games.is_acting(obs)[:, other.number] for other in alike])
+        rows = np.flatnonzero(acting) if acting.any() else [0]
+        views = (obs[games.PLAYERS][other.name] for other in alike)
+        own = jax.tree.map(lambda *xs, rows=rows: np.concatenate(xs)[rows], *views)
         rules[seat.name] = rules.get(alike[0].name) or _rule(
             function, key, seat.spec, own, repeatable
         )
@@ -184,20 +199,28 @@ def _covers(offered: Space | None, wanted: Space) -> bool:
     return offered == wanted
 
 
-def _first_observations(env: Env, config: Config) -> Any:
-    """Return the observations `[_TRIALS, ...]` with which some episodes start."""
+def _observations(env: Env, config: Config) -> Any:
+    """Return observations `[B, ...]` with which episodes start.
+
+    Where the turn or the mask matters, they come from all through some random play.
+    """
     params = {
         name: np.float32(values_of(x)[0])
         for name, x in config.env.params.items()
         if name in env.traced_params
     }
-    if isinstance(env, JaxEnv):
-        keys = jax.random.split(jax.random.key(0), _TRIALS)
+    plays = env.spec.masked or env.spec.game is not None
+    if isinstance(env, JaxEnv) and not plays:
+        keys = jax.random.split(jax.random.key(0), _STARTS)
         return jax.device_get(jax.jit(jax.vmap(lambda key: env.reset(key, params)[0]))(keys))
+    if isinstance(env, JaxEnv):
+        return jax.tree.map(np.concatenate, trial.play_jax(env, params, _STEPS)[0])
     assert isinstance(env, HostEnv)
     with contextlib.closing(env.open(1)) as pool:
         pool.configure({name: np.array([x]) for name, x in params.items()})
-        starts = [pool.reset([seed]) for seed in range(3)] * (_TRIALS // 3)
+        if plays:
+            return jax.tree.map(np.concatenate, trial.play_python(env, pool, _STEPS)[0])
+        starts = [pool.reset([seed]) for seed in range(3)] * (_STARTS // 3)
     return jax.tree.map(lambda *xs: np.concatenate(xs), *starts)
 
 
@@ -206,9 +229,11 @@ def _rule(
 ) -> Rule:
     """Return the function as a part of the compiled program or else on the host."""
     rule, name = Rule(spec, function, traced=True), label(function)
+    obs = jax.tree.map(lambda x: x[:_MOST_TRIALS], obs)
+    trials = len(jax.tree.leaves(obs)[0])
     try:
         forward = jax.jit(rule.bind(None))
-        traced = forward(obs, jnp.ones(_TRIALS, bool), jnp.zeros((_TRIALS, 0)))[0][ACTION]
+        traced = forward(obs, jnp.ones(trials, bool), jnp.zeros((trials, 0)))[0][ACTION]
     except FAILURES:  # plain Python branches on values; a real fault comes up again below
         traced = None
     xp, seen = (
@@ -230,7 +255,7 @@ def _rule(
             )
 
     def actions() -> np.ndarray:
-        rows = [jax.tree.map(lambda x, i=i: xp.array(x[i]), obs) for i in range(_TRIALS)]
+        rows = [jax.tree.map(lambda x, i=i: xp.array(x[i]), obs) for i in range(trials)]
         with blame(
             key,
             f"calling {name} on one observation of {seen}, for an action of "
@@ -241,6 +266,15 @@ def _rule(
             return np.stack([rule.action(row, xp) for row in rows])
 
     direct = actions()
+    if spec.masked:
+        sizes = choice_sizes(spec.action)
+        places = direct[:, : len(sizes)].astype(int) + np.cumsum(sizes) - sizes
+        if not np.take_along_axis(obs[ACTION_MASK], places, -1).all():
+            raise ConfigError.at(
+                key,
+                f"in random play, {name} chose an action that the mask forbids. Let it choose "
+                f"among those for which the observation's {ACTION_MASK} is true.",
+            )
     if traced is not None and np.allclose(traced, direct, rtol=1e-3, atol=1e-4):
         return rule
     if repeatable and not np.array_equal(direct, actions()):

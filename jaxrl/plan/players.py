@@ -43,7 +43,7 @@ def check_players(config: Config, env: Env) -> None:
             count = counted(len(game.players) if game else 1, "player")
             fix = "Remove it" + ", or make two teams in players.teams" * (count != "1 player")
             raise ConfigError.at(
-                key, f"this is for a game of two sides, and here are {count}. {fix}."
+                key, f"this is for a game of two sides, and the env has {count}. {fix}."
             )
     if game is None:
         return
@@ -109,7 +109,7 @@ def explain(players: Plan) -> Iterator[str]:
         )
     if other := players["opponent"]:
         name = other["run"] if isinstance(other, dict) else other
-        yield f"Evaluation plays each side in turn against {name}."
+        yield f"Evaluation plays each side in turn against {name}; {OPPONENT} changes that."
     elif players["two_sides"]:
         yield f"In evaluation the trained policies play both sides; {OPPONENT} changes that."
 

@@ -26,7 +26,7 @@ class Animation(NamedTuple):
 
     data: bytes
     frames: int
-    episode_return: float
+    returns: dict[str, float]  # by player; the only one has the name ""
 
 
 def animate(
@@ -64,7 +64,9 @@ def animate(
 
     recording = record_episode(env, params, act, seed, steps, poses=suffix == ".html")
     data = {".gif": _gif, ".mp4": _mp4, ".html": _page}[suffix](recording)
-    return Animation(data, len(recording.frames), recording.episode_return)
+    players = env.spec.game.players if env.spec.game else ("",)
+    returns = dict(zip(players, recording.returns, strict=True))
+    return Animation(data, len(recording.frames), returns)
 
 
 def _frame_seconds(recording: Recording) -> float:

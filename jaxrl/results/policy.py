@@ -108,7 +108,8 @@ class Policy:
             obs = conform(space, obs, lambda _, leaf: (jnp if traced else np).asarray(leaf))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ConfigError(
-                f"The policy takes observations like {expected}; this one failed with {error!r}."
+                f"The policy takes observations like {expected}, and this {type(obs).__name__} "
+                f"failed with {error!r}."
             ) from None
         pairs = list(zip(jax.tree.leaves(space), jax.tree.leaves(obs), strict=True))
         batch = pairs[0][1].shape[: max(0, pairs[0][1].ndim - len(pairs[0][0].shape))]

@@ -13,9 +13,9 @@ def record(env, max_steps):
 
 @pytest.mark.parametrize("walk", [jax_envs.PaintedWalk, python_envs.PaintedWalk])
 def test_the_frames_run_from_the_start_to_the_final_state(walk):
-    frames, episode_return, _ = record(make(walk, max_episode_steps=3), 10)
+    frames, returns, _ = record(make(walk, max_episode_steps=3), 10)
     assert [(frame[:, 0] == 255).all(axis=-1).sum() for frame in frames] == [1, 2, 3, 4]
-    assert episode_return == 6
+    assert returns.tolist() == [6]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The games of JaxMARL, Pgx and PettingZoo themselves."""
 
+import re
 import runpy
 
 import jax
@@ -38,7 +39,7 @@ def at_random(env):
 )
 def test_jaxmarls_limits_are_truncations_with_nobody_dead(name, kwargs, limit):
     env = env_of(f"jaxmarl:{name}", **kwargs)
-    played = trial.play_jax(env, {}, limit)
+    played = trial.play_jax(env, {}, limit)[1]
     assert env.time_limit({}) == limit and not env.has_rivals
     assert (
         played.truncated.sum(0).tolist() == [0] * (limit - 1) + [16] and not played.terminated.any()
@@ -99,4 +100,5 @@ def test_pettingzoos_own_envs_resume_exactly_although_a_pickle_loses_their_state
     jaxrl.train(data, out=tmp_path / "parts", resume=True, progress=False)
     assert "start again" not in capsys.readouterr().err
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    assert "frames, return 0" in pages.run(["render", str(tmp_path / "whole")])
+    said = pages.run(["render", str(tmp_path / "whole")])
+    assert re.search(r"return (1 for player_1, -1|-1 for player_1, 1|0 for player_1, 0) for", said)

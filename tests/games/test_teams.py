@@ -1,6 +1,8 @@
 """Teams, self-play, opponents and matches."""
 
+import functools
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,6 +11,10 @@ import pytest
 
 import jaxrl
 from jaxrl.config.loading import load_config
+from jaxrl.config.sections import EnvConfig
+from jaxrl.core import games
+from jaxrl.envs import make_env
+from jaxrl.envs.games import trial
 from tests import pages
 from tests.games import envs, python_envs
 from tests.games.envs import config
@@ -140,6 +146,37 @@ def test_only_rivals_get_an_opponent_by_default(env, opponent):
     assert plan_of(config(env))["groups"][0]["players"]["opponent"] == opponent
 
 
+NOISE = np.random.default_rng(0).normal(size=(3, 256))
+RARE = NOISE[2] > 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rivals"),
+    [
+        (NOISE[0], -NOISE[0], True),
+        (10 * RARE, -10 * RARE - 3 * abs(NOISE[0]), True),  # a rare catch, and a cost of fleeing
+        (NOISE[0], NOISE[1], False),
+        (NOISE[0] > 0.5, (NOISE[0] > 0.5) - abs(NOISE[1]), False),  # one also pays for its fuel
+        (RARE, -1.0 * (NOISE[1] > 1.5), False),
+    ],
+)
+@pytest.mark.parametrize("offset", [-5, 0, 5])
+def test_rivalry_does_not_depend_on_the_level_of_the_rewards(first, second, rivals, offset):
+    outcomes = SimpleNamespace(next_obs={games.REWARDS: np.stack([first + offset, second], -1)})
+    assert trial.are_rivals(spec_of(envs.Unequal), outcomes) == rivals
+
+
+@functools.cache
+def spec_of(env):
+    return make_env(EnvConfig(id=env)).spec
+
+
+def test_an_opponent_that_disobeys_the_mask_later_in_a_game_is_refused():
+    changes = {"evaluate.opponent": lambda obs: 0, "stop.env_steps": 4096}
+    with pytest.raises(jaxrl.ConfigError, match=r"evaluate\.opponent: .* the mask forbids"):
+        plan_of(load_config("ppo_tic_tac_toe", changes))
+
+
 def test_a_match_plays_each_pair_on_both_sides(tmp_path):
     good, bad = tmp_path / "good", tmp_path / "bad"
     trained(envs.Higher, out=good)
@@ -190,7 +227,7 @@ class Resetting(envs.Marked):
         (envs.Marked, {"players.teams": {"a": ["p0"], "b": ["p0"]}}, "p0 is in a and again in b"),
         (envs.Unequal, {"players.teams": {"a": ["picker", "steerer"]}}, "shares one policy, but"),
         (envs.Single, {"players.teams": {"a": ["p0"]}}, "only one player"),
-        (envs.Marked, {"self_play.past_share": 0.5}, "two sides, and here are 3 players"),
+        (envs.Marked, {"self_play.past_share": 0.5}, "two sides, and the env has 3 players"),
         (envs.Marked, {"evaluate.opponent": "random"}, "two sides"),
         (envs.Marked, {"env.frame_stack": 2}, "network.core"),
         (envs.Marked, {"runtime.kernels": "on"}, "does not take an env with players"),

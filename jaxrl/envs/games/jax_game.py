@@ -54,8 +54,8 @@ def adapted(simulator: JaxGame, config: EnvConfig, seating: Seating) -> Simulate
     if (two_sided and simulator.has_rivals is None) or (limit and not simulator.is_built_in):
         with blame("env.id", "running the env"):
             steps = max(trial.STEPS, min(limit, _LONGEST_TRIAL))
-            played = trial.play_jax(env, env.bind.example(), steps)
-        env.has_rivals = two_sided and trial.are_rivals(env.spec, played.reward)
+            played = trial.play_jax(env, env.bind.example(), steps)[1]
+        env.has_rivals = two_sided and trial.are_rivals(env.spec, played)
         first_end = (played.terminated | played.truncated).argmax(1)
         if limit and (cut := played.truncated[np.arange(len(first_end)), first_end]).any():
             simulator.limit = int(first_end[cut].max()) + 1

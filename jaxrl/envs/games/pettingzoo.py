@@ -76,6 +76,8 @@ class Table(abc.ABC):
         with contextlib.suppress(NotImplementedError, AttributeError):  # `state` is optional
             self._world = np.asarray(env.state()) if recipe.world_state else None
         if self._world is not None:
+            if self._world.dtype == object:
+                raise ConfigError.at("env.id", "state() must return one array of numbers.")
             own = gym.Box(-np.inf, np.inf, self._world.shape)
             joint[WORLD_STATE] = getattr(env, "state_space", own)
         self.observation_space, self.action_space = games.Dict(joint), games.Dict(self._actions)

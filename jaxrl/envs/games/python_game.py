@@ -47,8 +47,9 @@ class PythonGame(PythonEnv):
     def _try_out(self, group: EnvGroup) -> None:
         super()._try_out(group)
         if games.sides(self.spec):
-            rewards = trial.play_python(self, Pool(group, self.spec, self.terms.log_info))
-            self.has_rivals = trial.are_rivals(self.spec, rewards)
+            pool = Pool(group, self.spec, self.terms.log_info)
+            outcomes = trial.play_python(self, pool, trial.STEPS)[1]
+            self.has_rivals = trial.are_rivals(self.spec, outcomes)
 
     def _random_action(self, rng: np.random.Generator, obs: list[np.ndarray]) -> Any:
         joint = jax.tree.unflatten(jax.tree.structure(self.spec.observation), obs)

@@ -1,4 +1,4 @@
-"""Playing a game at random for a while, to learn whether its sides are rivals."""
+"""Playing a game at random for a while, to see what it shows and whether its sides are rivals."""
 
 from __future__ import annotations
 
@@ -33,39 +33,45 @@ def noise_size(spec: EnvSpec) -> int:
     return sum(choice_sizes(spec.action)) + box_size(spec.action)
 
 
-def play_jax(env: JaxEnv, params: Params, steps: int) -> StepOutcome:
-    """Return what some envs give in that many steps, `[N, steps]`, with rewards `[N, steps, n]`."""
+def play_jax(env: JaxEnv, params: Params, steps: int) -> tuple[Any, StepOutcome]:
+    """Return the observations that some envs were acted on at, and the outcomes, `[N, steps]`."""
 
-    def play(key: jax.Array) -> StepOutcome:
+    def play(key: jax.Array) -> tuple[Any, StepOutcome]:
         fresh, bounds = env.reset(key, params), env.action_bounds(params)
 
-        def step(now: tuple[Any, Any], keys: jax.Array) -> tuple[Any, StepOutcome]:
+        def step(now: tuple[Any, Any], keys: jax.Array) -> tuple[Any, Any]:
             noise = jax.random.uniform(keys[0], (noise_size(env.spec),))
             action = random_action(env.spec, now[0], noise, bounds, jnp)
             *after, outcome = env.step(keys[1], now[1], action, params, fresh)
-            rewards = outcome.next_obs[games.REWARDS]
-            return tuple(after), outcome._replace(next_obs=None, reward=rewards)
+            return tuple(after), (now[0], outcome)
 
         return jax.lax.scan(step, fresh, jax.random.split(key, (steps, 2)))[1]
 
     return jax.device_get(jax.jit(jax.vmap(play))(jax.random.split(jax.random.key(0), _JAX_ENVS)))
 
 
-def play_python(env: HostEnv, pool: EnvPool) -> np.ndarray:
-    """Return the rewards `[STEPS, 1, n]` of the one env in `pool`."""
-    obs, rewards = pool.reset([0]), []
-    for noise in np.random.default_rng(0).random((STEPS, 1, noise_size(env.spec))):
+def play_python(env: HostEnv, pool: EnvPool, steps: int) -> tuple[Any, StepOutcome]:
+    """The same as `play_jax` for the one env in `pool`, `[steps, 1]`."""
+    obs, played = pool.reset([0]), []
+    for noise in np.random.default_rng(0).random((steps, 1, noise_size(env.spec))):
         action = random_action(env.spec, obs, noise, env.action_bounds({}), np)
+        before = jax.tree.map(np.array, obs)
         obs, outcome = pool.step(action, np.ones(1, bool))
-        rewards.append(outcome.next_obs[games.REWARDS])
-    return np.stack(rewards)
+        played.append((before, jax.tree.map(np.array, outcome)))
+    return jax.tree.map(lambda *rows: np.stack(rows), *played)
 
 
-def are_rivals(spec: EnvSpec, rewards: np.ndarray) -> bool:
-    """Judge from rewards `[..., n]` whether one of two sides gains where the other loses.
+def are_rivals(spec: EnvSpec, outcomes: StepOutcome) -> bool:
+    """Judge whether one of two sides gains where the other loses.
 
-    If they show nothing, players who take turns count as rivals.
+    A gain or a loss is a step's reward less that side's median. The sides are rivals if the other
+    side moves against most of one side's gains and losses, which are weighted by their squares. If
+    the two never move in the same step, players who take turns count as rivals.
     """
-    second = np.array(games.sides(spec), bool)
-    agreement = (rewards[..., second].sum(-1, float) * rewards[..., ~second].sum(-1, float)).sum()
-    return bool(agreement < 0 or (agreement == 0 and games.game_of(spec).turns))
+    second, rewards = np.array(games.sides(spec), bool), outcomes.next_obs[games.REWARDS]
+    paid = [rewards[..., side].sum(-1, float).ravel() for side in (second, ~second)]
+    gains = [x - np.median(x) for x in paid]
+    agreement = np.sign(gains[0] * gains[1])
+    if not agreement.any():
+        return games.game_of(spec).turns
+    return any(np.average(agreement, weights=x**2) < -0.5 for x in gains)

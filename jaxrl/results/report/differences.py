@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.files import read_file
+from jaxrl.config.guidance import RANDOM
 from jaxrl.config.layers import flatten
 from jaxrl.config.loading import load_record
 from jaxrl.config.names import names_file
+from jaxrl.config.players import AUTO, SELF
 from jaxrl.config.secrets import masked
 from jaxrl.config.stored import to_yaml
 from jaxrl.config.sweeps import members, to_data
@@ -49,6 +51,12 @@ def env_names(ids: Iterable[str]) -> dict[str, str]:
     folders = [os.path.dirname(each) for each in ids if names_file(each) and os.path.isabs(each)]
     shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
     return {each: each.removeprefix(shared).removeprefix("gymnax:") for each in ids}
+
+
+def against(keys: Keys) -> str:
+    """Name an opponent of the user's, since returns against another are on another scale."""
+    other = keys.get("evaluate.opponent.run") or keys.get("evaluate.opponent", AUTO)
+    return "" if other in (AUTO, SELF, RANDOM) else f" against {os.path.basename(str(other))}"
 
 
 def differences(runs: Mapping[str, Sequence[Keys]]) -> list[list[str]]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxrl.config.kept import differing_files
 from jaxrl.errors import ConfigError
-from jaxrl.results.report.differences import differences, env_names, keys_by_member
+from jaxrl.results.report.differences import against, differences, env_names, keys_by_member
 from jaxrl.results.report.series import NEEDED, Series, pooled, split_run
 from jaxrl.storage import documents
 from jaxrl.storage.folder import RunFolder
@@ -41,7 +41,7 @@ def read(
     names = env_names(each["env.id"] for run in keys.values() for each in run)
     for index, (name, run) in enumerate(runs.items()):
         members = documents.read(run.summary, documents.Summary)["members"]
-        known = {number: names[each["env.id"]] for number, each in enumerate(keys.get(name, ()))}
+        known = dict(enumerate(names[x["env.id"]] + against(x) for x in keys.get(name, ())))
         envs = [known.get(member["member"], "unknown env") for member in members]
         prefix = (
             labels[index] if labels else name if len(runs) > 1 or not members[0]["settings"] else ""
