@@ -13,7 +13,7 @@ from gymnax.environments import environment, spaces
 from jaxrl.config.loading import load_config
 from jaxrl.config.values import values_of
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.core.types import Rollout
+from jaxrl.core.types import Learner, Rollout
 from jaxrl.learn.build import make_actor, make_regime
 from jaxrl.learn.planner import Backend
 from jaxrl.learn.registry import planner_for
@@ -227,7 +227,8 @@ def new_learner(regime, weights=None):
 
 def targets_of(regime, weights, rollout, settings):
     """What an agent of the epochs regime makes of a rollout."""
-    return jax.jit(lambda *a: regime.targets(jax.random.key(0), *a)[1])(weights, rollout, settings)
+    targets = jax.jit(lambda *a: regime.targets(jax.random.key(0), *a)[2])
+    return targets(Learner(weights, None), rollout, settings)
 
 
 def ppo_samples(action, log_prob, value, advantage, target):

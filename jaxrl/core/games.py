@@ -43,7 +43,7 @@ PLAYERS, STATUS, REWARDS, BONUS = "players", "status", "rewards", "bonus"
 OBSERVATION, IDENTITY = "observation", "player_number"
 
 
-class Status(enum.IntEnum):
+class PlayerStatus(enum.IntEnum):
     """What a player is doing. From `TERMINATED` on, it has left."""
 
     WAITING = 0  # for its turn, or to enter
@@ -55,12 +55,12 @@ class Status(enum.IntEnum):
 
 def is_acting(obs: Any) -> Any:
     """Return which players are to act on a joint observation, `[..., n]`."""
-    return obs[STATUS] == int(Status.ACTING)
+    return obs[STATUS] == int(PlayerStatus.ACTING)
 
 
 def has_left(obs: Any) -> Any:
     """Return which players' own episodes are over, `[..., n]`."""
-    return obs[STATUS] >= int(Status.TERMINATED)
+    return obs[STATUS] >= int(PlayerStatus.TERMINATED)
 
 
 def as_entries(obs: Any) -> dict[str, Any]:

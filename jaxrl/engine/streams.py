@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxrl.core import games
 from jaxrl.core.control import select
-from jaxrl.core.games import Status, Team
+from jaxrl.core.games import PlayerStatus, Team
 from jaxrl.core.returns import episode_sums
 from jaxrl.core.types import Advice, Rollout
 from jaxrl.learn.teams.lineup import Lineup
@@ -124,11 +124,13 @@ class Streams:
         decides = team.of(games.is_acting(joint.obs)) & own
         reward = team.of(joint.next_obs[games.REWARDS] + joint.next_obs.get(games.BONUS, 0))
         over = joint.done[..., None] | team.of(games.has_left(joint.next_obs))
-        dead = after == Status.DEAD
+        dead = after == PlayerStatus.DEAD
         # One who died earlier has no value at a time limit, whatever the env then says of it.
-        was_dead = (team.of(joint.obs[games.STATUS]) == Status.DEAD) & over
-        terminal = joint.terminated[..., None] | dead | was_dead | (after == Status.TERMINATED)
-        stops = over | (after == Status.ACTING) | self.together
+        was_dead = (team.of(joint.obs[games.STATUS]) == PlayerStatus.DEAD) & over
+        terminal = (
+            joint.terminated[..., None] | dead | was_dead | (after == PlayerStatus.TERMINATED)
+        )
+        stops = over | (after == PlayerStatus.ACTING) | self.together
         steps = own, decides, reward, jnp.where(dead, gamma, 1), stops, over
         account, booked = lax.scan(_account, account, steps)
         first, closes, total = booked

@@ -131,7 +131,7 @@ class Batch:
         return self._context
 
 
-class Scope(NamedTuple):
+class CallScope(NamedTuple):
     """The batch on which networks are called, and what the call is part of."""
 
     key: Any = None
@@ -158,13 +158,13 @@ class Networks:
         weights: Weights,
         carry: Array,
         params: Any = None,
-        scope: Scope | None = None,
+        scope: CallScope | None = None,
     ) -> None:
         self._actor, self._weights, self._carry, self._scope = (
             actor,
             weights,
             carry,
-            scope or Scope(),
+            scope or CallScope(),
         )
         self._params = dict(
             actor.by_network(actor.params(weights.flat)) if params is None else params

@@ -18,7 +18,7 @@ from jaxrl.core.types import Advice, Outputs, Rollout, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor, flatten_params
 from jaxrl.learn.agent import Terms
-from jaxrl.learn.batch import Networks, Observations, Scope
+from jaxrl.learn.batch import CallScope, Networks, Observations
 from jaxrl.learn.contract import EXAMPLE_BATCH, calling, refuse
 from jaxrl.learn.demonstrations import Demonstrations
 
@@ -207,7 +207,7 @@ class Pretraining:
         def step(index: Array, loop: tuple[Array, Any]) -> tuple[Array, Any]:
             now = weights._replace(flat=loop[0])
             shown = Shown.draw(actor, now, data, jax.random.fold_in(key, index), self.shape)
-            scope = Scope(
+            scope = CallScope(
                 jax.random.fold_in(key, index), shown.steps.valid, trained=(actor.acting,)
             )
 

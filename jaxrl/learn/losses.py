@@ -15,7 +15,7 @@ from jaxrl.core.types import Minibatch, Outputs, Settings, Weights
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Terms
-from jaxrl.learn.batch import Networks, Observations, Sample, Scope
+from jaxrl.learn.batch import CallScope, Networks, Observations, Sample
 from jaxrl.learn.imitation import (
     ADVICE,
     CLONING_WEIGHT,
@@ -91,7 +91,7 @@ class Loss:
         weights: Weights,
         batch: Minibatch,
         samples: dict[str, Any],
-        scope: Scope,
+        scope: CallScope,
         settings: Settings,
         shown: Shown | None = None,
     ) -> tuple[Array, Terms, dict[str, Any]]:

@@ -24,7 +24,7 @@ from jaxrl.core.types import Learner, Minibatch, Rollout, Settings, Weights, rol
 from jaxrl.errors import ConfigError
 from jaxrl.learn.actor import Actor
 from jaxrl.learn.agent import Update
-from jaxrl.learn.batch import Sample, Scope
+from jaxrl.learn.batch import CallScope, Sample
 from jaxrl.learn.contract import EXAMPLE_BATCH, calling, check_acting, checked_networks, refuse
 from jaxrl.learn.losses import Loss, checked, function_name
 from jaxrl.learn.optimizers import Optimizer
@@ -201,7 +201,7 @@ def _rehearsed(
             name = function_name(update.loss.function).rpartition(".")[2]
             call = f"{name}(networks, obs, sample, key, settings)"
         with calling(actor.agent, call):
-            scope = Scope(key, state=learner.state)
+            scope = CallScope(key, state=learner.state)
             _, terms, _ = update.loss(params, weights, batch, samples, scope, settings)
         if not update.optimizer.elementwise or config.agent.optimizer:
             _try_optimizer(config, update, weights.flat)

@@ -21,7 +21,7 @@ from jaxrl.core.reductions import Shards, masked_sum
 from jaxrl.core.types import Advice, Learner, Minibatch, Settings, Weights
 from jaxrl.learn.actor import Actor, flatten_params, unflatten_params
 from jaxrl.learn.agent import Terms
-from jaxrl.learn.batch import Scope
+from jaxrl.learn.batch import CallScope
 from jaxrl.learn.contract import calling
 from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.imitation import ADVICE, CLONING_WEIGHT, Shown
@@ -112,7 +112,7 @@ class BoundUpdate:
         params = self.loss.actor.by_network(self.loss.actor.params(weights.flat))
 
         def total(own: dict[str, Any]) -> tuple[Array, Any]:
-            scope = Scope(key, shards=shards, state=state)
+            scope = CallScope(key, shards=shards, state=state)
             losses, *rest = self.loss(params | own, weights, batch, samples, scope, settings, shown)
             return (losses * weight).sum(), rest
 

@@ -73,9 +73,8 @@ def warm_start(batch: MemberBatch, warn: Callable[[str], None]) -> WarmStart | N
         targets = _targets(batch)
 
         def converted(number: int, target: _Target) -> Start:
-            source, policy = _source(
-                sources[number].config, policies.get(number, origin.best), target
-            )
+            saved = policies.get(number, origin.best)  # it refuses a member that is not there
+            source, policy = _source(sources[number].config, saved, target)
             key = id(sources[number].config), policies.batch_of(number), id(target)
             if key not in converters:
                 converters[key] = _Converter(target, source, policy)

@@ -57,7 +57,7 @@ def test_padding_changes_no_gradient_and_an_empty_minibatch_nothing():
         )
         samples = ppo_samples(index[..., None], 0 * x - 0.7, x, x, x)
         objective = Objective(batch, samples, batch.valid / 2, settings)
-        gradient, _, _ = agent.step.gradient(0, learner.weights, objective, KEY)
+        gradient, *_ = agent.step.gradient(0, learner.weights, objective, KEY)
         return gradient, agent.step(learner, batch, samples, KEY, settings)[0]
 
     first_two = np.arange(4) < 2

@@ -171,7 +171,7 @@ def test_extends_and_paths_are_relative_to_their_file(tmp_path):
 
 @pytest.mark.parametrize("preset", presets())
 @pytest.mark.parametrize(
-    "overrides", [[], ["sweep.network.torso=[mlp, cnn]", "sweep.agent.gamma=[0.5, '6e-1']"]]
+    "overrides", [[], ["sweep.network.activation=[elu, relu]", "sweep.agent.gamma=[0.5, '6e-1']"]]
 )
 def test_the_resolved_config_gives_the_same_members(read, preset, overrides):
     def described(config):

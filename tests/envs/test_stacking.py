@@ -46,7 +46,7 @@ def test_replay_gives_the_stacks_of_one_episode(tmp_path, capsys):
     program, hparams = batch.program, batch.program.population.place(batch.group.hparams())
     state, point = program.init(hparams), program.standstill()[0]
     state, *_ = program.run_chunk(state, hparams, [point._replace(until=point.until + 9)])
-    ring, priorities = jax.tree.map(lambda x: np.asarray(x)[0], state.memory)
+    ring, priorities, _ = jax.tree.map(lambda x: np.asarray(x)[0], state.memory)
     replay = program.setup.regime.replay(program.setup.collector.rollout_shapes)
     slots = np.flatnonzero(priorities.levels[0])
     assert len(slots) == ring.held == 13

@@ -12,12 +12,15 @@ from tests.probes import agent_for, new_learner, rollout_of
 
 def test_a_batch_with_replaced_fields_works_with_those():
     regime, settings = agent_for("ppo")
-    rollout, weights = rollout_of([[1], [2], [3]], reward=[1, 2, 4]), new_learner(regime).weights
+    rollout, learner = rollout_of([[1], [2], [3]], reward=[1, 2, 4]), new_learner(regime)
 
     @jax.jit
     def results():
-        batch, _ = regime.targets(jax.random.key(0), weights, rollout, settings)
-        networks, ones = Networks(regime.actor, weights, rollout.carry[0]), 1.0 * batch.valid
+        _, batch, _ = regime.targets(jax.random.key(0), learner, rollout, settings)
+        networks, ones = (
+            Networks(regime.actor, learner.weights, rollout.carry[0]),
+            1.0 * batch.valid,
+        )
         returns = [
             dataclasses.replace(batch, discount=x).lambda_returns(8 * ones, 1.0)[:, 0]
             for x in (0 * batch.discount, 0.5 * ones)

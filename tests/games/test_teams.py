@@ -75,10 +75,12 @@ def test_players_who_are_in_no_team_share_one(players, teams):
 
 @pytest.mark.parametrize("name", ["sac", "td3"])
 def test_a_shared_policy_learns_to_act_by_who_it_is(name):
-    agent = {"name": name, "warmup_env_steps": 64, "batch_size": 32, "learning_rate": 0.002}
-    agent |= {"critic_learning_rate": 0.01}
-    collect, env = {"num_envs": 4, "steps_per_env": 1}, {"env.kwargs.continuous": True}
-    run = trained(envs.Together, env, agent=agent, collect=collect, stop={"env_steps": 1200})
+    agent = {"name": name, "warmup_env_steps": 800, "batch_size": 64, "learning_rate": 0.002}
+    # The actor waits until the critic tells the players apart, or its tanh saturates for both.
+    agent |= {"critic_learning_rate": 0.005, "critic_warmup_env_steps": 1200}
+    collect = {"num_envs": 4, "steps_per_env": 1}
+    changes = {"env.kwargs.continuous": True, "network.hidden": [32]}
+    run = trained(envs.Together, changes, agent=agent, collect=collect, stop={"env_steps": 2000})
     first, second = (run.policy(player=x)(np.ones(2))[0] for x in ("p0", "p1"))
     assert first > 0.5 and second < -0.5
 

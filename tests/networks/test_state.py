@@ -11,7 +11,7 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.core.reductions import Shards
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.learn.batch import Networks, Observations, Scope
+from jaxrl.learn.batch import CallScope, Networks, Observations
 from jaxrl.learn.build import make_actor
 
 SPEC = EnvSpec(Box((3,)), Discrete((2,), (0,)))
@@ -66,7 +66,7 @@ def statistics(params):
 
 def called(actor, obs, valid, train=True, seed=0, **how):
     """The outputs of a call on `[1, B, 3]`, and the parameters after it."""
-    scope = Scope(jax.random.key(seed), valid, Shards(), trained=("network",) * train)
+    scope = CallScope(jax.random.key(seed), valid, Shards(), trained=("network",) * train)
     carry = jnp.zeros((valid.size, actor.carry_size))
     networks = Networks(actor, actor.init(jax.random.key(0)), carry, None, scope)
     return networks(Observations._of(actor, obs, valid), **how)["q"], networks._params["network"]

@@ -161,6 +161,7 @@ def test_every_network_key_changes_the_networks_outputs():
         {"torso": Torso, "kwargs": {"width": 2}},
     ]
     tried = {key for variant in variants for key in variant}
+    tried |= {"normalize_weights"}  # it acts on updates, as test_state.py shows
     assert set(NetworkConfig.model_fields) - tried == {"actor_inputs", "critic_inputs"}  # for Dicts
     assert len(set(map(text, variants))) == len(variants)
 
@@ -172,6 +173,8 @@ def test_every_traced_key_changes_the_weights(name):
     inherited |= {"random_warmup", "num_atoms", "value_range"}  # tests/agents has known answers
     inherited |= {"replay_episodes"}  # so do the tests of replay's storage
     inherited |= {"critic_warmup_env_steps"}  # and those of warm starts
+    inherited |= {"mix"}  # and those of games
+    inherited |= {"hold_noise_steps", "normalize_rewards"} if name == "dqn" else set()  # and SAC's
     assert set(built_in_sections()[name].model_fields) <= {
         "name",
         *traced,

@@ -147,7 +147,7 @@ class JaxMarl(JaxGame):
             WORLD_STATE: obs.get(WORLD_STATE) if self._world_state else None,
             games.BONUS: jnp.float32(bonus) if self.params else None,
         }
-        status = jnp.where(dead, games.Status.DEAD, games.Status.ACTING)
+        status = jnp.where(dead, games.PlayerStatus.DEAD, games.PlayerStatus.ACTING)
         return joint(players, status, rewards, **more)
 
     def action_space(self, params: Any) -> Any:

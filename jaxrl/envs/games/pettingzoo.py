@@ -15,7 +15,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from jaxrl.config.names import resolve
 from jaxrl.config.players import WORLD_STATE
 from jaxrl.core import games
-from jaxrl.core.games import Status
+from jaxrl.core.games import PlayerStatus
 from jaxrl.core.spaces import ACTION_MASK, mask_parts
 from jaxrl.envs.construct import wrap
 from jaxrl.envs.games.seating import names_of
@@ -69,7 +69,7 @@ class Table(abc.ABC):
         shape = (len(self.names),)
         joint = {
             games.PLAYERS: games.Dict(seen),
-            games.STATUS: gym.Box(0, len(Status), shape, np.int32),
+            games.STATUS: gym.Box(0, len(PlayerStatus), shape, np.int32),
             games.REWARDS: gym.Box(-np.inf, np.inf, shape),
         }
         self._world = None
@@ -114,7 +114,7 @@ class Table(abc.ABC):
         self._own, self._status = dict(self._blank), np.zeros(len(self.names), np.int32)
         observations, infos = self._begin(seed)
         self._seat({}, {})
-        if not (self._status == Status.ACTING).any():
+        if not (self._status == PlayerStatus.ACTING).any():
             raise ConfigError.at(
                 "env.id", "after reset no player is to act. Fill the env's agents."
             )
@@ -124,11 +124,15 @@ class Table(abc.ABC):
         if self._replays:
             self._played.append(copy.deepcopy(action))
         before, pairs = self._status.copy(), zip(self.names.items(), self._status, strict=True)
-        actions = {agent: action[name] for (name, agent), now in pairs if now == Status.ACTING}
+        actions = {
+            agent: action[name] for (name, agent), now in pairs if now == PlayerStatus.ACTING
+        }
         observations, rewards, terminations, truncations, infos = self._move(actions)
         self._seat(terminations, truncations)
-        over = not (self._status == Status.ACTING).any()
-        cut = bool(((self._status == Status.TRUNCATED) & (before < Status.TERMINATED)).any())
+        over = not (self._status == PlayerStatus.ACTING).any()
+        cut = bool(
+            ((self._status == PlayerStatus.TRUNCATED) & (before < PlayerStatus.TERMINATED)).any()
+        )
         obs = self._joint(observations, rewards, infos, "step", over and not cut)
         info = {str(agent): own for agent, own in infos.items()}
         for key in self._recipe.log_info:  # without a player's name, it is the mean over them
@@ -144,21 +148,25 @@ class Table(abc.ABC):
             raise ConfigError.at(
                 "env.id", f"{unknown[0]} is in the env's agents. List it in possible_agents too."
             )
-        cut = Status.TERMINATED if self._recipe.time_limit_is_terminal else Status.TRUNCATED
+        cut = (
+            PlayerStatus.TERMINATED
+            if self._recipe.time_limit_is_terminal
+            else PlayerStatus.TRUNCATED
+        )
         for i, agent in enumerate(self.names.values()):
             if terminations.get(agent) or truncations.get(agent):
-                self._status[i] = Status.TERMINATED if terminations.get(agent) else cut
+                self._status[i] = PlayerStatus.TERMINATED if terminations.get(agent) else cut
             elif agent in present:
-                self._status[i] = Status.ACTING if agent in movers else Status.WAITING
-            elif self._status[i] == Status.ACTING:
-                self._status[i] = Status.TERMINATED
+                self._status[i] = PlayerStatus.ACTING if agent in movers else PlayerStatus.WAITING
+            elif self._status[i] == PlayerStatus.ACTING:
+                self._status[i] = PlayerStatus.TERMINATED
 
     def _joint(
         self, observations: Any, rewards: Any, infos: Any, method: str, terminal: bool = False
     ) -> Any:
         players = {}
         for i, (name, agent) in enumerate(self.names.items()):
-            acts = self._status[i] == Status.ACTING
+            acts = self._status[i] == PlayerStatus.ACTING
             if observations.get(agent) is not None:
                 self._own[name] = observations[agent]
             elif acts:

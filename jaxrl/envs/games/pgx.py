@@ -68,7 +68,7 @@ class Pgx(JaxGame):
             own = jax.tree.map(lambda *xs, i=i: jax.lax.select_n(wait[i], *xs), *views)
             mask = {ACTION_MASK: state.legal_action_mask.astype(bool) | (wait[i] > 0)}
             players[name] = games.as_entries(own) | mask if self._masks else own
-        status = jnp.where(wait == 0, games.Status.ACTING, games.Status.WAITING)
+        status = jnp.where(wait == 0, games.PlayerStatus.ACTING, games.PlayerStatus.WAITING)
         return joint(players, status, state.rewards[ids])
 
     def action_space(self, params: None) -> Any:

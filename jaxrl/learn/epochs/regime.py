@@ -15,12 +15,12 @@ from jaxrl.core.types import Learner, Minibatch, Report, Rollout, Settings, Weig
 from jaxrl.learn.agent import EpochAgent
 from jaxrl.learn.batch import (
     Batch,
+    CallScope,
     Networks,
     Observations,
     Predecessors,
     RolloutContext,
     Sample,
-    Scope,
     kept_state,
 )
 from jaxrl.learn.epochs.descent import Epochs
@@ -138,7 +138,7 @@ class EpochRegime(Regime):
             RolloutContext(rollout, self.valuation, obs, next_obs),
         )
         key, shards = jax.random.fold_in(key, AGENT_KEYS), self.step.shards
-        scope = Scope(key, rollout.valid, shards, learner.state)
+        scope = CallScope(key, rollout.valid, shards, learner.state)
         networks = Networks(self.actor, learner.weights, rollout.carry[0], None, scope)
         targets = self.agent.targets(networks, batch, key, settings)
         state = kept_state(networks, shards.max(rollout.valid.any()))

@@ -23,7 +23,7 @@ from jaxrl.core.reductions import masked_sum
 from jaxrl.core.schedules import rounded
 from jaxrl.core.types import Learner, Minibatch, Moments, Report, Rollout, Settings, Weights
 from jaxrl.learn.agent import ReplayAgent
-from jaxrl.learn.batch import Batch, Networks, Observations, Predecessors, Scope, kept_state
+from jaxrl.learn.batch import Batch, CallScope, Networks, Observations, Predecessors, kept_state
 from jaxrl.learn.demonstrations import Demonstrations
 from jaxrl.learn.imitation import REPLAY_SHARE
 from jaxrl.learn.regime import Regime
@@ -402,7 +402,7 @@ class ReplayRegime(Regime):
             )
             carries = [select(mix.columns, *pair) for pair in zip(shown, carries, strict=True)]
         key = jax.random.fold_in(key, AGENT_KEYS)
-        scope = Scope(key, batch.valid, self.step.shards, learner.state)
+        scope = CallScope(key, batch.valid, self.step.shards, learner.state)
         online, *copies = (
             Networks(self.actor, *x, None, scope) for x in zip(both, carries, strict=True)
         )
