@@ -21,10 +21,10 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/lint-imports
 
 # The suites bring many packages and pins of their own, so they get their own environments.
-# Brax's own envs need MuJoCo 3, and some of Playground's tasks need MuJoCo 4.
+# Brax's own envs need MuJoCo 3, and Warp and some of Playground's tasks need MuJoCo 4.
 test-suites: $(VENV)-suites/installed $(VENV)-playground/installed
-	$(VENV)-suites/bin/pytest -q -m suites -k "not every_task and not envpool" $(ARGS)
-	$(VENV)-playground/bin/pytest -q -m suites -k "every_task or envpool" $(ARGS)
+	$(VENV)-suites/bin/pytest -q -m suites -k "not every_task and not envpool and not warp" $(ARGS)
+	$(VENV)-playground/bin/pytest -q -m suites -k "every_task or envpool or warp" $(ARGS)
 
 bench: $(VENV)/installed-bench
 	$(VENV)/bin/python bench/speed.py $(ARGS)
