@@ -43,6 +43,8 @@ def data_of(case, dataset="shown.npz"):
     data = layer.data
     if "teacher" in data:
         data["teacher"]["policy"] = f"{IN_JAX}:{rule_for(data['env']['kwargs']['action'])}"
+    if {"ordered minibatches", "env shards"} <= case and "no core" not in case:
+        data["agent"]["minibatch_size"] = 12  # so that its windows divide among the shards
     if "opponent" in case:
         data["evaluate"]["opponent"] = f"{IN_JAX}:{rule_for(data['env']['kwargs']['action'])}"
     if "demonstrations" in data:
