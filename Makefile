@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= ppo_cartpole
 
-.PHONY: run test test-thorough lint test-suites bench rehearse docs
+.PHONY: run test test-slow test-thorough lint test-suites bench rehearse docs
 
 run: $(VENV)/installed
 	$(VENV)/bin/jaxrl train $(CONFIG) $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(VENV)/bin/pytest -q -n 2 -m "slow and not suites" $(ARGS)
 
 test-thorough: $(VENV)/installed-dev
 	$(VENV)/bin/pytest -q -n 2 -m thorough $(ARGS)

@@ -71,6 +71,7 @@ def test_every_logged_figure_is_defined():
     [page for page in PAGES if page.stem != "robots"],  # which envs/test_playground.py follows
     ids=lambda page: page.stem,
 )
+@pytest.mark.slow
 def test_the_examples_of_a_page_work(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     pages.follow(
@@ -117,6 +118,7 @@ def test_the_trading_example_trains():
         for name in presets()
     ],
 )
+@pytest.mark.slow
 def test_a_preset_builds_with_no_warning(name):
     assert pages.plan_of(load_config(name))["warnings"] == []
 

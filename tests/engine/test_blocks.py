@@ -63,6 +63,7 @@ def ends(changes, lengths, kernels="off", unroll=1):
         {"prioritized": True, "n_step": 2, "normalize_observations": True},
     ],
 )
+@pytest.mark.slow
 def test_the_length_of_a_block_changes_no_result(changes):
     # What the kernel does not take runs in the form that XLA has on an accelerator.
     unroll = 4 if "prioritized" in changes else 1

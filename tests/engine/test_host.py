@@ -36,6 +36,7 @@ def config_of(name, env, changes):
         ("dqn", CARTPOLE, {"network.core": "gru", "agent.sequence_length": 2, "num_seeds": 2}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_is_the_same_on_plain_xla(name, env, changes, monkeypatch):
     config, made = config_of(name, env, {**changes, "evaluate.episodes": 2}), []
 

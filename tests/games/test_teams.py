@@ -179,6 +179,7 @@ def test_an_opponent_that_disobeys_the_mask_later_in_a_game_is_refused():
         plan_of(load_config("ppo_tic_tac_toe", changes))
 
 
+@pytest.mark.slow
 def test_a_match_plays_each_pair_on_both_sides(tmp_path):
     good, bad = tmp_path / "good", tmp_path / "bad"
     trained(envs.Higher, out=good)

@@ -36,6 +36,7 @@ def start(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_every_command_takes_what_was_kept_for_any_seed_budget_and_setting(start, tmp_path):
     first = start("train", "c.json", "--out=first", env=PENDULUM, agent={"name": "ppo"})
     assert first["traced"] and first["imported"] == ["flax", "optax", "gymnax"]
@@ -64,6 +65,7 @@ def test_a_new_program_is_traced_for_an_env_that_is_known(start):
     assert start("train", "c.json", "evaluate.episodes=0", "--out=run")["traced"]
 
 
+@pytest.mark.slow
 def test_a_search_with_replay_is_kept(start):
     tune = {"space": {"agent.gamma": [0.5, 0.9]}, "trials": 2, "trials_per_round": 2, "seeds": 1}
     config = {"env": PENDULUM, "agent": {"name": "td3", "warmup_env_steps": 4, "batch_size": 2}}

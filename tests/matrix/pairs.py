@@ -56,3 +56,12 @@ def with_options(bases, options):
             best |= pair
             left -= pairs_in(best)
     return cases
+
+
+def with_each_feature(cases):
+    """A few of the `cases`, in which each feature appears at least once."""
+    left, chosen = set().union(*cases), []
+    while left:
+        chosen.append(max(cases, key=lambda case: len(case & left)))
+        left -= chosen[-1]
+    return chosen

@@ -34,6 +34,7 @@ SECOND_STAGE = {
     "teacher": {"policy": {"run": "first", "member": 1, "best": True}},
     "curriculum": {"metric": "train_return", "below": 0},
 }
+FEW = pairs.with_each_feature(CASES)  # the cases that CI runs
 
 
 def data_of(case, dataset="shown.npz"):
@@ -142,8 +143,14 @@ def load_jax(file, config):
 
 
 @pytest.mark.usefixtures("kept_programs")
-@pytest.mark.parametrize("case", CASES, ids=name_of)
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=pytest.mark.slow if case in FEW else pytest.mark.thorough)
+        for case in CASES
+    ],
+    ids=name_of,
+)
 def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     if "kernels" in case and not plug_in():
         pytest.skip("needs the kernels")
@@ -209,6 +216,7 @@ def test_a_case_gives_the_same_answers_by_every_way(tmp_path, capsys, case):
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=tolerance)
 
 
+@pytest.mark.slow
 def test_cases_resume_exactly_in_a_new_process_with_the_compiler_that_users_have(tmp_path):
     cases = [
         {
@@ -241,6 +249,7 @@ def test_cases_resume_exactly_in_a_new_process_with_the_compiler_that_users_have
         assert_same_run(tmp_path / f"parts-{i}", tmp_path / f"whole-{i}")
 
 
+@pytest.mark.slow
 def test_a_case_can_be_searched_and_its_winner_gives_the_same_return(tmp_path, capsys):
     case = {"python", "masked", "dict actions", "ppo", "gru", "frame stack", "test env"}
     jaxrl.train(data_of(case), out=tmp_path / "first", progress=False)
@@ -282,4 +291,4 @@ def test_every_two_features_that_fit_together_meet_in_a_case():
         set().union(*map(pairs.pairs_in, CASES)),
     )
     assert sorted(map(sorted, possible ^ covered)) == []
-    assert set().union(*CASES) == set(FEATURES)
+    assert set().union(*CASES) == set().union(*FEW) == set(FEATURES)

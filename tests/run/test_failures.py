@@ -106,6 +106,7 @@ def test_a_failing_sink_does_not_end_training(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the processes would share one GPU")
+@pytest.mark.slow
 def test_two_processes_survive_the_kill_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     changes = {

@@ -89,6 +89,7 @@ class Broker(Numbered):
         return obs, float(len(self.url) - len("broker/")), *rest
 
 
+@pytest.mark.slow
 def test_a_run_keeps_credentials_to_itself_and_resumes(tmp_path, monkeypatch):
     changes = {
         "env": {"id": f"{__name__}:Broker", "workers": 1},

@@ -36,6 +36,7 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_mean_xla_and_one_warning_on_that_same_start(monkeypatch):
     plant(monkeypatch, {ROLLOUT: "*(volatile int*)8 = 0;", UPDATE: "for (volatile int i = 1; i;);"})
     monkeypatch.setitem(child.CALL_SECONDS, "cpu", 10)
@@ -48,6 +49,7 @@ def test_a_crash_and_a_hang_mean_xla_and_one_warning_on_that_same_start(monkeypa
         assert languages(choice) == {"values": "CUDA"}
 
 
+@pytest.mark.slow
 def test_the_command_checks_anew_and_a_run_then_trains_on_the_checked_kernel(monkeypatch, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(resolved_yaml(config_for("dqn", {"num_seeds": 3})))
