@@ -39,7 +39,13 @@ class CustomModules:
 
 
 def offered(module: Any, **values: Any) -> dict[str, Any]:
-    """Return those of the `values` that a module's `__call__` has an argument for."""
+    """Return those of the `values` that a module's `__call__` has an argument for.
+
+    `train` is offered under each of the names that Flax code usually gives it.
+    """
+    if "train" in values:
+        values |= dict.fromkeys(("training", "is_train", "is_training"), values["train"])
+        values |= dict.fromkeys(("deterministic", "use_running_average"), not values["train"])
     named = inspect.signature(type(module).__call__).parameters
     return {name: value for name, value in values.items() if name in named}
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,7 @@ from jaxrl.networks.state import DROPOUT, Kept
 _STEPS, _BATCH = 2, 7  # of the trial, in which no other axis is likely to have the batch's size
 _SIZE_NAMES = ("features", "hidden_features", "hidden_size", "size", "units")
 _INPUT_NAMES = ("in_features", "input_shape", "action_size")  # what an NNX module may ask for
-_TAKE_TRAIN = "Give its __call__ an argument train, and pass"
+_TAKE_TRAIN = "Its __call__ must take an argument train, and pass"
 _DEFAULT_SIZE = NetworkConfig().core_size
 
 
@@ -203,6 +204,13 @@ def _trying(key: str, module: nn.Module, call: str) -> Iterator[None]:
                 f"{name} changes its batch_stats or other state outside training. {_TAKE_TRAIN} "
                 "use_running_average=not train.",
             ) from None
+        except ValueError as error:
+            unset = re.match('Parameter "(use_running_average|deterministic)"', str(error))
+            if not unset:
+                raise
+            raise ConfigError.at(
+                key, f"{name} has a layer with no mode. {_TAKE_TRAIN} {unset[1]}=not train."
+            ) from None
 
 
 def _zeros(features: Any, *leading: int) -> Any:
@@ -217,7 +225,14 @@ def _try_torso(torso: nn.Module, features: Any, inputs: int) -> None:
         key, batch = jax.random.key(0), _zeros(features, _BATCH)
         variables = torso.init(key, _zeros(features, 1), **options(1, False))
         torso.apply(variables, batch, rngs={DROPOUT: key}, mutable=True, **options(_BATCH, True))
-        return torso.apply(variables, batch, **options(_BATCH, False))
+        output = torso.apply(variables, batch, **options(_BATCH, False))
+        if "batch_stats" in variables and not offered(torso, train=True):
+            raise ConfigError.at(
+                "network.torso",
+                f"{name_of_module(torso)} has a BatchNorm that would never learn its statistics. "
+                f"{_TAKE_TRAIN} use_running_average=not train.",
+            )
+        return output
 
     given = "a dict with " + ", ".join(features) + ", each " if isinstance(features, dict) else ""
     with _trying("network.torso", torso, f"on {given}a batch of observations [B, ...]"):

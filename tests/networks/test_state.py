@@ -1,5 +1,7 @@
 """BatchNorm, dropout and normalised weights, in the user's modules and in jaxrl's."""
 
+import inspect
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -130,6 +132,63 @@ def test_dropout_draws_anew_in_training_and_is_off_elsewhere(network):
     for train in (True, False):
         first, again, other = (called(actor, obs, valid, train, seed)[0] for seed in (0, 0, 1))
         assert np.array_equal(first, again) and np.array_equal(first, other) != train
+
+
+def with_flag(name, in_training):
+    """A module like `Linen`, whose flag has another name, and is off by default."""
+
+    def call(self, x, **flag):
+        return Linen(name="inner")(x, flag.get(name, not in_training) == in_training)
+
+    flag = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=not in_training)
+    call.__signature__ = inspect.Signature([flag])
+    return type("Flagged", (nn.Module,), {"__call__": nn.compact(call)})
+
+
+@pytest.mark.parametrize(
+    ("name", "in_training"),
+    [("training", True), ("is_training", True), ("deterministic", False)],
+)
+def test_the_flag_for_training_may_have_any_of_its_usual_names(name, in_training):
+    actor = make_actor(config(with_flag(name, in_training)), SPEC)
+    for train in (True, False):
+        params = called(actor, np.ones((1, 6, 3)), np.ones((1, 6), bool), train)[1]
+        mean = params["shared"]["torso"]["inner"]["norm"]["mean"]
+        np.testing.assert_allclose(mean, 0.2 * train, atol=1e-6)
+
+
+class Modeless(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.BatchNorm()(x)
+
+
+@pytest.mark.parametrize("torso", [with_flag("testing", False), Modeless])
+def test_a_batch_norm_that_cannot_be_told_to_train_is_refused(torso):
+    with pytest.raises(jaxrl.ConfigError, match="take an argument train, and pass use_running"):
+        make_actor(config(torso), SPEC)
+
+
+class Frozen(nnx.Module):
+    """Two layers are frozen, each in its own way, and one learns."""
+
+    def __init__(self, in_features, rngs):
+        self.built = nnx.BatchNorm(in_features, use_running_average=True, epsilon=0, rngs=rngs)
+        self.told = nnx.BatchNorm(in_features, epsilon=0, rngs=rngs)
+        self.norm = nnx.BatchNorm(in_features, momentum=0.8, rngs=rngs)
+        self.built.mean[...] += 1
+        self.told.mean[...] += 2
+
+    def __call__(self, x):
+        return self.norm(self.told(self.built(x), use_running_average=True))
+
+
+def test_frozen_statistics_of_nnx_are_constants_and_stay_out_of_the_weights():
+    actor = make_actor(config(Frozen), SPEC)
+    params = called(actor, np.full((1, 6, 3), 10.0), np.ones((1, 6), bool))[1]
+    np.testing.assert_allclose(statistics(params)["mean"], 0.2 * (10 - 1 - 2), atol=1e-6)
+    torso = params["shared"]["torso"]
+    assert set(torso["built"]) == set(torso["told"]) == {"scale", "bias"}
 
 
 RECIPE = {
