@@ -47,7 +47,11 @@ def by_agent(texts):
 def agent_rows():
     for name in dict.fromkeys(name for agent in AGENTS.values() for name in agent.model_fields):
         owners = {key: agent for key, agent in AGENTS.items() if name in agent.model_fields}
-        shown = by_agent({key: default(agent.model_fields[name]) for key, agent in owners.items()})
+        defaults = {
+            key: "none" if name in agent.required_with else default(agent.model_fields[name])
+            for key, agent in owners.items()
+        }
+        shown = by_agent(defaults)
         text = by_agent({key: meaning(agent, name) for key, agent in owners.items()})
         first = next(iter(owners.values()))
         agents = "all" if len(owners) == len(AGENTS) else ", ".join(owners)

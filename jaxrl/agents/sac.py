@@ -28,8 +28,9 @@ class SAC(ClippedDoubleQ):
             choices=("auto", float),
         ),
         "initial_entropy_coef": Key(
-            1.0,
-            "Where a learned `entropy_coef` starts. With `normalize_rewards`, try 0.01.",
+            None,
+            "Where a learned `entropy_coef` starts. null is 1, or 0.01 with `normalize_rewards`, "
+            "whose small rewards a larger bonus would drown.",
             low=0,
             above=True,
             static=True,
@@ -61,8 +62,9 @@ class SAC(ClippedDoubleQ):
     def networks(self) -> dict[str, extend.Network]:
         networks = {"actor": extend.Network({**self.policy.heads, "log_std": self.policy.size})}
         if self.learns_temperature:
-            first = math.log(self.config.initial_entropy_coef)
-            networks["temperature"] = extend.Network({}, vectors={"log": [first]})
+            usual = 0.01 if self.config.normalize_rewards else 1.0
+            first = self.config.initial_entropy_coef or usual
+            networks["temperature"] = extend.Network({}, vectors={"log": [math.log(first)]})
         return networks | self.critics
 
     def draw(self, outputs: Arrays, noise: Array) -> tuple[Array, Array]:

@@ -55,7 +55,9 @@ RANGE_WARNING = {
         1e-3,
         "Some returns lie outside agent.value_range, so their values are clipped to it. The column "
         "outside_value_range has their share. Widen the range to cover 0 and every reward "
-        "times reward_scale / (1 - gamma), or lower agent.reward_scale.",
+        "times reward_scale / (1 - gamma), or lower agent.reward_scale. With "
+        "agent.normalize_rewards the range is fixed, so lower SAC's agent.initial_entropy_coef or "
+        "agent.entropy_coef, or set agent.distribution to quantile.",
     )
 }
 

@@ -141,6 +141,11 @@ class CallScope(NamedTuple):
     trained: tuple[str, ...] = ()  # the networks whose loss is being computed
 
 
+class _StateInLoss(dict[str, Array]):
+    def __setitem__(self, name: str, value: Array) -> None:
+        raise TypeError(f"A loss can only read networks.state. Change {name!r} in targets.")
+
+
 class Networks:
     """An agent's networks with their weights.
 
@@ -172,7 +177,7 @@ class Networks:
         self._sown: list[tuple[str, tuple[int, ...], Array]] = []  # network, leading axes, loss
         self._held: Callable[[Outputs], Outputs] = lambda outputs: outputs  # see `Imitation.hold`
         self._calls = itertools.count()
-        self.state = dict(self._scope.state or {})
+        self.state = (_StateInLoss if self._scope.trained else dict)(self._scope.state or {})
 
     def __call__(
         self,

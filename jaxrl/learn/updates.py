@@ -197,7 +197,7 @@ class GradientStep:
 
     def first_state(self) -> dict[str, Array] | None:
         agent = self.actor.agent
-        with calling(agent, "first_state(), which must return a dict of numbers or arrays,"):
+        with calling(agent, "first_state(), which must give a flat dict of numbers or arrays,"):
             return {
                 name: jnp.asarray(x, jnp.float32) for name, x in agent.first_state().items()
             } or None

@@ -7,7 +7,9 @@ import pytest
 import jaxrl
 from jaxrl import extend
 from jaxrl.config.loading import load_config
+from jaxrl.core.spaces import Box, EnvSpec
 from jaxrl.engine.held_noise import held_noise
+from jaxrl.learn.build import make_actor
 from tests.games import envs
 from tests.pages import ROOT, plan_of
 from tests.run.helpers import assert_same_run, stop_at
@@ -69,9 +71,43 @@ class Undeclared(TallyingDQN):
         return super().targets(networks, *rest)
 
 
-def test_state_that_was_not_declared_is_refused():
-    with pytest.raises(jaxrl.ConfigError, match="first_state gave"):
-        plan_of(load_config(data({"name": Undeclared})))
+class UndeclaredInCopy(TallyingDQN):
+    def targets(self, networks, target_networks, *rest):
+        target_networks.state["other"] = 1.0
+        return super().targets(networks, target_networks, *rest)
+
+
+class ChangedInLoss(TallyingDQN):
+    def logging(self, networks, *rest):
+        networks.state["batches"] += 1
+        return super().logging(networks, *rest)
+
+
+@pytest.mark.parametrize(
+    ("agent", "message"),
+    [
+        (Undeclared, "first_state gave"),
+        (UndeclaredInCopy, "first_state gave"),
+        (ChangedInLoss, "Change 'batches' in targets"),
+    ],
+)
+def test_a_change_of_state_that_would_be_lost_is_refused(agent, message):
+    with pytest.raises(jaxrl.ConfigError, match=message):
+        plan_of(load_config(data({"name": agent})))
+
+
+@pytest.mark.parametrize(
+    ("keys", "first"),
+    [
+        ({}, 1),
+        ({"normalize_rewards": True}, 0.01),
+        ({"normalize_rewards": True, "initial_entropy_coef": 0.5}, 0.5),
+    ],
+)
+def test_sacs_first_temperature_suits_the_scale_of_its_rewards(keys, first):
+    config = load_config(data({"name": "sac", **keys}, "Pendulum-v1"))
+    agent = make_actor(config, EnvSpec(Box((3,)), Box((1,)))).agent
+    assert np.exp(agent.networks()["temperature"].vectors["log"]) == pytest.approx([first])
 
 
 def test_crossq_has_no_target_networks():

@@ -69,6 +69,7 @@ class Brax(Simulator):
             from jaxrl.envs.jax import warp
 
             quieten_warp()
+            self.notes = ("Its physics runs on MuJoCo Warp.",)
             setattr(self.bare, self._model_name, model := warp.prepared(self._model))
             self._model, engine = model, warp.Warp(self.bare, config)
             calls, self.failures = list(map(engine.sized, calls)), engine.failure

@@ -17,6 +17,8 @@ from jaxrl.envs.jax.simulated import SimulatedEnv
 from jaxrl.envs.suites import check_name
 from jaxrl.errors import ConfigError
 
+_PHYSICS = ("jax", "warp")
+
 
 def make(name: str, config: EnvConfig) -> SimulatedEnv:
     # The registry's own list lacks the tasks that a user has registered since its import.
@@ -35,6 +37,12 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     if config.max_episode_steps:  # some tasks watch the clock themselves
         settings.episode_length = config.max_episode_steps
     _change(settings, config.kwargs, "env.kwargs")
+    if settings.get("impl", "jax") not in _PHYSICS:
+        raise ConfigError.at(
+            "env.kwargs.impl",
+            f"expected jax (MJX) or warp, got {shown(settings.impl)}."
+            f"{suggestion(settings.impl, _PHYSICS)}",
+        )
     if settings.get("vision") and settings.impl != "warp":
         raise ConfigError.at(
             "env.kwargs.vision", "the renderer is Warp's. Set env.kwargs.impl to warp."

@@ -115,7 +115,8 @@ class ReplayPlanner(Planner):
         assert isinstance(agent, ReplayAgent)
         regime: Any = ReplayRegime(agent, keys, step, len(index), True)
         learner, window = regime.with_targets(learner), Window(rollout, index, index, index)
-        with calling(agent, "targets(networks, target_networks, batch, key, settings)"):
+        copies = "target_networks" if agent.target_networks else "target_networks=None"
+        with calling(agent, f"targets(networks, {copies}, batch, key, settings)"):
             online, targets = regime.targets(
                 jax.random.key(0), learner, unused, unused, window, settings
             )

@@ -407,4 +407,6 @@ class ReplayRegime(Regime):
             Networks(self.actor, *x, None, scope) for x in zip(both, carries, strict=True)
         )
         target: Any = copies[0] if copies else None
+        if target is not None:
+            target.state = online.state
         return online, self.agent.targets(online, target, batch, key, settings)
