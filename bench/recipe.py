@@ -9,10 +9,10 @@ of the steps, so that a CPU can make them. The seconds are for all seeds togethe
 import argparse
 
 import common
+from scores import FIRST_SEED
 
 from jaxrl.results.report.statistics import summarize
 
-FIRST_SEED = 1000
 SMALL = {"extends": "sac_halfcheetah_fast", "network.kwargs": {"width": 32, "critic_width": 64}}
 MLP = {"network.torso": "mlp", "network.kwargs": {}, "network.hidden": [128, 128]}
 SCALAR = {"agent.distribution": None}
