@@ -139,7 +139,7 @@ def _without_padding(kind: type) -> type:
     """Return a subclass of NNX's BatchNorm that follows `state.statistics_over`."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Array:
-        return batch_norm(functools.partial(kind.__call__, self), *args, **kwargs)
+        return batch_norm(self, functools.partial(kind.__call__, self), *args, **kwargs)
 
     return type(kind)(kind.__name__, (kind,), {"__call__": call})  # type: ignore[misc]
 

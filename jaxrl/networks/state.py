@@ -82,7 +82,7 @@ def statistics_over(valid: Array, shards: Shards) -> Iterator[None]:
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-            return batch_norm(method, *args, **kwargs)
+            return batch_norm(context.module, method, *args, **kwargs)
         return method(*args, **kwargs)
 
     token = _BATCH.set((valid, shards))
@@ -93,11 +93,24 @@ def statistics_over(valid: Array, shards: Shards) -> Iterator[None]:
         _BATCH.reset(token)
 
 
-def batch_norm(layer: Callable[..., Array], x: Array, *args: Any, **kwargs: Any) -> Array:
-    """Call a BatchNorm of linen or NNX, as `statistics_over` has asked."""
-    if (batch := _BATCH.get()) is None:
-        return layer(x, *args, **kwargs)
+def batch_norm(
+    layer: Any,
+    call: Callable[..., Array],
+    x: Array,
+    use_running_average: bool | None = None,
+    **kwargs: Any,
+) -> Array:
+    """Make the `call` of a BatchNorm `layer` of linen or NNX, as `statistics_over` has asked."""
+    frozen = layer.use_running_average if use_running_average is None else use_running_average
+    if frozen or (batch := _BATCH.get()) is None:
+        return call(x, use_running_average, **kwargs)
     valid, shards = batch
+    if x.shape[:-1] == (1,) and shards.count == 1:
+        raise ConfigError.at(
+            "network.torso",
+            "a BatchNorm would train on batches of one sample, which it turns into zeros. Make "
+            "the agent's batches or minibatches larger, or use LayerNorm.",
+        )
     if len(x) % len(valid):
         raise ConfigError.at(
             "network.torso",
@@ -111,7 +124,7 @@ def batch_norm(layer: Callable[..., Array], x: Array, *args: Any, **kwargs: Any)
     if shards.count > 1:
         x, mask = gathered(x), gathered(mask)
     mask |= ~mask.any()  # a batch of padding alone changes nothing, but must not give NaN
-    y = layer(x, *args, **kwargs | {"mask": jnp.broadcast_to(mask, x.shape)})
+    y = call(x, use_running_average, **kwargs | {"mask": jnp.broadcast_to(mask, x.shape)})
     return lax.dynamic_slice_in_dim(y, shards.index() * rows, rows)
 
 

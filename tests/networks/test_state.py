@@ -169,6 +169,23 @@ def test_a_batch_norm_that_cannot_be_told_to_train_is_refused(torso):
         make_actor(config(torso), SPEC)
 
 
+@BOTH
+def test_a_batch_norm_is_refused_batches_of_one_sample(torso):
+    with pytest.raises(jaxrl.ConfigError, match="batches of one sample"):
+        jaxrl.train(config(torso, {"agent.num_minibatches": 20}))
+
+
+def test_a_frozen_batch_norm_takes_batches_of_one_sample():
+    class Fixed(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.BatchNorm(use_running_average=True, name="norm")(x)
+
+    actor, obs = make_actor(config(Fixed), SPEC), np.ones((1, 1, 3), np.float32)
+    trained, acted = (called(actor, obs, np.ones((1, 1), bool), train)[0] for train in (1, 0))
+    np.testing.assert_array_equal(trained, acted)
+
+
 class Frozen(nnx.Module):
     """Two layers are frozen, each in its own way, and one learns."""
 
