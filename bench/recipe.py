@@ -17,12 +17,10 @@ SMALL = {"extends": "sac_halfcheetah_fast", "network.kwargs": {"width": 32, "cri
 MLP = {"network.torso": "mlp", "network.kwargs": {}, "network.hidden": [128, 128]}
 SCALAR = {"agent.distribution": None}
 UNSCALED = SCALAR | {"agent.normalize_rewards": False}
-FREE_WEIGHTS = {"network.normalize_weights": False}
 CHEETAH = {
     "The recipe": {},
     "Layer norm in place of batch norm": {"network.kwargs.norm": "layer"},
-    "An MLP of 128-128 in place of the residual torso": MLP | FREE_WEIGHTS,
-    "Without `normalize_weights`": FREE_WEIGHTS,
+    "An MLP of 128-128 in place of the residual torso": MLP,
     "Without `distribution`": SCALAR,
     "Without `distribution` and `normalize_rewards`": UNSCALED,
 }

@@ -14,6 +14,5 @@ agent:
 network:
   torso: residual
   kwargs: {blocks: 2, norm: batch, width: 64, critic_width: 128, expansion: 2}
-  normalize_weights: true
 stop: {env_steps: 100_000}
 evaluate: {episodes: 10}

@@ -18,6 +18,5 @@ agent:
 network:
   torso: residual
   kwargs: {blocks: 2, norm: batch, width: 128, critic_width: 256}
-  normalize_weights: true
 collect: {num_envs: 1024}
 stop: {env_steps: 50_000_000}

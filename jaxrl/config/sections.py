@@ -130,9 +130,6 @@ class NetworkConfig(Section):
     default to `relu`."""
     layer_norm: Flag = False
     """Normalise each hidden layer before its activation. PQN defaults to true."""
-    normalize_weights: Flag = False
-    """After every gradient step, scale each unit's incoming weights back to a norm of 1, so that
-    the learning rate keeps its effect."""
     channels: OptionalWidths = None
     """A CNN's filters per layer. null: [16], or [32, 64, 64] for images of 36 pixels or more.
     For `impala`, the filters of each stage; null: [16, 32, 32]."""

@@ -121,11 +121,9 @@ class BoundUpdate:
         return flatten_params(gradient), terms, moved
 
     def settled(self, own: Array, moved: Moved) -> Array:
-        """Put the statistics into its own weights after a step, and normalise them if asked to."""
+        """Put the statistics into its own weights after a step."""
         actor, names = self.loss.actor, self.loss.trained
-        if not any(
-            m.kept.places or m.config.normalize_weights for m in map(actor.models.get, names) if m
-        ):
+        if not any(m.kept.places for m in map(actor.models.get, names) if m):
             return own
         params = unflatten_params(
             {name: actor.by_network(actor.shapes)[name] for name in names}, own

@@ -22,7 +22,7 @@ from jaxrl.networks import torsos
 from jaxrl.networks.cores import KINDS, Core, TimeLoops
 from jaxrl.networks.custom import CustomCore, CustomModules, offered, with_fast_convolutions
 from jaxrl.networks.images import layouts
-from jaxrl.networks.state import DROPOUT, Kept, Training, statistics_over, with_unit_norms
+from jaxrl.networks.state import DROPOUT, Kept, Training, statistics_over
 
 
 def _initializers(orthogonal: bool, gain: float, inputs: int) -> dict[str, Any]:
@@ -178,13 +178,12 @@ class Model(nn.Module):
     def first_params(self, key: Array, features: Any) -> Any:
         """Draw the parameters, with any state among them. `features` are `[1, 1, ...]`."""
         found = self.init(key, features, jnp.ones((1, 1), bool), jnp.zeros((1, self.carry_size)))
-        return self.settled(self.kept.merged(found["params"], found))
+        return self.kept.merged(found["params"], found)
 
     @nn.nowrap
-    def settled(self, params: Any, moved: Any = None) -> Any:
+    def settled(self, params: Any, moved: Any) -> Any:
         """Return parameters as they are kept after a gradient step, with the state in `moved`."""
-        params = self.kept.merged(params, self.kept.variables(moved)) if moved else params
-        return with_unit_norms(params) if self.config.normalize_weights else params
+        return self.kept.merged(params, self.kept.variables(moved)) if moved else params
 
     @nn.nowrap
     def trained_on(

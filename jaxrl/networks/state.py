@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array, lax
@@ -126,18 +125,3 @@ def batch_norm(
     mask |= ~mask.any()  # a batch of padding alone changes nothing, but must not give NaN
     y = call(x, use_running_average, **kwargs | {"mask": jnp.broadcast_to(mask, x.shape)})
     return lax.dynamic_slice_in_dim(y, shards.index() * rows, rows)
-
-
-def with_unit_norms(params: Any) -> Any:
-    """Give each unit's incoming weights a norm of 1, and a norm layer's a mean square of 1."""
-    if not isinstance(params, dict):
-        return params
-    own = {name: with_unit_norms(x) for name, x in params.items()}
-    if isinstance(kernel := own.get("kernel"), jax.Array) and kernel.ndim > 1:
-        size = jnp.square(kernel).sum(tuple(range(kernel.ndim - 1)))
-        own["kernel"] = kernel * lax.rsqrt(size + 1e-12)
-    elif isinstance(own.get("scale"), jax.Array):
-        names = [name for name in ("scale", "bias") if name in own]
-        factor = lax.rsqrt(sum(jnp.square(own[name]).mean() for name in names) + 1e-12)
-        own |= {name: own[name] * factor for name in names}
-    return own

@@ -131,7 +131,6 @@ OPTIONS = {
     "extra loss": Feature({"agent.extra_loss": f"{IN_JAX}:penalty"}),
     "normalised observations": Feature({"agent.normalize_observations": True}),
     "normalised rewards": Feature({"agent.normalize_rewards": True}),
-    "normalised weights": Feature({"network.normalize_weights": True}),
     "held noise": Feature({"agent.hold_noise_steps": 3}, WITH_REPLAY),
     "ordered minibatches": Feature({"agent": {"minibatch_size": 6, "shuffle": False}}, IN_EPOCHS),
     "varying epochs": Feature(
@@ -237,7 +236,7 @@ OPTIONS = {
     "kernels": Feature(
         {"runtime.kernels": "on"},
         f"mlp, ppo|dqn|pqn|own agent, no core|gru|lstm, {ALONE}",
-        "bfloat16|normalised weights|privileged critic|teacher|cloning|replayed demonstrations",
+        "bfloat16|privileged critic|teacher|cloning|replayed demonstrations",
     ),
 }
 COMMON = {

@@ -1,4 +1,4 @@
-"""BatchNorm, dropout and normalised weights, in the user's modules and in jaxrl's."""
+"""BatchNorm and dropout, in the user's modules and in jaxrl's."""
 
 import inspect
 
@@ -217,9 +217,8 @@ RECIPE = {
 }
 
 
-def test_a_policys_action_does_not_depend_on_its_batch_and_its_weights_keep_their_norms():
-    changes = {"network.normalize_weights": True, "agent.learning_rate": 0.05}
-    trainer = jaxrl.Trainer(RECIPE, changes)
+def test_a_policys_action_does_not_depend_on_its_batch():
+    trainer = jaxrl.Trainer(RECIPE, {"agent.learning_rate": 0.05})
     state = trainer.init()
     for _ in range(4):
         state, _ = trainer.step(state)
@@ -229,9 +228,6 @@ def test_a_policys_action_does_not_depend_on_its_batch_and_its_weights_keep_thei
     assert [x["input"]["kernel"].shape[0] for x in torsos.values()] == [3, 3 + 1]  # and the action
     for torso in torsos.values():
         assert np.abs(torso["input_norm"]["mean"]).max() > 0.01
-        np.testing.assert_allclose(np.linalg.norm(torso["block_0_0"]["kernel"], axis=0), 1, 1e-5)
-        sizes = sum(np.square(torso["input_norm"][name]).mean() for name in ("scale", "bias"))
-        assert sizes == pytest.approx(1, 1e-5)
 
 
 class Judge(nnx.Module):

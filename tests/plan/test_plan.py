@@ -161,7 +161,6 @@ def test_every_network_key_changes_the_networks_outputs():
         {"torso": Torso, "kwargs": {"width": 2}},
     ]
     tried = {key for variant in variants for key in variant}
-    tried |= {"normalize_weights"}  # it acts on updates, as test_state.py shows
     assert set(NetworkConfig.model_fields) - tried == {"actor_inputs", "critic_inputs"}  # for Dicts
     assert len(set(map(text, variants))) == len(variants)
 

@@ -30,8 +30,6 @@ def flat_network(actor: Actor) -> kernels.FlatNetwork:
         raise kernels.Unsupported("this kernel takes only the mlp torso")
     if model.custom.cell is not None:
         raise kernels.Unsupported("this kernel takes gru and lstm, not a cell of your own")
-    if any(each.config.normalize_weights for each in actor.models.values()):
-        raise kernels.Unsupported("this kernel does not take network.normalize_weights")
     if model.inputs or not model.heads:
         raise kernels.Unsupported("this kernel takes a network from observations alone to heads")
     if actor.carry_size != model.carry_size:
