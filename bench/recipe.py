@@ -2,8 +2,8 @@
 
 python bench/recipe.py [cheetah] [mountaincar] [--seeds N] [--steps N]
 
-HalfCheetah needs MuJoCo. Its runs are `sac_halfcheetah_fast` at half the width and under a third
-of the steps, so that a CPU can make them. The seconds are for all seeds together.
+HalfCheetah needs MuJoCo. Its runs are `sac_halfcheetah_fast` at half the width, with under a third
+of the steps and of the warm-up, so that a CPU can make them. The seconds are for all seeds.
 """
 
 import argparse
@@ -13,7 +13,11 @@ from scores import FIRST_SEED
 
 from jaxrl.results.report.statistics import summarize
 
-SMALL = {"extends": "sac_halfcheetah_fast", "network.kwargs": {"width": 32, "critic_width": 64}}
+SMALL = {
+    "extends": "sac_halfcheetah_fast",
+    "agent.warmup_env_steps": 2500,
+    "network.kwargs": {"width": 32, "critic_width": 64},
+}
 MLP = {"network.torso": "mlp", "network.kwargs": {}, "network.hidden": [128, 128]}
 SCALAR = {"agent.distribution": None}
 UNSCALED = SCALAR | {"agent.normalize_rewards": False}

@@ -10,9 +10,9 @@ agent:
   target_entropy: -3
   target_tau: 0.01
   batch_size: 128
-  warmup_env_steps: 2500
+  # A long random warm-up guards against the local optimum of running on its back.
+  warmup_env_steps: 10_000
 network:
   torso: residual
   kwargs: {blocks: 2, norm: batch, width: 64, critic_width: 128, expansion: 2}
 stop: {env_steps: 100_000}
-evaluate: {episodes: 10}
