@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.live import Live
@@ -17,6 +17,7 @@ from rich.spinner import Spinner
 
 _LINE_SECONDS = 10.0
 _PATIENCE_SECONDS = 5.0
+_PACE_SECONDS = 30.0
 
 
 def _rate(steps_per_second: float) -> str:
@@ -33,6 +34,29 @@ def _rate(steps_per_second: float) -> str:
 def _clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Work(NamedTuple):
+    """How far training has come."""
+
+    seconds: float
+    env_steps: int  # of all members
+    done: float  # the share of its budget that the slowest member has used
+
+
+class Pace:
+    """Measures the recent speed of training, so that a fast warm-up is soon forgotten."""
+
+    def __init__(self, start: Work) -> None:
+        self._since = self._next = start
+
+    def at(self, now: Work) -> tuple[float, float | None]:
+        """Return the env steps per second, and the seconds left if they can be estimated."""
+        seconds, steps, gained = (a - b for a, b in zip(now, self._since, strict=True))
+        # A budget of episodes may stand still for long, and an estimate needs it to have moved.
+        if now.seconds - self._next.seconds >= _PACE_SECONDS and now.done > self._next.done:
+            self._since, self._next = self._next, now
+        return steps / seconds, seconds * (1 - now.done) / gained if gained > 0 else None
 
 
 class Display:

@@ -20,6 +20,7 @@ from jaxrl.config.secrets import masked, variables_in
 from jaxrl.config.sweeps import to_data
 from jaxrl.config.values import Schedule
 from jaxrl.core import counters, trees
+from jaxrl.display import Pace, Work
 from jaxrl.engine.evaluation import Contestants, Evaluation, EvaluationEnv
 from jaxrl.engine.population import STATE_SPECS, fetch
 from jaxrl.engine.program import Chunk, ChunkInterrupted
@@ -142,15 +143,15 @@ class Driver:
     def train(self) -> None:
         """Run chunks and save checkpoints until every member stops or the run is interrupted."""
         context, every = self.context, self.config.checkpoint
-        start = (self.record["train_seconds"], *self._work())
-        self._lap, saved_at = time.perf_counter(), start[0]
+        pace = Pace(self._work())
+        self._lap, saved_at = time.perf_counter(), self.record["train_seconds"]
         if not isinstance(self.batch.group.env, HostEnv):  # Python is idle while a chunk runs
             context.recorder.get_ready()
         context.interruption.agree(0)
         while self.running.any() and not context.interruption:
             until = self._chunk()
             if context.display.wants_update() or not self.running.any():
-                self._show(*start)
+                self._show(pace)
             waited = self.record["train_seconds"] - saved_at >= (every.every_seconds or np.inf)
             if (waited or chunks.is_multiple(until, every.every_iterations)) and self.running.any():
                 self._save(self._record(None))
@@ -360,19 +361,20 @@ class Driver:
                     comparison.number(mean)
                 )
 
-    def _work(self) -> tuple[int, float]:
-        """Return all members' env steps, and the share of its budget that the slowest has used."""
+    def _work(self) -> Work:
+        """Return how far training has come."""
         counts = {key: counters.to_int(self.stats.counts[key]) for key in ("env_steps", "episodes")}
         used = counts | {"iterations": self.stats.iteration, "seconds": self.history.seconds}
         shares = np.max([used[key] / limit for key, limit in self.limits.items()], 0)
-        return int(counts["env_steps"].sum()), float(np.where(self.running, shares, 1).min())
+        done = float(np.where(self.running, shares, 1).min())
+        return Work(self.record["train_seconds"], int(counts["env_steps"].sum()), done)
 
-    def _show(self, seconds_before: float, steps_before: int, done_before: float) -> None:
-        (steps, done), seconds = self._work(), self.record["train_seconds"] - seconds_before
-        left = seconds * (1 - done) / (done - done_before) if done > done_before else None
+    def _show(self, pace: Pace) -> None:
+        work = self._work()
+        rate, left = pace.at(work)
         returns = self.stats.recent_return[np.isfinite(self.stats.recent_return)]
         mean = returns.mean() if returns.size else np.nan
-        self.context.display.update(done or None, (steps - steps_before) / seconds, mean, left)
+        self.context.display.update(work.done or None, rate, mean, left)
 
     def finish(self) -> None:
         """Save a last checkpoint, then run the final evaluation and the test.
