@@ -123,16 +123,13 @@ class BoundUpdate:
     def settled(self, own: Array, moved: Moved) -> Array:
         """Put the statistics into its own weights after a step."""
         actor, names = self.loss.actor, self.loss.trained
-        if not any(m.kept.places for m in map(actor.models.get, names) if m):
+        if moved is None or not any(actor.models[name].kept.places for name in names):
             return own
         params = unflatten_params(
             {name: actor.by_network(actor.shapes)[name] for name in names}, own
         )
         return flatten_params(
-            {
-                name: actor.models[name].settled(params[name], moved and moved[name])
-                for name in names
-            }
+            {name: actor.models[name].settled(params[name], moved[name]) for name in names}
         )
 
     def move(

@@ -183,7 +183,7 @@ class Model(nn.Module):
     @nn.nowrap
     def settled(self, params: Any, moved: Any) -> Any:
         """Return parameters as they are kept after a gradient step, with the state in `moved`."""
-        return self.kept.merged(params, self.kept.variables(moved)) if moved else params
+        return self.kept.merged(params, self.kept.variables(moved))
 
     @nn.nowrap
     def trained_on(
