@@ -11,6 +11,7 @@ import statistics
 import common
 from scipy import stats
 
+from jaxrl.display import rounded
 from jaxrl.results.report.statistics import summarize
 
 FIRST_SEED = 1000
@@ -89,7 +90,7 @@ def row(preset, seeds, control):
     return [
         f"`{preset}`" + CONTROL * control,
         summarize(returns),
-        f"{statistics.median(returns):.4g}",
+        rounded(statistics.median(returns)),
         *verdict,
         f"{seeds} x {steps}",
         seconds,

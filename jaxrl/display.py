@@ -20,6 +20,11 @@ _PATIENCE_SECONDS = 5.0
 _PACE_SECONDS = 30.0
 
 
+def rounded(value: float, digits: int = 4) -> str:
+    """Write a number to `digits` significant digits, or with all its whole digits below 1e9."""
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
 def _rate(steps_per_second: float) -> str:
     scale, unit = (
         (1e6, "M")
@@ -161,7 +166,7 @@ class Display:
             seconds_left: An estimate of the remaining time, or None.
         """
         self._last_line = time.monotonic()
-        parts = [_rate(rate), f"return {'-' if math.isnan(mean_return) else f'{mean_return:.4g}'}"]
+        parts = [_rate(rate), f"return {'-' if math.isnan(mean_return) else rounded(mean_return)}"]
         text = "  ".join(parts + ([f"{_clock(seconds_left)} left"] if seconds_left else []))
         share = "" if done is None else f"{done:4.0%}  "
         if self._bar is not None:

@@ -34,7 +34,7 @@ def evaluate(
 
     from jaxrl.cli.tables import baseline_lines, table
     from jaxrl.config.values import label
-    from jaxrl.display import Display
+    from jaxrl.display import Display, rounded
     from jaxrl.results.report.tables import as_csv
     from jaxrl.results.scoring import score
     from jaxrl.storage.code import env_notes
@@ -65,9 +65,9 @@ def evaluate(
             r["member"],
             r["seed"],
             r["episodes"],
-            f"{r['mean_return']:.5g}",
-            "{:.5g} to {:.5g}".format(*r["interval"]) if r["interval"] else "-",
-            *(f"{r.get(key, math.nan):.4g}" for key in figures),
+            rounded(r["mean_return"], 5),
+            " to ".join(rounded(end, 5) for end in r["interval"]) if r["interval"] else "-",
+            *(rounded(r.get(key, math.nan)) for key in figures),
             label(r["settings"]),
         ]
         for r in results

@@ -25,6 +25,7 @@ def match(
     folders = [RunFolder.existing(folder).path for folder in folders]
 
     from jaxrl.cli.tables import table
+    from jaxrl.display import rounded
     from jaxrl.results import matches
 
     results = matches.match(
@@ -38,8 +39,8 @@ def match(
         [
             r["run"],
             r["opponent"],
-            f"{r['mean_return']:.4g}",
-            "{:.4g} to {:.4g}".format(*r["interval"]),
+            rounded(r["mean_return"]),
+            " to ".join(map(rounded, r["interval"])),
             *(r[key] for key in header[4:]),
         ]
         for r in results

@@ -27,7 +27,7 @@ def record(
     found.prepare_output(out)
 
     from jaxrl.config.values import counted
-    from jaxrl.display import Display
+    from jaxrl.display import Display, rounded
     from jaxrl.plan import runtime
     from jaxrl.results import recording
     from jaxrl.results.run import load
@@ -43,4 +43,4 @@ def record(
     )
     datasets.write(out, arrays)
     steps = counted(len(arrays["reward"]), "step")
-    print(f"{out}: {counted(episodes, 'episode')}, {steps}, mean return {mean:.5g}")
+    print(f"{out}: {counted(episodes, 'episode')}, {steps}, mean return {rounded(mean, 5)}")

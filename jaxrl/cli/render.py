@@ -41,7 +41,7 @@ def render(
         )
     RunFolder.existing(folder).prepare_output(out)
 
-    from jaxrl.display import Display
+    from jaxrl.display import Display, rounded
     from jaxrl.plan import runtime
     from jaxrl.results.animation import animate
     from jaxrl.results.run import load
@@ -55,5 +55,5 @@ def render(
         run, suffix, changes, member=member, best=best, greedy=greedy, seed=seed, steps=steps
     )
     files.replace(out, animation.data)
-    returns = (f"{x:.5g}" + f" for {name}" * bool(name) for name, x in animation.returns.items())
+    returns = (rounded(x, 5) + f" for {name}" * bool(name) for name, x in animation.returns.items())
     print(f"{out}: {animation.frames} frames, return {', '.join(returns)}")

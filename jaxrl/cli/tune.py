@@ -23,6 +23,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
         )
 
     from jaxrl.config.values import label
+    from jaxrl.display import rounded
     from jaxrl.results.report.statistics import summarize
     from jaxrl.tuning import search
 
@@ -42,7 +43,7 @@ def tune(config: ConfigArgument, overrides: Overrides = None, out: OutFolder = N
     print("Trials: " + ", ".join(f"{count} {name}" for name, count in summary["trials"].items()))
     print(f"Best: trial {summary['best_trial']}, {label(summary['settings'])}")
     print(
-        f"Return in the search: {summary['search_return']:.5g}; interquartile mean on "
+        f"Return in the search: {rounded(summary['search_return'], 5)}; interquartile mean on "
         f"{len(members)} fresh seeds: {returns}"
     )
     if loaded.evaluate.test_env:

@@ -15,6 +15,7 @@ from jaxrl.config.layers import flatten
 from jaxrl.config.secrets import from_environment, masked, masked_message
 from jaxrl.config.stored import changed_keys
 from jaxrl.config.sweeps import layer_of, to_data
+from jaxrl.display import rounded
 from jaxrl.errors import ConfigError
 from jaxrl.storage import documents, files
 from jaxrl.storage.folder import RunFolder
@@ -144,7 +145,7 @@ class Study:
         rung, best = max((x for x in scores if not math.isnan(x[1])), default=(0, math.nan))
         return (
             f"Of {self.tune.trials} trials: {counts}, {going} going on. Best return on rung "
-            f"{rung + 1} of {self.tune.rungs}: {best:.5g}"
+            f"{rung + 1} of {self.tune.rungs}: {rounded(best, 5)}"
         )
 
     def counts(self) -> dict[str, Any]:

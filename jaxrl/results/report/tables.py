@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxrl.display import rounded
+
 Table = Sequence[Sequence[Any]]
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -24,12 +26,10 @@ class Figure(str):
     def of(cls, value: float | None, interval: Sequence[float] | None = None) -> Figure:
         """A measured number. With an `interval`, even an empty one, CSV gets its two ends too."""
         ends = [x for x in interval or () if not math.isnan(x)]
-        known = value is not None and not math.isnan(value)
-        text = (
-            f"{value:.4g}" + (" [{:.4g}, {:.4g}]".format(*ends) if ends else "") if known else "-"
-        )
-        figure = cls(text)
-        figure.parts = {"": value if known else None}
+        value = None if value is None or math.isnan(value) else value
+        between = " [{}, {}]".format(*map(rounded, ends)) if ends else ""
+        figure = cls("-" if value is None else rounded(value) + between)
+        figure.parts = {"": value}
         if interval is not None:
             figure.parts |= dict(zip(("_low", "_high"), ends or (None, None), strict=True))
         return figure

@@ -1,8 +1,9 @@
-"""The speed and the time left that the progress line shows."""
+"""The figures that the progress line and the tables show."""
 
 import pytest
 
-from jaxrl.display import Pace, Work
+from jaxrl.display import Pace, Work, rounded
+from jaxrl.results.report.tables import Figure
 
 
 def test_the_time_left_forgets_a_fast_warm_up():
@@ -23,3 +24,20 @@ def test_long_episodes_keep_their_estimate_between_two_ends():
     assert pace.at(Work(50.0, 500, 0.0)) == (10, None)
     for second in range(200, 400, 50):  # the first of ten episodes ended after 200 seconds
         assert pace.at(Work(second, 10 * second, 0.1)) == pytest.approx((10, 9 * second))
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (-71.9412, "-71.94"),
+        (999.96, "1000"),
+        (9999.7, "10000"),
+        (-10137.2, "-10137"),
+        (3.21456e12, "3.215e+12"),
+        (2e-5, "2e-05"),
+        (float("inf"), "inf"),
+    ],
+)
+def test_a_large_return_is_written_out(value, text):
+    assert rounded(value) == text
+    assert Figure.of(value, [value, value]) == f"{text} [{text}, {text}]"
