@@ -70,6 +70,7 @@ class Population:
 
         def call(*args: Any) -> Any:
             # An empty operand, such as the carry without a core, crashes JAX 0.11's partitioner.
+            # The constants that `function` closes over would be operands too, but for the `jit`.
             leaves, tree = jax.tree.flatten(args)
             specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
 
@@ -80,7 +81,7 @@ class Population:
                     else jnp.zeros(self.shardings(spec).shard_shape(x.shape), x.dtype)
                     for part, x, spec in zip(parts, leaves, specs, strict=True)
                 ]
-                return function(*jax.tree.unflatten(tree, filled))
+                return jax.jit(function)(*jax.tree.unflatten(tree, filled))
 
             # Most gymnax envs fail check_vma.
             sharded = jax.shard_map(

@@ -9,8 +9,10 @@ import pytest
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.config.sweeps import members
+from jaxrl.core.jaxprs import nested
 from jaxrl.engine import loop
 from jaxrl.engine.jax_program import JaxProgram
+from jaxrl.engine.population import BY_MEMBER, Population
 from jaxrl.envs import list_envs
 from jaxrl.plan.batches import Builder
 from jaxrl.plan.setups import make_setup
@@ -54,6 +56,27 @@ def test_a_member_is_the_same_alone_in_a_population_and_on_any_devices(name):
     assert (first.time_index != second.time_index).any()
     assert spread.metrics.groupby("member").action_share_0.apply(tuple).nunique() > 1
     assert len({row.tobytes() for row in np.asarray(trainer.init().learner.weights.flat)}) == 5
+
+
+@several_devices
+def test_no_empty_array_is_an_operand_of_shard_map():
+    """JAX 0.11 would end the process, whether the array is an argument or a constant."""
+    population = Population.plan(4, jax.devices()[:2], shards=1, together=True)
+
+    def count(x, empty):
+        start = x, empty, np.zeros((5, 0), np.float32)
+        return jax.lax.while_loop(
+            lambda now: now[0] < 2, lambda now: jax.tree.map(lambda y: y + 1, now), start
+        )
+
+    mapped = jax.jit(population.map(count, BY_MEMBER, BY_MEMBER))
+    args = population.place((np.arange(4), np.zeros((4, 0), np.float32)))
+    equations = nested(mapped.trace(*args).jaxpr.eqns)
+    (sharded,) = (each for each in equations if each.primitive.name == "shard_map")
+    assert [atom.aval.shape for atom in sharded.invars] == [(4,)]
+    counted, *empty = mapped(*args)
+    assert counted.tolist() == [2, 2, 2, 3]
+    assert [x.shape for x in empty] == [(4, 0), (4, 5, 0)]
 
 
 def test_ten_episodes_have_ten_starts():
