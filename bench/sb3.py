@@ -89,7 +89,6 @@ def peer_on(env, config, policy, library="stable_baselines3", **options):
     if agent.name == "td3":
         own["policy_delay"] = agent.actor_every_updates
     if library == "sbx" and agent.name == "dqn":  # it has one width of layers, and does not clip
-        shared["policy_kwargs"] = {"n_units": config.network.hidden[0]}
         del own["max_grad_norm"]
     model = getattr(importlib.import_module(library), agent.name.upper())(
         policy, env, **shared, **own
