@@ -13,6 +13,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,16 @@ _cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 def orbax() -> Any:
     """Import Orbax, which is slow and so is left until it is needed.
 
-    It is also kept from repeating a failure that it raises: once in its log, and once for each
-    other write that fails or ends after its event loop has closed.
+    It is also kept from repeating a failure that it raises. It logs the failure and closes its
+    event loop, and Python would then report each other write that had failed too, was under way
+    or had not begun.
     """
     import orbax.checkpoint
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    with_traceback = logging.Formatter().format
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in with_traceback(record))
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host", RuntimeWarning)
     report = sys.unraisablehook
 
     def report_others(event: Any) -> None:

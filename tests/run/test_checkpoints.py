@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -82,15 +81,17 @@ def test_a_damaged_checkpoint_is_named_and_never_removed(tmp_path):
 
 
 def test_a_failed_write_gives_one_message(tmp_path):
-    script = f"""
+    # What Orbax leaves unfinished depends on timing and on which file fails, so many writes fail.
+    script = """
 import pathlib, resource, jax, jaxrl
 from jaxrl.storage.checkpoints import Checkpoints
-arrays = {{str(i): jax.random.uniform(jax.random.key(i), (9, 9999)) for i in range(20)}}
-resource.setrlimit({resource.RLIMIT_FSIZE}, (20_000, 20_000))
-try:
-    Checkpoints(pathlib.Path("group")).save(arrays, {{}}, 1)()
-except jaxrl.JaxrlError as error:
-    print(error)
+arrays = {str(i): jax.random.uniform(jax.random.key(i), (9, 9999)) for i in range(20)}
+for attempt in range(150):
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((20_000, 2_000, 100)[attempt % 3], 20_000))
+    try:
+        Checkpoints(pathlib.Path(str(attempt))).save(arrays, {}, 1)()
+    except jaxrl.JaxrlError as error:
+        print(error)
 """
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
@@ -101,11 +102,12 @@ except jaxrl.JaxrlError as error:
         text=True,
     )
     assert done.stderr == ""
-    assert done.stdout.startswith("Could not write group: File too large. Free some space")
+    causes = [line.partition(". Free some space")[0] for line in done.stdout.splitlines()]
+    assert causes == [f"Could not write {attempt}: File too large" for attempt in range(150)]
     # Writes that were still under way may make `partial` again. The next save clears it.
-    assert {path.name for path in (tmp_path / "group").iterdir()} <= {"partial"}
-    Checkpoints(tmp_path / "group").save({"x": np.zeros(3)}, {}, 1)()
-    assert [path.name for path in (tmp_path / "group").iterdir()] == ["000001"]
+    assert {path.name for path in tmp_path.glob("*/*")} <= {"partial"}
+    Checkpoints(tmp_path / "0").save({"x": np.zeros(3)}, {}, 1)()
+    assert [path.name for path in (tmp_path / "0").iterdir()] == ["000001"]
 
 
 @pytest.mark.parametrize("shape", [(3, 600, 1000), (600, 4, 1000)])
