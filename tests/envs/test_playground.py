@@ -86,6 +86,26 @@ def test_wrong_settings_are_refused(settings, message):
         make("playground:CartpoleBalance", **settings)
 
 
+@pytest.mark.parametrize(("own", "other"), [("jax", "warp"), ("warp", "jax")])
+def test_a_task_with_no_choice_of_physics_runs_on_its_own(monkeypatch, own, other):
+    from mujoco_playground import dm_control_suite
+    from mujoco_playground._src.dm_control_suite import pendulum
+
+    def settings():
+        config = pendulum.default_config()
+        del config["impl"]
+        return config
+
+    def task(config, config_overrides):
+        return pendulum.SwingUp(pendulum.default_config(), {"impl": own})
+
+    monkeypatch.setitem(dm_control_suite._envs, "Fixed", task)
+    monkeypatch.setitem(dm_control_suite._cfgs, "Fixed", settings)
+    assert make("playground:Fixed", kwargs={"impl": own}).spec.warp == (own == "warp")
+    with pytest.raises(ConfigError, match=f"^env.kwargs.impl: Fixed offers no .* to {own}"):
+        make("playground:Fixed", kwargs={"impl": other})
+
+
 def test_a_task_that_needs_a_download_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr("jaxrl.envs.suites.playground.MENAGERIE_PATH", tmp_path / "absent")
     with pytest.raises(ConfigError, match=r"^env.id: .*Menagerie, which are a download"):

@@ -36,14 +36,17 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     settings = registry.get_default_config(name)
     if config.max_episode_steps:  # some tasks watch the clock themselves
         settings.episode_length = config.max_episode_steps
-    _change(settings, config.kwargs, "env.kwargs")
-    if settings.get("impl", "jax") not in _PHYSICS:
+    changes = dict(config.kwargs)
+    physics = changes.get("impl", settings.get("impl"))
+    if "impl" not in settings:  # the task's code fixes its physics, which is checked below
+        changes.pop("impl", None)
+    _change(settings, changes, "env.kwargs")
+    if physics not in (None, *_PHYSICS):
         raise ConfigError.at(
             "env.kwargs.impl",
-            f"expected jax (MJX) or warp, got {shown(settings.impl)}."
-            f"{suggestion(settings.impl, _PHYSICS)}",
+            f"expected jax (MJX) or warp, got {shown(physics)}.{suggestion(physics, _PHYSICS)}",
         )
-    if settings.get("vision") and settings.impl != "warp":
+    if settings.get("vision") and physics == "jax":
         raise ConfigError.at(
             "env.kwargs.vision", "the renderer is Warp's. Set env.kwargs.impl to warp."
         )
@@ -63,6 +66,10 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
             "Upgrade Playground, or subclass the task, write max in place of a_max, and name your "
             "class in env.id.",
         ) from None
+    if physics not in (None, built := "warp" if env.spec.warp else "jax"):
+        raise ConfigError.at(
+            "env.kwargs.impl", f"{name} offers no choice of physics. Set this to {built}."
+        )
     if (meant := settings.get("action_repeat", 1)) not in (1, config.action_repeat):
         fault = ConfigError.at(
             "env.action_repeat",
