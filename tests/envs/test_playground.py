@@ -78,6 +78,7 @@ def test_a_users_env_keeps_its_config_and_loses_its_training_wrappers():
         ({"kwargs": {"ctrl_dtt": 1}}, "env.kwargs.ctrl_dtt: .*Did you mean ctrl_dt"),
         ({"kwargs": {"vision_config.nworld": "x"}}, "env.kwargs.vision_config.nworld: expected"),
         ({"kwargs": {"impl": "wrap"}}, "env.kwargs.impl: .*Did you mean warp"),
+        ({"kwargs": {"impl": None}}, "env.kwargs.impl: expected jax .* got null"),
         ({"randomize": True}, "env.randomize: this env has no randomiser"),
     ],
 )

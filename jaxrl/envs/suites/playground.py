@@ -41,10 +41,11 @@ def make(name: str, config: EnvConfig) -> SimulatedEnv:
     if "impl" not in settings:  # the task's code fixes its physics, which is checked below
         changes.pop("impl", None)
     _change(settings, changes, "env.kwargs")
-    if physics not in (None, *_PHYSICS):
+    if "impl" in config.kwargs and physics not in _PHYSICS:
         raise ConfigError.at(
             "env.kwargs.impl",
-            f"expected jax (MJX) or warp, got {shown(physics)}.{suggestion(physics, _PHYSICS)}",
+            f"expected jax (MJX) or warp, got {shown(physics)}."
+            f"{suggestion(str(physics), _PHYSICS)}",
         )
     if settings.get("vision") and physics == "jax":
         raise ConfigError.at(
